@@ -1,0 +1,1 @@
+"""All that touches Lightning's private names or differs between its versions."""

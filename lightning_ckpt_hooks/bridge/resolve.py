@@ -1,0 +1,149 @@
+"""What `ckpt_path="last"` and `ckpt_path="best"` mean, and the check of any file that a Trainer loads.
+
+Lightning picks "last" by modification time and "best" from the first checkpoint callback, before any
+callback is set up. So its choice is wrapped for all Trainers, and left alone for those without our savers.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.compat import is_ours, stock, wrap_class
+from lightning_ckpt_hooks.bridge.saving import is_delegated
+from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.storage import catalog
+from lightning_ckpt_hooks.storage.catalog import Choice, Located
+from lightning_ckpt_hooks.storage.examine import require_intact
+from lightning_ckpt_hooks.storage.places import place_of, split
+
+
+@dataclass
+class _Outcome:
+    """What this rank found. It is compared with the others' at set-up, when there is a process group."""
+
+    path: Any = None
+    choice: Choice = field(default_factory=Choice)
+    notice: str | None = None
+    error: Exception | None = None
+
+
+_outcomes: "weakref.WeakKeyDictionary[Any, _Outcome]" = weakref.WeakKeyDictionary()
+
+
+def agree(trainer: Any, ranks: Ranks) -> tuple[bool, set[str]]:
+    """Whether a checkpoint is being loaded, and the damaged files that were passed over."""
+    outcome = _outcomes.pop(trainer, None) or _Outcome(
+        trainer.ckpt_path if trainer._checkpoint_connector._user_managed else None
+    )
+
+    def report() -> tuple[Any, str]:
+        if outcome.error:
+            raise outcome.error
+        found = outcome.choice.found
+        return (found[1].order, found[1].step) if found else bool(outcome.path), str(outcome.path or "nothing")
+
+    reports = ranks.on_each(report)
+    for rank, (identity, path) in enumerate(reports):
+        if identity != reports[0][0]:
+            raise RuntimeError(
+                f"The ranks would load different checkpoints: rank 0 found {reports[0][1]}, and rank {rank} "
+                f"found {path}. All ranks must see the same folder."
+            )
+    if ranks.first:
+        outcome.choice.warn()
+        if outcome.notice:
+            warn(outcome.notice)
+    return bool(outcome.path), set(outcome.choice.skipped)
+
+
+def _parse(original: Any, connector: Any, fn: Any, path: Any, model_provided: bool, model_connected: bool) -> Any:
+    trainer = connector.trainer
+    alias = "best" if path is None and model_connected and not model_provided else path
+    callbacks = _callbacks(trainer) if alias else trainer.callbacks
+    savers = [each for each in callbacks if is_ours(each) and each._is_checkpoint]
+    outcome = _Outcome()
+    try:
+        if savers and alias == "last":
+            outcome = _last(trainer, savers, callbacks, resumable=fn == "fit")
+        elif savers and alias == "best":
+            outcome = _best(trainer, savers, callbacks)
+        else:
+            outcome.path = original(connector, fn, path, model_provided=model_provided, model_connected=model_connected)
+        if savers and outcome.path and not outcome.choice.found:
+            outcome.choice = _check(trainer, outcome.path)
+    except Exception as error:
+        if not savers or trainer.world_size == 1:
+            raise
+        outcome = _Outcome(error=error)  # Raised here, it would leave the other ranks waiting for this one.
+    _outcomes[trainer] = _Outcome(outcome.path) if not savers else outcome
+    return outcome.path
+
+
+def _callbacks(trainer: Any) -> list[Any]:
+    """The callbacks that the Trainer will have. It asks the module for its own only later."""
+    added = trainer.lightning_module.configure_callbacks() or []
+    added = list(added) if isinstance(added, list | tuple) else [added]
+    kept = [old for old in trainer.callbacks if not any(isinstance(new, type(old)) for new in added)]
+    return kept + added
+
+
+def _locate(path: Any) -> Located | None:
+    place, name = split(path)
+    stat = place.stat(name)
+    entry = catalog.entry_for(place, name, stat) if stat else None
+    return (place, entry) if entry else None
+
+
+def _last(trainer: Any, savers: list[Any], callbacks: list[Any], *, resumable: bool) -> _Outcome:
+    places = {place.identity: place for place in (place_of(saver._dirpath_in(trainer)) for saver in savers)}
+    found = {
+        place.path(entry.name): (place, entry) for place in places.values() for entry in catalog.scan(place).values()
+    }
+    others = [each.ckpt_path for each in stock(callbacks, "OnExceptionCheckpoint")]
+    others += [path for each in stock(callbacks, "ModelCheckpoint") for path in each._find_last_checkpoints(trainer)]
+    found.update({path: located for path in others if path not in found and (located := _locate(path))})
+    choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable))
+    outcome = _Outcome(choice.path, choice)
+    folders = " and ".join(place.url for place in places.values())
+    if choice.path is None and not resumable:
+        raise ValueError(f'`ckpt_path="last"` found no checkpoint in {folders}.')
+    if choice.path is None and any(entry.is_checkpoint for _, entry in found.values()):
+        outcome.notice = f"No checkpoint in {folders} has the optimizer state to resume from. Starting afresh."
+    return outcome
+
+
+def _best(trainer: Any, savers: list[Any], callbacks: list[Any]) -> _Outcome:
+    ranking = [saver for saver in savers if saver.monitor]
+    if not ranking:
+        for other in stock(callbacks, "ModelCheckpoint"):
+            if other.monitor and other.best_model_path:
+                return _Outcome(other.best_model_path)
+        return _last(trainer, savers, callbacks, resumable=False)  # As in Lightning, without a monitor.
+    saver = ranking[0]
+    place = place_of(saver._dirpath_in(trainer))
+    entries = [each for each in catalog.scan(place).values() if each.mode in (None, saver.mode)]
+    choice = catalog.choose_best(place, entries, saver.monitor, saver._run_id)
+    if choice.found is None:
+        cause = "`fast_dev_run` saves none" if trainer.fast_dev_run else "this run has saved none"
+        raise ValueError(f'`ckpt_path="best"` found no checkpoint ranked by {saver.monitor!r} in {place.url}: {cause}.')
+    saver._show_best(choice.path, choice.found[1].score)
+    return _Outcome(choice.path, choice)
+
+
+def _check(trainer: Any, path: Any) -> Choice:
+    """Verify a file that was asked for by name, if it is in a format that we can verify."""
+    if str(path).startswith(("http://", "https://")):
+        return Choice()
+    place, name = split(path)
+    stat = place.stat(name)
+    if stat is None or stat.is_folder:
+        return Choice()
+    with place.open(name) as stream:
+        if is_delegated(trainer) and stream.read(2) != b"PK":  # A plugin's own format.
+            return Choice()
+    require_intact(place, name)
+    return Choice(_locate(path))
+
+
+wrap_class("trainer.connectors.checkpoint_connector", "_CheckpointConnector._parse_ckpt_path", _parse)

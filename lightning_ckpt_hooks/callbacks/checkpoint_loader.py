@@ -1,0 +1,62 @@
+import os
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_ckpt_hooks.bridge import warm_start
+from lightning_ckpt_hooks.bridge.base import Hook
+from lightning_ckpt_hooks.bridge.run import Fit, Run
+from lightning_ckpt_hooks.bridge.weights import refuse_sharded
+from lightning_ckpt_hooks.messages import log, warn
+from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.storage.weights import load, state_dict_in
+
+
+class CheckpointLoader(Hook):
+    """Load weights before training starts, unless the Trainer is itself resuming.
+
+    >>> loader = CheckpointLoader("encoder-final.pt", submodule="vision_module.encoder")
+
+    Args:
+        path: A Lightning checkpoint, a state dict or a safetensors file, local or by URL.
+        submodule: The dotted path of the part to load into. The default is the whole module.
+        strict: False loads the keys that match, and warns of the others.
+        resume: Also restore the optimizers, the schedulers and the step count.
+    """
+
+    _weights_suffice = False
+    """DI-engine's hook resumes if the file lets it."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, submodule: str | None = None, strict: bool = True, resume: bool = False
+    ) -> None:
+        self._path = arguments.location("path", path)
+        self._submodule = None if submodule is None else arguments.text("submodule", submodule)
+        self._strict = arguments.flag("strict", strict)
+        self._resume = arguments.flag("resume", resume)
+
+    def _join(self, run: Run) -> None:
+        self._wanted = isinstance(run, Fit) and not run.loading and run.trainer.global_step == 0
+        if self._wanted:
+            refuse_sharded(run.trainer, "CheckpointLoader")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not at set-up: the module's parts and its optimizers are made after that.
+        if not (self._wanted and isinstance(fit := self._run, Fit)):
+            return
+        mismatch = fit.ranks.on_each(lambda: self._load(trainer, pl_module))[0]
+        if fit.ranks.first:
+            log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
+            if mismatch:
+                warn(f"{self._path} was loaded in part. {mismatch}")
+
+    def _load(self, trainer: Trainer, pl_module: LightningModule) -> str:
+        content: Any = load(self._path)
+        weights = state_dict_in(content, self._path)
+        resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
+        if resume:
+            warm_start.require_training_state(trainer, content, self._path)
+        mismatch = warm_start.load_weights(pl_module, self._submodule, weights, self._path, strict=self._strict)
+        if resume:
+            warm_start.load_training_state(trainer, content)
+        return mismatch

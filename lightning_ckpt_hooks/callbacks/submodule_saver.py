@@ -1,0 +1,120 @@
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_ckpt_hooks.bridge import weights
+from lightning_ckpt_hooks.bridge.base import Saver
+from lightning_ckpt_hooks.bridge.run import Fit, Run
+from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
+from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.policy.naming import safe
+from lightning_ckpt_hooks.policy.retention import Retention
+from lightning_ckpt_hooks.policy.schedule import Every, Moment
+from lightning_ckpt_hooks.policy.scores import Candidate, Monitor
+from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.serialize import require_dense_tensors
+
+
+class SubmoduleSaver(Saver):
+    """Export parts of the model as plain state dicts, which load without Lightning.
+
+    >>> saver = SubmoduleSaver("ckpts", submodule="vision_module.encoder", keep_last=1)
+
+    Args:
+        dirpath: A folder or an fsspec URL. The default is `<default_root_dir>/checkpoints`.
+        submodule: One dotted path, or several.
+        every_n_epochs: How often to write `<path>-epoch=E`. 0 or None is never.
+        keep_last: How many of those to keep for each path. None keeps all.
+        save_final: Write `<path>-final` at the end of training.
+        monitor: Write `<path>-best` whenever this logged value improves.
+        mode: "max" or "min". Needed with `monitor`.
+        format: "pt" or "safetensors".
+    """
+
+    _exports = True
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        *,
+        submodule: str | Sequence[str],
+        every_n_epochs: int | None = 1,
+        keep_last: int | None = None,
+        save_final: bool = True,
+        monitor: str | None = None,
+        mode: str | None = None,
+        format: str = "pt",
+    ) -> None:
+        super().__init__(dirpath)
+        self._paths = arguments.texts("submodule", submodule)
+        if not self._paths:
+            raise ValueError("`submodule` must name at least one path.")
+        if monitor is None and mode is not None:
+            raise ValueError(f"`mode={mode!r}` needs a `monitor`.")
+        self._every = Every(epochs=arguments.optional_count("every_n_epochs", every_n_epochs) or 0)
+        self._retention = Retention(arguments.optional_count("keep_last", keep_last, least=1))
+        self._save_final = arguments.flag("save_final", save_final)
+        self._monitor = None if monitor is None else Monitor(monitor, mode)  # type: ignore[arg-type]
+        self._suffix = "." + arguments.choice("format", format, "pt", "safetensors")
+        self._arguments = repr((self._paths, every_n_epochs, keep_last, monitor, mode))
+
+    @property
+    def _kind(self) -> str:
+        return f"export {self._suffix}"
+
+    def _join(self, run: Run) -> None:
+        if isinstance(run, Fit):
+            weights.refuse_sharded(run.trainer, "SubmoduleSaver")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for path in self._paths:  # Not at set-up: the module may build its parts after that.
+            _, module = weights.find_submodule(pl_module, path)
+            if self._suffix == ".safetensors":
+                require_dense_tensors(module.state_dict())
+
+    def _begin(self, fit: Fit) -> None:
+        self._epoch_due = self._final_done = False
+        self._candidate: Candidate | None = None
+
+    def _on(self, fit: Fit, moment: Moment) -> None:
+        self._epoch_due |= self._every.due(moment)
+        if self._monitor:
+            self._candidate = self._monitor.nominate(moment, self._candidate)
+
+    def _final_due(self, at: Occasion) -> bool:
+        return self._save_final and at.final and (at.weights_changed or not self._final_done)
+
+    def _is_due(self, at: Occasion) -> bool:
+        return self._epoch_due or self._candidate is not None or self._final_due(at)
+
+    def _wishes(self, folder: Folder, at: Occasion) -> list[Wish]:
+        return [wish for path in self._paths for wish in self._wishes_for(path, folder, at)]
+
+    def _wishes_for(self, path: str, folder: Folder, at: Occasion) -> list[Wish]:
+        assert self._run is not None
+        select = partial(weights.select, self._run.trainer.lightning_module, path)
+
+        def replacing(series: str, ending: str) -> Wish:
+            owner = f"{self._owner} {path} {series}"
+            return Wish(owner, safe(f"{path}-{ending}"), self._suffix, folder.owned(owner), select=select)
+
+        wishes = []
+        if self._epoch_due:
+            wish = replacing("epochs", f"epoch={at.epoch}")
+            redone = [each for each in wish.obsolete if each.epoch == at.epoch]
+            expired = self._retention.expired([e for e in wish.obsolete if e not in redone], folder.exists)
+            wishes.append(replace(wish, obsolete=redone + expired))
+        if self._monitor and self._candidate:
+            score, early = self._candidate
+            wish = replacing(f"best {self._monitor.mode} {self._monitor.name}", "best")
+            if self._monitor.displaced(score, list(filter(folder.exists, wish.obsolete)), 1) is not None:
+                wishes.append(replace(wish, monitor=self._monitor, score=score, early=early))
+        if self._final_due(at):
+            wishes.append(replacing("final", "final"))
+        return wishes
+
+    def _served(self, at: Occasion) -> None:
+        self._epoch_due, self._candidate, self._final_done = False, None, at.final

@@ -1,0 +1,1 @@
+"""Callbacks from a config, ours or another trainer's."""

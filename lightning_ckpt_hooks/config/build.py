@@ -1,0 +1,152 @@
+"""`build_callbacks` and `register_callback`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import lightning_ckpt_hooks
+from lightning_ckpt_hooks.bridge.compat import both
+from lightning_ckpt_hooks.config import files, foreign
+from lightning_ckpt_hooks.config.calling import as_number, as_truth, call
+from lightning_ckpt_hooks.messages import did_you_mean, listed
+from lightning_ckpt_hooks.policy import arguments
+
+C = TypeVar("C", bound=type)
+_DEFAULT_PRIORITY = 100
+_CALLBACK = both("callbacks.Callback")
+_SECTIONS = "callbacks", "hooks", "hook"
+
+_types: dict[str, Callable[..., Any]] = {
+    **{name: getattr(lightning_ckpt_hooks, name) for name in lightning_ckpt_hooks.__all__ if name[0].isupper()},
+    **foreign.FORMS,
+    **foreign.LONG_FORMS,
+}
+
+
+class _Entry(NamedTuple):
+    place: str
+    fields: Any
+    """A mapping with a `type`, a callback, or None for a hook that is turned off."""
+    name: str | None = None
+    """Its key in a dict. A later entry of the same name replaces it."""
+
+
+def register_callback(name: str) -> Callable[[C], C]:
+    """A class decorator that lets configs name your own callback.
+
+    >>> from lightning.pytorch import Callback
+    >>> @register_callback("Greeter")
+    ... class Greeter(Callback): ...
+    >>> type(build_callbacks([{"type": "Greeter"}])[0]).__name__
+    'Greeter'
+    """
+    arguments.text("name", name)
+
+    def register(kind: C) -> C:
+        if not (isinstance(kind, type) and issubclass(kind, _CALLBACK)):
+            raise TypeError(f"`register_callback` takes a subclass of Lightning's Callback, not {kind!r}.")
+        taken = _types.get(name, kind)
+        if (taken.__module__, taken.__qualname__) != (
+            kind.__module__,
+            kind.__qualname__,
+        ):  # A notebook may redefine it.
+            raise ValueError(f"The name {name!r} is already registered, for {taken.__module__}.{taken.__qualname__}.")
+        _types[name] = kind
+        return kind
+
+    return register
+
+
+def build_callbacks(config: Any, *more: Any) -> list[Any]:
+    """The list for `Trainer(callbacks=...)` from lists, dicts, OmegaConf nodes, or YAML or JSON files.
+
+    Several configs are merged: their entries add up, and a later dict key replaces an earlier one.
+
+    >>> [type(each).__name__ for each in build_callbacks({"log_show_after_iter": 100, "log_reduce_after_iter": True})]
+    ['LogReducer', 'LogPrinter']
+    """
+    entries: dict[object, _Entry] = {}
+    for number, each in enumerate((config, *more), start=1):
+        if isinstance(each, str | os.PathLike):
+            found = _entries(files.read(each), os.fspath(each), in_file=True)
+        else:
+            found = _entries(each, f"config {number}" if more else "config", in_file=False)
+        entries.update((entry.name or object(), entry) for entry in found)
+    built = []
+    for entry in entries.values():
+        try:
+            built += _build(entry.fields)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{entry.place}: {error}") from error
+    return foreign.joined([(kind, callback) for _, kind, callback in sorted(built, key=lambda each: each[0])])
+
+
+def _entries(node: Any, place: str, *, in_file: bool, depth: int = 0) -> Iterator[_Entry]:
+    if depth > files.MAX_DEPTH:
+        raise ValueError(f"{place} is nested deeper than {files.MAX_DEPTH} levels.")
+    if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(node):
+        node = omegaconf.OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+
+    def inside(child: Any, step: str) -> Iterator[_Entry]:
+        return _entries(child, place + step, in_file=in_file, depth=depth + 1)
+
+    if not in_file and (isinstance(node, os.PathLike) or (isinstance(node, str) and node.endswith(files.SUFFIXES))):
+        yield from _entries(files.read(node), os.fspath(node), in_file=True)
+    elif isinstance(node, list | tuple):
+        for index, child in enumerate(node):
+            yield from inside(child, f"[{index}]")
+    elif isinstance(node, str):
+        yield _Entry(place, {"type": node})
+    elif isinstance(node, _CALLBACK) or (isinstance(node, Mapping) and "type" in node):
+        yield _Entry(place, node)
+    elif isinstance(node, Mapping):
+        if isinstance(node.get("train"), Mapping) and "hooks" in node["train"]:  # A whole ModelScope configuration.
+            yield from inside(node["train"]["hooks"], ".train.hooks")
+            return
+        for key, value in node.items():
+            yield from inside(value, f".{key}") if key in _SECTIONS else [_named(key, value, f"{place}.{key}")]
+    elif node is not None:
+        raise ValueError(f"{place}: expected an entry with a `type`, or a list or dict of entries, not {node!r}.")
+
+
+def _named(key: Any, value: Any, place: str) -> _Entry:
+    if isinstance(value, _CALLBACK) or (isinstance(value, Mapping) and "type" in value):
+        return _Entry(place, value, key)
+    value = as_truth(value)
+    if key in foreign.SHORT_FORMS:
+        kind, position, priority, argument = foreign.SHORT_FORMS[key]
+        if value is None or value is False:
+            return _Entry(place, None, key)
+        if argument is None and value is not True:
+            raise ValueError(f"{place}: expected true or false, not {value!r}.")
+        own = {argument: value} if argument else {}
+        return _Entry(place, {"type": kind, "position": position, "priority": priority, **own}, key)
+    if key in _types and (value is None or isinstance(value, bool | Mapping)):
+        return _Entry(
+            place, None if value is False else {"type": key, **(value if isinstance(value, Mapping) else {})}, key
+        )
+    if value is False:
+        return _Entry(place, None, key)
+    known = ["type", *_SECTIONS, *foreign.SHORT_FORMS, *_types]
+    raise ValueError(f"{place}: {key!r} is not a known hook, and the entry has no `type`.{did_you_mean(key, known)}")
+
+
+def _build(fields: Any) -> list[tuple[float, str, Any]]:
+    if not isinstance(fields, Mapping):
+        return [] if fields is None else [(_DEFAULT_PRIORITY, "", fields)]
+    given = dict(fields)
+    kind = arguments.text("type", given.pop("type")).strip()
+    priority = given.pop("priority", None)
+    priority = _DEFAULT_PRIORITY if priority is None else arguments.number("priority", as_number(priority), least=0)
+    if kind not in _types:
+        raise ValueError(f"Unknown type {kind!r}.{did_you_mean(kind, _types)} Known: {listed(_types, limit=99)}.")
+    factory = _types[kind] if given else foreign.WITHOUT_ARGUMENTS.get(kind, _types[kind])
+    if kind in foreign.LONG_FORMS:
+        given.pop("name", None)
+        extra = given.pop("ext_args", None) or {}
+        if not isinstance(extra, Mapping):
+            raise ValueError(f"`ext_args` must be a dict, not {extra!r}.")
+        given.update(extra)
+    made = call(kind, factory, given)
+    return [(priority, kind, callback) for callback in (made if isinstance(made, list) else [made])]

@@ -1,0 +1,1 @@
+"""Fused reductions, and flags that the ranks agree on."""

@@ -1,0 +1,106 @@
+"""Small agreements between ranks, over a CPU group of our own so that no device waits."""
+
+import pickle
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def gather_rows(row: torch.Tensor) -> torch.Tensor:
+    """Every rank's `row`, stacked on the CPU. One collective on the default group."""
+    row = row.to(collective_device())
+    rows = row.new_empty((dist.get_world_size(), *row.shape))
+    dist.all_gather(list(rows), row)
+    return rows.cpu()
+
+
+def collective_device() -> torch.device:
+    """Where the default group needs its tensors."""
+    backend = str(dist.get_backend())
+    if "nccl" in backend and "gloo" not in backend:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class Ranks:
+    """All ranks must make this, and call its methods, in the same order. One process needs no group."""
+
+    def __init__(self, size: int, timeout: timedelta | None = None) -> None:
+        self.size = size
+        self.rank = dist.get_rank() if size > 1 else 0
+        self.first = self.rank == 0
+        if size > 1:
+            if dist.group.WORLD not in _side_groups:
+                _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
+            self._group = _side_groups[dist.group.WORLD]
+
+    def highest(self, flags: Sequence[int]) -> list[int]:
+        if self.size == 1:
+            return list(flags)
+        tensor = torch.tensor(flags, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        return tensor.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.highest([flag])[0])
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Like `gather`, for large values: the other ranks get an empty list."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.first else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        box = [value if self.first else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._group)
+        return value if self.first else box[0]  # type: ignore[return-value]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0. Every rank gets its result, or raises its error."""
+        return self._share(work if self.first else None, lambda own: [self.broadcast(own)])[0]
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on all ranks. Every rank gets all results, or raises if any failed."""
+        return self._share(work, self.gather)
+
+    def _share(self, work: Callable[[], T] | None, send: Callable[[Any], list[Any]]) -> list[T]:
+        try:
+            result = work() if work else None
+        except Exception as error:
+            send((None, _portable(error)))
+            raise
+        outcomes = send((result, None))
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        return [result for result, _ in outcomes]
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"Another rank failed with {type(error).__name__}: {error}")
+    return copy

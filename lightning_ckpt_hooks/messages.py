@@ -1,0 +1,49 @@
+"""How the package talks to its user."""
+
+import difflib
+import logging
+import sys
+import warnings
+from collections.abc import Iterable
+
+log = logging.getLogger("lightning_ckpt_hooks")
+
+
+def show(line: str) -> None:
+    """Print one line above any progress bar."""
+    from tqdm import tqdm  # Deferred, so that `ckpt-hooks ls` starts quickly.
+
+    # Rich's bar redirects sys.stdout, so this serves both kinds of bar.
+    tqdm.write(line, file=sys.stdout)
+    sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).casefold(), by_folded, n=1, cutoff=0.5)
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def listed(names: Iterable[object], limit: int = 40) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return (", ".join(quoted[:limit]) or "none") + more
+
+
+class _Console(logging.Handler):
+    """Shows our messages unless the application's own logging already reaches the console."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers = logging.getLogger().handlers if log.propagate else []
+        if not any(getattr(each, "stream", None) in (sys.stdout, sys.stderr) for each in handlers):
+            show(record.getMessage())
+
+
+log.addHandler(_Console())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)

@@ -1,0 +1,53 @@
+"""File names from Lightning's template syntax."""
+
+import itertools
+import re
+import string
+from collections.abc import Iterator, Mapping
+
+from lightning_ckpt_hooks.policy import arguments
+
+_MAX_STEM_BYTES = 200  # Most file systems allow 255, and a temporary name adds some.
+
+
+def safe(name: str) -> str:
+    """`name` as a visible file name that cannot leave its folder on any system."""
+    name = re.sub(r'^\.|[/\\:*?"<>|\[\]\x00-\x1f]', "_", name)
+    return name.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+
+
+def versions(stem: str, suffix: str) -> Iterator[str]:
+    yield stem + suffix
+    for version in itertools.count(1):
+        yield f"{stem}-v{version}{suffix}"
+
+
+class Template:
+    """`{epoch}-{val/acc:.2f}` gives `epoch=3-val_acc=0.93`."""
+
+    def __init__(self, template: str) -> None:
+        stem = arguments.text("filename", template).removesuffix(".ckpt")
+        try:
+            self._parts = list(string.Formatter().parse(stem))
+            example = self.render(0, 0, {})
+        except ValueError as error:
+            raise ValueError(f"`filename` {template!r} is not a valid template: {error}.") from None
+        if any(re.search(r"[/\\]", literal) for literal, *_ in self._parts):
+            raise ValueError(f"`filename` {template!r} names a folder. Put that in `dirpath`.")
+        if example in ("", "last"):
+            raise ValueError(f"`filename` cannot be {template!r}: that name is not free.")
+        self.metrics = {name for _, name, _, _ in self._parts if name} - {"epoch", "step"}
+
+    def render(self, epoch: int, step: int, values: Mapping[str, float]) -> str:
+        known = {**values, "epoch": epoch, "step": step}
+        stem = ""
+        for literal, name, spec, _ in self._parts:
+            stem += literal
+            if name == "":
+                raise ValueError("a field has no name")
+            if name is not None:
+                value = known.get(name, 0)  # As Lightning does for a metric that has no value yet.
+                if spec and spec.endswith("d") and isinstance(value, float):
+                    spec = spec[:-1] + ".0f"
+                stem += ("" if literal.endswith("=") else f"{name}=") + format(value, spec or "")
+        return safe(stem)

@@ -1,0 +1,187 @@
+"""Read a folder: what is in it, which checkpoint is the newest, and which the best."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
+from lightning_ckpt_hooks.storage import record
+from lightning_ckpt_hooks.storage.examine import describe, verify
+from lightning_ckpt_hooks.storage.places import SUFFIXES, Place, Stat, place_of
+from lightning_ckpt_hooks.storage.record import LAST, Entry
+from lightning_ckpt_hooks.storage.seal import Damaged
+
+Located = tuple[Place, Entry]
+
+
+def scan(place: Place) -> dict[str, Entry]:
+    """The files that are there now, oldest first. Only those that the record lacks are opened."""
+    recorded = record.read(place)
+    found = (
+        entry_for(place, name, stat, recorded.get(name))
+        for name, stat in place.list().items()
+        if name.endswith(SUFFIXES) and not name.startswith(".")
+    )
+    return {entry.name: entry for entry in sorted(filter(None, found), key=age_rank)}
+
+
+def entry_for(place: Place, name: str, stat: Stat, recorded: Entry | None = None) -> Entry | None:
+    if recorded and recorded.version == stat.version:
+        return recorded
+    try:
+        entry = describe(place, name, stat)
+        if entry and recorded and recorded.damaged:
+            verify(place, entry)  # It has changed, but that may be a copy and not a repair.
+        return entry
+    except FileNotFoundError:  # A live run has just pruned it.
+        return None
+    except Damaged:
+        if recorded and recorded.delegated and recorded.size == stat.size:
+            return replace(recorded, version=stat.version)
+        entry = replace(recorded or Entry(name), damaged=True, size=stat.size, version=stat.version)
+        return entry if recorded or entry.is_checkpoint else None
+
+
+def age_rank(entry: Entry) -> tuple[object, ...]:
+    """Sorts the newest last. Of one save's names, the one that a user would expect comes last."""
+    is_named, is_ours = entry.name != LAST, entry.owner is not None
+    return entry.order, entry.step, entry.epoch, is_named, is_ours, entry.monitor is None, entry.name
+
+
+def checkpoints(entries: Iterable[Entry]) -> list[Entry]:
+    """The checkpoints, with `last.ckpt` only where no other file holds its step."""
+    found = [entry for entry in entries if entry.is_checkpoint]
+    named = {(entry.order, entry.step) for entry in found if entry.name != LAST}
+    return [entry for entry in found if entry.name != LAST or (entry.order, entry.step) not in named]
+
+
+@dataclass
+class Choice:
+    """The outcome of a search for an intact file."""
+
+    found: Located | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The damaged files that were passed over: path, and what is wrong."""
+
+    @property
+    def path(self) -> str | None:
+        return self.found[0].path(self.found[1].name) if self.found else None
+
+    def warn(self) -> None:
+        for path, reason in self.skipped.items():
+            warn(f"Skipped the damaged checkpoint {path}: {reason}. It is kept. Using {self.path}.")
+
+
+def first_intact(candidates: Iterable[Located]) -> Choice:
+    """Verify the candidates in turn. It is an error if there are some, and all are damaged."""
+    choice = Choice()
+    for place, entry in candidates:
+        try:
+            verify(place, entry)
+        except Damaged as error:
+            choice.skipped[place.path(entry.name)] = str(error)
+        else:
+            choice.found = place, entry
+            return choice
+    if choice.skipped:
+        faults = "".join(f"\n  {path}: {reason}" for path, reason in choice.skipped.items())
+        raise RuntimeError(
+            f"Every checkpoint that could be loaded is damaged:{faults}\n"
+            "Restore a copy, or move these files away to start afresh."
+        )
+    return choice
+
+
+def newest_first(located: Iterable[Located], *, resumable: bool) -> list[Located]:
+    """Files too damaged to tell their age come first: any of them may have been the newest."""
+    usable = [
+        (place, entry)
+        for place, entry in located
+        if entry.is_checkpoint and (entry.resumable or not resumable or entry.step < 0)
+    ]
+    return sorted(usable, key=lambda each: (each[1].step < 0, age_rank(each[1])), reverse=True)
+
+
+def best_first(entries: Iterable[Entry], monitor: str | None = None, run: str | None = None) -> list[Entry]:
+    """The scored checkpoints of one run: `run`, or else the newest that has any."""
+    scored = [entry for entry in entries if entry.is_checkpoint and entry.score is not None]
+    matching = [each for each in scored if monitor in (None, each.monitor) and run in (None, each.run)]
+    if not matching:
+        return []
+    newest = max(matching, key=age_rank)
+    matching = [entry for entry in matching if entry.run == newest.run]
+    if len(monitors := sorted({str(entry.monitor) for entry in matching})) > 1:
+        raise ValueError(f"These checkpoints are ranked by {listed(monitors)}. Choose one with `monitor`.")
+    sign, age = -1 if newest.mode == "max" else 1, -1 if newest.ties == "last" else 1
+    return sorted(matching, key=lambda e: (sign * (e.score or 0), age * e.order, e.owner is None))
+
+
+def require_monitor(entries: Iterable[Entry], monitor: str | None, where: str) -> None:
+    known = sorted({entry.monitor for entry in entries if entry.monitor and entry.is_checkpoint})
+    if monitor is not None and known and monitor not in known:
+        raise ValueError(
+            f"No checkpoint in {where} is ranked by {monitor!r}. "
+            f"They are ranked by {listed(known)}.{did_you_mean(monitor, known)}"
+        )
+
+
+def choose_best(place: Place, entries: Iterable[Entry], monitor: str | None, run: str | None = None) -> Choice:
+    entries = list(entries)
+    unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
+    return first_intact((place, entry) for entry in unknown + best_first(entries, monitor, run))
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """One checkpoint in a folder. `epoch` and `step` are None if the file is too damaged to tell."""
+
+    path: str
+    epoch: int | None
+    step: int | None
+    monitor: str | None
+    score: float | None
+    size: int
+    resumable: bool
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    @classmethod
+    def of(cls, place: Place, entry: Entry) -> "CheckpointInfo":
+        epoch, step = (entry.epoch, entry.step) if entry.step >= 0 else (None, None)
+        resumable = entry.resumable and not entry.damaged
+        return cls(place.path(entry.name), epoch, step, entry.monitor, entry.score, entry.size, resumable)
+
+
+def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
+    """The checkpoints in a folder, oldest first. Their checksums are not read.
+
+    >>> list_checkpoints("no/such/folder")
+    []
+    """
+    place = place_of(dirpath)
+    return [CheckpointInfo.of(place, entry) for entry in checkpoints(scan(place).values())]
+
+
+def latest_checkpoint(dirpath: str | os.PathLike[str]) -> str | None:
+    """The path of the newest checkpoint that is intact and can be resumed, or None if there is none.
+
+    A damaged file is skipped with a warning. If all are damaged, that is a RuntimeError.
+    """
+    place = place_of(dirpath)
+    choice = first_intact(newest_first(((place, e) for e in scan(place).values()), resumable=True))
+    choice.warn()
+    return choice.path
+
+
+def best_checkpoint(dirpath: str | os.PathLike[str], monitor: str | None = None) -> str | None:
+    """The path of the best intact checkpoint of the folder's newest scored run, or None if there is none.
+
+    `monitor` is needed only where that run ranked files by several metrics.
+    """
+    place = place_of(dirpath)
+    entries = scan(place).values()
+    require_monitor(entries, monitor, place.url)
+    choice = choose_best(place, entries, monitor)
+    choice.warn()
+    return choice.path

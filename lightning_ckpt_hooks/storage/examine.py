@@ -1,0 +1,193 @@
+"""Describe and verify one file, ours or stock Lightning's, without torch and without running its pickle."""
+
+import errno
+import json
+import pickle
+import struct
+import zipfile
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO, Any
+
+from lightning_ckpt_hooks.storage import record, seal
+from lightning_ckpt_hooks.storage.places import Place, Stat, place_of
+from lightning_ckpt_hooks.storage.record import Entry
+from lightning_ckpt_hooks.storage.seal import Damaged
+
+_SHARED = ("epoch", "step", "order", "run", "resumable", "delegated")
+_SCORE = ("monitor", "mode", "ties", "score")
+_MAX_HEADER = 100 << 20  # The limit of the safetensors format.
+
+
+class NeedsUnpickling(RuntimeError):
+    """A file holds other objects than tensors and plain data."""
+
+
+def is_safetensors(name: str) -> bool:
+    return name.partition("?")[0].endswith(".safetensors")  # A URL may have a query.
+
+
+def description(entries: list[Entry]) -> dict[str, Any]:
+    """What a file says of itself, when it is stored under the names of these entries."""
+    names = {each.name: {key: getattr(each, key) for key in ("owner", *_SCORE)} for each in entries}
+    return {"format": record.FORMAT, **{key: getattr(entries[0], key) for key in _SHARED}, "names": names}
+
+
+def describe(place: Place, name: str, stat: Stat) -> Entry | None:
+    """The entry for a file, from its content. None if it is neither ours nor a Lightning checkpoint."""
+    blank = Entry(name, size=stat.size, version=stat.version)
+    own: dict[str, Any] | None = None
+    if stat.is_folder:
+        place, name = _head_of_shards(place, name)
+    with _reading(place, name) as stream:
+        own = _safetensors_note(stream) if name.endswith(".safetensors") else seal.read(stream)
+        checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
+    if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
+        stamp = checkpoint.get(record.KEY, {})
+        record.require_known_format(stamp, place.path(name))
+        own = stamp.get("file")
+        if own is None:
+            return replace(
+                blank,
+                epoch=checkpoint.get("epoch", -1),
+                step=checkpoint["global_step"],
+                order=stamp.get("order", 0),
+                run=stamp.get("run"),
+                resumable=stat.is_folder or "optimizer_states" in checkpoint,
+            )
+    if own is None:
+        return None
+    record.require_known_format(own, place.path(name))
+    claim = own["names"].get(blank.name)
+    if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
+        scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
+        claim = {key: scored.get(key) for key in _SCORE}
+    return replace(blank, **{key: own[key] for key in _SHARED}, **claim)
+
+
+def verify(place: Place, entry: Entry, progress: Callable[[int], object] = lambda size: None) -> None:
+    """Raise Damaged unless the checksums hold."""
+    stat = place.stat(entry.name)
+    if stat is None:
+        raise Damaged("it is gone")
+    if stat.is_folder:
+        place, name = _head_of_shards(place, entry.name)
+        return verify(place, Entry(name), progress)
+    with _reading(place, entry.name) as stream:
+        if is_safetensors(entry.name):
+            return _check_safetensors(stream)
+        if seal.read(stream) is not None:
+            return seal.check(stream, progress)
+        stream.seek(0)
+        if entry.delegated and stream.read(2) != b"PK" and stat.size == entry.size:
+            return None  # A plugin's own format, of which we know only the size.
+        return _check_zip(stream, progress)
+
+
+def require_intact(place: Place, name: str) -> None:
+    """Verify a file that was asked for by name. torch's format from before 1.6 has nothing to verify."""
+    with place.open(name) as stream:
+        if stream.read(1) == b"\x80" and not is_safetensors(name):
+            return
+    try:
+        verify(place, Entry(name))
+    except Damaged as error:
+        raise RuntimeError(f"{place.path(name)} is damaged: {error}.") from None
+
+
+@contextmanager
+def _reading(place: Place, name: str) -> Iterator[IO[bytes]]:
+    """Tells a bad file from a failure to reach it. Only the first may make us pass a checkpoint over."""
+    with place.open(name) as stream:
+        try:
+            yield stream
+        except OSError as error:
+            bad_sector = error.errno == errno.EIO and "://" not in place.url
+            if bad_sector or error.errno == errno.EINVAL:  # EINVAL is a seek to a damaged offset.
+                raise Damaged(f"it cannot be read: {error}") from error
+            raise
+        except (zipfile.BadZipFile, pickle.UnpicklingError, zlib.error, struct.error) as error:
+            raise Damaged(f"it is cut short or corrupt: {error}") from error
+        except (EOFError, ValueError, LookupError, RuntimeError, OverflowError) as error:
+            raise Damaged(f"it is corrupt: {error!r}") from error
+
+
+def _check_zip(stream: IO[bytes], progress: Callable[[int], object]) -> None:
+    with zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+        if not any(member.CRC for member in members):
+            return  # Saved with torch's checksums turned off.
+        for member in members:
+            if member.external_attr & 0x10 and not member.is_dir():  # torch would read no data from it.
+                raise Damaged(f"its record {member.filename!r} is marked as a folder")
+            with archive.open(member) as data:
+                while chunk := data.read(seal.CHUNK):
+                    progress(len(chunk))
+
+
+def _head_of_shards(place: Place, name: str) -> tuple[Place, str]:
+    """The part of a sharded checkpoint that holds the step. It is there only once the rest is written."""
+    shards = place_of(place.path(name))
+    if shards.stat("meta.pt"):
+        return shards, "meta.pt"
+    if shards.stat("latest"):  # DeepSpeed.
+        inner = place_of(shards.path("checkpoint"))
+        for head in sorted(inner.list()):
+            if head.endswith("model_states.pt"):
+                return inner, head
+    raise Damaged("it is a folder whose save did not finish")
+
+
+def _safetensors_header(stream: IO[bytes]) -> dict[str, Any]:
+    stream.seek(0)
+    (length,) = struct.unpack("<Q", stream.read(8))
+    header: dict[str, Any] = json.loads(stream.read(min(length, _MAX_HEADER)))
+    return header
+
+
+def _safetensors_note(stream: IO[bytes]) -> dict[str, Any] | None:
+    note = _safetensors_header(stream).get("__metadata__", {}).get(record.KEY)
+    return record.decode(note.encode()) if note else None
+
+
+def _check_safetensors(stream: IO[bytes]) -> None:
+    """The format has no checksum, so this finds a cut file only."""
+    header = _safetensors_header(stream)
+    header.pop("__metadata__", None)
+    size = stream.tell() + max((each["data_offsets"][1] for each in header.values()), default=0)
+    if stream.seek(0, 2) != size:
+        raise Damaged("its size does not match its header")
+
+
+class _Inert:
+    """Stands in for every class and function that a pickle names, so that none is imported or called."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    def _ignore(self, *args: object, **kwargs: object) -> "_Inert":
+        return self
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _Skimmer(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
+
+    def persistent_load(self, reference: object) -> None:
+        return None
+
+
+def _skim(stream: IO[bytes]) -> object:
+    """A checkpoint's dicts, lists, numbers and strings, with a stand-in for all else."""
+    with zipfile.ZipFile(stream) as archive:
+        for name in archive.namelist():
+            if name.endswith("/data.pkl"):
+                archive.read(name)  # Checks its CRC first, so that damage is not taken for content.
+                with archive.open(name) as data:
+                    return _Skimmer(data).load()
+    raise Damaged("it is a zip without a checkpoint in it")

@@ -1,0 +1,165 @@
+"""A folder that one run is saving to."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from lightning_ckpt_hooks.storage.catalog import age_rank, entry_for, scan
+from lightning_ckpt_hooks.storage.examine import verify
+from lightning_ckpt_hooks.storage.lock import Lock
+from lightning_ckpt_hooks.storage.places import Disk, Place
+from lightning_ckpt_hooks.storage.record import LAST, Entry, Record
+from lightning_ckpt_hooks.storage.seal import Damaged
+
+
+class Folder:
+    """Two views of the files, so that deciding never waits for the disk.
+
+    The *planned* view (`owned`, `free_name`, `plan`) belongs to the training thread and includes the write
+    in flight. The *committed* view (`record`, `point_last`, `prune`) belongs to whoever is writing.
+    """
+
+    def __init__(self, place: Place, run: str) -> None:
+        self.place = place
+        self.run = run
+        self.entries: dict[str, Entry] = {}
+        self._planned: dict[str, dict[str, Entry]] = {}
+        self._lock: Lock | None = None
+        self._record: Record | None = None
+        self._spare_last: str | None = None
+        """The version of a `last.ckpt` that may be replaced, even once its twin has been."""
+
+    def look(self, damaged: Collection[str] = ()) -> None:
+        """Read the folder, changing nothing. The files at the `damaged` paths stop being ours."""
+        self.entries = {
+            name: replace(entry, damaged=True) if self.place.path(name) in damaged else entry
+            for name, entry in scan(self.place).items()
+        }
+        self.roll_back()
+
+    def roll_back(self) -> None:
+        """Forget what was planned and not committed."""
+        self._planned = {}
+        for entry in sorted(self.entries.values(), key=age_rank):
+            if entry.owner and entry.run == self.run and not entry.damaged:
+                self.plan(entry)
+
+    def open(self, damaged: Collection[str] = ()) -> None:
+        """Lock the folder, clear what a killed run left, and write the record anew."""
+        try:
+            self.place.create()
+            if isinstance(self.place, Disk):
+                self._lock = Lock(self.place)
+            self.look(damaged)
+            self.place.clear_leftovers()
+            if LAST in self.entries and not self._last_is_only_copy():
+                self._spare_last = self.entries[LAST].version
+            self._record = Record(self.place, self.entries.values())
+        except OSError as error:
+            raise with_context(error, f"Cannot save to {self.place.url}") from error
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def owned(self, owner: str) -> list[Entry]:
+        """The files of one saver in this run, oldest first."""
+        return list(self._planned.get(owner, {}).values())
+
+    def newest(self, owner: str) -> Entry | None:
+        return next(reversed(self._planned.get(owner, {}).values()), None)
+
+    def exists(self, entry: Entry) -> bool:
+        """False for a file that was deleted by hand. Asking a server would hold training up."""
+        committed = self.entries.get(entry.name)
+        if committed is None or committed.order != entry.order or entry.delegated:
+            return True
+        return not isinstance(self.place, Disk) or self.place.stat(entry.name) is not None
+
+    def holds(self, entry: Entry) -> bool:
+        """Verify a file. A damaged one stops being ours, so that it is neither counted nor deleted."""
+        try:
+            verify(self.place, entry)
+        except Damaged:
+            self.unplan(entry)
+            self.entries[entry.name] = replace(entry, damaged=True)
+            if self._record:
+                self._record.add(self.entries[entry.name])
+            return False
+        return True
+
+    def free_name(self, names: Iterable[str], may_replace: Callable[[Entry], bool]) -> str:
+        """The first name that is unused, or whose file is ours and is let go. No write may be in flight."""
+        for name in names:
+            planned = next((each[name] for each in self._planned.values() if name in each), None)
+            if planned and not may_replace(planned):
+                continue
+            stat, known = self.place.stat(name), self.entries.get(name)
+            if stat is None or (planned and known and known.version == stat.version):
+                return name
+        raise ValueError("No name is free.")
+
+    def plan(self, entry: Entry) -> None:
+        self.unplan(entry)
+        self._planned.setdefault(str(entry.owner), {})[entry.name] = entry
+
+    def unplan(self, entry: Entry) -> None:
+        self._planned.get(str(entry.owner), {}).pop(entry.name, None)
+
+    def record(self, entry: Entry) -> None:
+        assert self._record is not None
+        if stat := self.place.stat(entry.name):
+            entry = replace(entry, size=stat.size, version=stat.version)
+        self.entries[entry.name] = entry
+        self._record.add(entry)
+
+    def point_last(self, entry: Entry, spare_names: Iterable[str]) -> None:
+        """Make `last.ckpt` this file. If it is the only copy of something, that moves to a spare name."""
+        stat = self.place.stat(entry.name)
+        if stat is None or (stat.is_folder and not isinstance(self.place, Disk)):
+            return  # A plugin keeps it elsewhere, or it is too many objects to copy in one act.
+        last = self.place.stat(LAST)
+        if last and last.version != self._spare_last and self._last_is_only_copy():
+            self.place.rename(LAST, next(name for name in spare_names if not self.place.stat(name)))
+        self.place.duplicate(LAST, self.place, entry.name, pointer=True)
+        self.record(replace(entry, name=LAST, owner=None))
+        self._spare_last = self.entries[LAST].version
+
+    def repair_last(self, entry: Entry, spare_names: Iterable[str] | None) -> None:
+        """After a kill or a deletion by hand, `last.ckpt` may be missing or behind."""
+        last = self.entries.get(LAST)
+        if spare_names is not None and (last is None or (last.run == self.run and last.order < entry.order)):
+            self.point_last(entry, spare_names)
+
+    def _last_is_only_copy(self) -> bool:
+        stat = self.place.stat(LAST)
+        if stat is None or self.place.is_pointer(LAST):
+            return False
+        last = entry_for(self.place, LAST, stat, self.entries.get(LAST))
+        if last is None or last.damaged or not last.order:
+            return True
+        twins = (each for each in reversed(self.entries.values()) if each.order == last.order)
+        return not any(
+            twin.name != LAST and twin.size == last.size and not twin.damaged and self.place.stat(twin.name)
+            for twin in twins
+        )
+
+    def prune(self, entry: Entry, remove: Callable[[str], None] | None = None) -> None:
+        """Delete a file of ours, unless someone has put other content under its name."""
+        assert self._record is not None
+        stat, known = self.place.stat(entry.name), self.entries.get(entry.name)
+        if stat is None or (known and known.version == stat.version):
+            if remove:
+                remove(self.place.path(entry.name))
+            else:
+                self.place.remove(entry.name)
+            self.entries.pop(entry.name, None)
+            self._record.drop(entry.name)
+
+
+def with_context(error: Exception, context: str) -> Exception:
+    """The same kind of error, with words that say what we were doing."""
+    if not isinstance(error, OSError):
+        return RuntimeError(f"{context}: {type(error).__name__}: {error}")
+    if error.errno is None:
+        return (PermissionError if isinstance(error, PermissionError) else OSError)(f"{context}: {error}")
+    return OSError(error.errno, f"{context}: {error.strerror}")

@@ -1,0 +1,95 @@
+"""The seal at the end of a file: its description, and a checksum of every byte before.
+
+A `torch.save` file is a zip. The zip's own checksums leave out headers and padding, so ours covers the
+whole file. It stands in the zip's comment, which torch and all zip tools pass over.
+"""
+
+import os
+import struct
+import zlib
+from collections.abc import Callable
+from typing import IO, Any
+
+from lightning_ckpt_hooks.storage import record
+
+CHUNK = 4 << 20
+_OPEN, _CLOSE = b"\0ckpt-hooks\1", b"\2ckpt-hooks\0"
+_TAIL = 8 + len(_CLOSE)
+_MAX_COMMENT = 0xFFFF
+
+
+class Damaged(Exception):
+    """A file is not what was written. The message says how."""
+
+
+class Sealer:
+    """A stream for `torch.save`. It joins small writes, which each cost the GIL, and splits large ones."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._pending = bytearray()
+        self._crc = 0
+        self._process = os.getpid()
+        self.error: Exception | None = None
+        """The stream's own error, which torch's zip writer hides behind one of its own."""
+
+    def write(self, data: bytes) -> int:
+        view = memoryview(data).cast("B")
+        if len(self._pending) + len(view) < CHUNK // 4:
+            self._pending += view
+        elif self.error is None and os.getpid() == self._process:
+            # Two bytes stay back: at the very end they are the comment's length.
+            body, end = view[:-2], view[-2:]
+            if len(end) == 2:
+                self._send(self._pending)
+                self._pending = bytearray()
+            for start in range(0, len(body), CHUNK):
+                self._send(body[start : start + CHUNK])
+            self._pending += end
+        return len(view)
+
+    def flush(self) -> None:
+        """torch asks for this method. `seal` sends what is left."""
+
+    def seal(self, description: dict[str, Any]) -> None:
+        comment = _OPEN + record.encode(description)
+        self._send(self._pending[:-2] + struct.pack("<H", len(comment) + _TAIL) + comment)
+        self._send(b"%08x" % self._crc + _CLOSE)
+
+    def _send(self, data: bytes | bytearray | memoryview) -> None:
+        self._crc = zlib.crc32(data, self._crc)
+        try:
+            self._stream.write(data)
+        except Exception as error:
+            self.error = error
+            raise
+
+
+def read(stream: IO[bytes]) -> dict[str, Any] | None:
+    """The description in a file's seal, or None if it has no seal."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(max(0, size - _MAX_COMMENT))
+    tail = stream.read()
+    if not tail.endswith(_CLOSE):
+        # Only the zip's comment counts: a tensor may hold any bytes.
+        end_record = tail[tail.rfind(b"PK\5\6") :]
+        if len(end_record) >= 22 and end_record[20:22] != b"\0\0" and end_record[22:23] in (b"", _OPEN[:1]):
+            raise Damaged("its seal is broken")
+        return None
+    _, opened, rest = tail.rpartition(_OPEN)
+    try:
+        if not opened:
+            raise ValueError
+        return record.decode(rest[:-_TAIL])
+    except ValueError:
+        raise Damaged("its seal is broken") from None
+
+
+def check(stream: IO[bytes], progress: Callable[[int], object]) -> None:
+    left, crc = stream.seek(0, os.SEEK_END) - _TAIL, 0
+    stream.seek(0)
+    while left and (data := stream.read(min(left, CHUNK))):
+        crc, left = zlib.crc32(data, crc), left - len(data)
+        progress(len(data))
+    if stream.read(8) != b"%08x" % crc:
+        raise Damaged("its checksum does not match")

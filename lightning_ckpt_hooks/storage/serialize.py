@@ -1,0 +1,41 @@
+"""Turn a checkpoint or a state dict into the bytes of a file."""
+
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+
+from lightning_ckpt_hooks.storage import record
+from lightning_ckpt_hooks.storage.seal import Sealer
+
+
+def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str, Any]) -> None:
+    """The suffix of `name` chooses the format."""
+    if name.endswith(".safetensors"):
+        metadata = {"format": "pt", record.KEY: record.encode(description).decode()}
+        stream.write(safetensors.torch.save(_untied(content), metadata))
+        return
+    sealer = Sealer(stream)
+    try:
+        torch.save(content, sealer)  # type: ignore[arg-type]
+    finally:
+        if sealer.error:
+            raise sealer.error from None
+    sealer.seal(description)
+
+
+def require_dense_tensors(weights: dict[str, Any]) -> None:
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            raise ValueError(f"safetensors holds dense tensors only, and {key!r} is not one. Use the .pt format.")
+
+
+def _untied(weights: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """safetensors cannot share memory, and a strict load needs every key, so tied weights are repeated."""
+    require_dense_tensors(weights)
+    seen, untied = set(), {}
+    for key, tensor in weights.items():
+        address = tensor.untyped_storage().data_ptr()
+        untied[key] = (tensor.clone() if address in seen else tensor).contiguous()
+        seen.add(address)
+    return untied

@@ -1,0 +1,98 @@
+"""Commit the files of one save, in the background: write, record, and only then prune."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from lightning_ckpt_hooks.storage.examine import description
+from lightning_ckpt_hooks.storage.folder import Folder, with_context
+from lightning_ckpt_hooks.storage.record import Entry
+from lightning_ckpt_hooks.storage.serialize import serialize
+
+
+@dataclass
+class Target:
+    """One name for a file, and the files that it makes obsolete."""
+
+    folder: Folder
+    entry: Entry
+    obsolete: list[Entry] = field(default_factory=list)
+    spare_last_names: Iterable[str] | None = None
+    """If given, `last.ckpt` becomes this file."""
+
+    @property
+    def path(self) -> str:
+        return self.folder.place.path(self.entry.name)
+
+
+@dataclass
+class Output:
+    """Content that is written once, whatever the number of its names."""
+
+    content: Any
+    targets: list[Target]
+
+    def has_room_for(self, entry: Entry) -> bool:
+        """A seal has one claim for each name, so two savers' files of one name need a write each."""
+        return all(each.entry.name != entry.name or each.entry == entry for each in self.targets)
+
+
+def commit(outputs: list[Output], remove: Callable[[str], None] | None = None) -> list[str]:
+    """Returns warnings. Content that is None has been written by a strategy or plugin already."""
+    for output in outputs:
+        first = output.targets[0]
+        for target in output.targets:
+            place, name = target.folder.place, target.entry.name
+            try:
+                if output.content is not None and target is first:
+                    own = description([each.entry for each in output.targets])
+                    place.write(name, partial(serialize, name=name, content=output.content, description=own))
+                elif output.content is not None:
+                    place.duplicate(name, first.folder.place, first.entry.name)
+                target.folder.record(target.entry)
+                if target.spare_last_names is not None:
+                    target.folder.point_last(target.entry, target.spare_last_names)
+            except Exception as error:
+                raise with_context(error, f"Could not save {target.path}") from error
+    warnings = []
+    for target in (target for output in outputs for target in output.targets):
+        for entry in target.obsolete:
+            try:
+                target.folder.prune(entry, remove if target.entry.delegated else None)
+            except Exception as error:
+                warnings.append(f"Could not delete {target.folder.place.path(entry.name)}: {error}")
+    return warnings
+
+
+class Write:
+    """One commit, running now or in a thread. Its error is kept for the training thread to raise."""
+
+    def __init__(self, work: Callable[[], list[str]], *, background: bool) -> None:
+        self.error: Exception | None = None
+        self.warnings: list[str] = []
+        self._done = threading.Event()
+        self._work: Callable[[], list[str]] | None = work
+        if background:
+            # Not a daemon: the interpreter must not exit under a write.
+            threading.Thread(target=self._run, name="ckpt-hooks-writer", daemon=False).start()
+        else:
+            self._run()
+
+    def _run(self) -> None:
+        try:
+            assert self._work is not None
+            self.warnings = self._work()
+        except Exception as error:
+            self.error = error
+        finally:
+            self._work = None  # Lets go of the snapshot.
+            self._done.set()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self) -> None:
+        self._done.wait()
