@@ -1,0 +1,48 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from lightning_ckpt_hooks import BestStatsTracker, IntervalCheckpoint
+from tests.kit import Model, batches, fit, our_warnings
+from tests.ranks import on_ranks
+
+
+class Two(Model):
+    def training_step(self, batch, batch_idx):
+        self.log("train", 10.0 * self.current_epoch + self.global_rank, on_step=False, on_epoch=True)
+        return -self.count
+
+
+def test_best_and_latest_on_two_ranks_across_a_resume(capfd):
+    def work(rank):
+        for epochs in 2, 3:
+            tracker = BestStatsTracker(monitor="score", mode="max", also=["train"], path="out/stats.json")
+            model = Two([[0.25, 0.5, math.nan], [0.25, 1, 0]][rank])
+            made = fit(tracker, IntervalCheckpoint("ckpts"), model=model, max_epochs=epochs, ckpt_path="last")
+        made.test(model, batches(1), ckpt_path="ckpts/epoch=0-step=4.ckpt", verbose=False)
+        return tracker.best, tracker.latest["epoch"]
+
+    best = {"epoch": 1, "step": 8, "score": 0.75, "train": 10.5}
+    assert on_ranks(work) == [(best, 2)] * 2
+    _, line = [each for each in capfd.readouterr().out.splitlines() if each.startswith("{")]
+    latest = {"epoch": 2, "step": 12, "score": None, "train": 20.5}
+    assert json.loads(line) == {"monitor": "score", "mode": "max", "best": best, "latest": latest}
+    assert Path("out/stats.json").read_text() == line + "\n"
+
+
+def test_a_misspelt_extra_is_named():
+    tracker = BestStatsTracker(monitor="score", mode="min", also="trian")
+    with our_warnings() as messages:
+        fit(tracker, model=Two([0.6]))
+    assert tracker.best == {"epoch": 0, "step": 4, "score": 0.6, "trian": None}
+    assert "Did you mean 'train'" in messages[0]
+
+
+def test_an_unwritable_path_fails_before_training():
+    Path("file").touch()
+    model = Two([1])
+    with pytest.raises(OSError, match=r"Cannot write .*file/stats\.json"):
+        fit(BestStatsTracker(monitor="score", mode="min", path="file/stats.json"), model=model)
+    assert model.count == 0

@@ -1,0 +1,33 @@
+import pytest
+
+from lightning_ckpt_hooks import FunctionHook, IntervalCheckpoint
+from tests.kit import fit
+from tests.ranks import on_ranks
+
+
+def test_positions_count_optimizer_steps_on_every_rank_across_a_resume():
+    def work(rank):
+        calls = {"before_run": [], "before_iter": [], "after_iter": [], "after_run": []}
+        for steps in 4, 7:
+            hooks = [
+                FunctionHook(
+                    lambda t, m, seen=seen: seen.append(int(m.count.round())),
+                    position=place,
+                    every=3 if "iter" in place else 1,
+                )
+                for place, seen in calls.items()
+            ]
+            fit(*hooks, IntervalCheckpoint("ckpts"), max_steps=steps, accumulate_grad_batches=2, ckpt_path="last")
+        return calls
+
+    assert on_ranks(work) == 2 * [
+        {"before_run": [0, 4], "before_iter": [0, 3, 6], "after_iter": [3, 6], "after_run": [4, 7]}
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{"position": "during"}, {"every": 0}, {"position": "after_run", "every": 2}, {"fn": "print"}]
+)
+def test_bad_arguments(options):
+    with pytest.raises((TypeError, ValueError), match=list(options)[-1]):
+        FunctionHook(**{"fn": print, "position": "after_iter", **options})

@@ -1,0 +1,77 @@
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    DO_NOT_TRACK="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+import torch
+
+from tests.ranks import free_port
+
+for name in "lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning":
+    logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, and leaves the environment and the signal handlers as they were."""
+    monkeypatch.chdir(tmp_path)
+    environment, handler = dict(os.environ), signal.getsignal(signal.SIGINT)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    import socket
+
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def s3(s3_endpoint, own_directory):
+    """The URL of a folder in a new bucket."""
+    import fsspec
+
+    os.environ["AWS_ENDPOINT_URL"] = s3_endpoint
+    bucket = f"bucket-{uuid.uuid4().hex}"
+    fsspec.filesystem("s3").mkdir(bucket)
+    return f"s3://{bucket}/run"

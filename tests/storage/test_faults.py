@@ -1,0 +1,314 @@
+"""A fault at each stage of a commit, slow disks, and errors that must be loud."""
+
+import errno
+import fcntl
+import os
+import resource
+import signal
+import stat
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from lightning_ckpt_hooks import (
+    BestCheckpoint,
+    IntervalCheckpoint,
+    SubmoduleSaver,
+    best_checkpoint,
+    latest_checkpoint,
+    list_checkpoints,
+)
+from lightning_ckpt_hooks.cli import main
+from lightning_ckpt_hooks.storage import places
+from tests.kit import (
+    Crash,
+    Model,
+    at,
+    batches,
+    contents,
+    count_in,
+    crash_after,
+    fit,
+    load,
+    names,
+    our_warnings,
+    trainer,
+)
+from tests.ranks import launch, on_ranks
+
+STAGES = [(places._Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
+
+
+@contextmanager
+def fault_at(number, fault):
+    """Call `fault` before the nth file operation of a writer thread. Yields the operations so far."""
+    seen = []
+
+    def spy(name, original):
+        def operation(*args, **kwargs):
+            if threading.current_thread().name == "ckpt-hooks-writer":
+                seen.append((name, *args))
+                if len(seen) == number:
+                    fault()
+            return original(*args, **kwargs)
+
+        return operation
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in STAGES:
+            patch.setattr(owner, name, spy(name, getattr(owner, name)))
+        yield seen
+
+
+def job(epochs, folder="ckpts"):
+    best = BestCheckpoint(folder, monitor="score", mode="max", filename="best")
+    savers = (
+        IntervalCheckpoint(folder, keep_last=1),
+        best,
+        SubmoduleSaver(folder, submodule="part", keep_last=1, save_final=False),
+    )
+    fit(*savers, model=Model([1, 2, 3]), max_epochs=epochs, ckpt_path="last")
+    return best
+
+
+def operations_of_one_save():
+    job(1, "counted")
+    with fault_at(0, None) as seen:
+        job(2, "counted")
+    return seen
+
+
+def test_the_order_of_a_commit():
+    job(1)
+    with fault_at(0, None) as seen:
+        fit(IntervalCheckpoint("ckpts", keep_last=1), max_epochs=2, ckpt_path="last")
+    steps = [(name, os.path.basename(args[-1]) if name in ("replace", "unlink") else "") for name, *args in seen]
+    steps = [step for step in steps if not step[1].endswith(".tmp") and step[0] != "write"]
+    assert steps == [
+        *[("fsync", ""), ("replace", "epoch=1-step=8.ckpt"), ("fsync", ""), ("fsync", "")],
+        *[("link", ""), ("replace", "last.ckpt"), ("fsync", ""), ("fsync", "")],
+        ("unlink", "epoch=0-step=4.ckpt"),
+    ]
+
+
+def no_space():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("fault", ["kill", "error"])
+def test_a_fault_at_every_stage_loses_nothing(fault):
+    count = len(operations_of_one_save())
+    assert count > 20
+    for number in range(1, count + 1):
+        folder = f"stage-{number}"
+        job(1, folder)
+
+        def work(rank, number=number, folder=folder):
+            with fault_at(number, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if fault == "kill" else no_space):
+                job(2, folder)
+
+        (outcome,) = launch(work, size=1)
+        assert (
+            outcome.exit_code == -9
+            if fault == "kill"
+            else outcome.exit_code == 0 or outcome.error.errno == errno.ENOSPC
+        )
+        assert main(["verify", folder]) == 0
+        assert count_in(latest_checkpoint(folder)) in (4, 8)
+        assert [each.score * 4 for each in list_checkpoints(folder) if each.score] == [
+            count_in(best_checkpoint(folder))
+        ]
+        job(3, folder)
+        assert sorted(os.listdir(folder)) == [
+            ".ckpt-hooks.jsonl",
+            "best.ckpt",
+            "epoch=2-step=12.ckpt",
+            "last.ckpt",
+            "part-epoch=2.pt",
+        ]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_full_disk_stops_every_rank_and_keeps_the_older_files(background):
+    def work(rank):
+        def fill_disk(trainer):
+            trainer.checkpoint_callback.best_model_path  # noqa: B018  Waits for the first file.
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, resource.RLIM_INFINITY))
+
+        best = BestCheckpoint("ckpts", monitor="score", mode="max", background=background)
+        pace = at("on_train_batch_end", lambda trainer: time.sleep(0.05 * (trainer.global_step > 8)))
+        made = trainer(best, at("on_train_batch_end", fill_disk, 5), pace, max_epochs=50)
+        with pytest.raises(OSError, match=r"Could not save .*best-epoch=1.*File too large"):
+            made.fit(Model(range(50), ballast=10**6), batches(4), batches(1))
+        return made.global_step, best.best_model_path
+
+    (step, path), other = on_ranks(work)
+    assert other == (step, path)
+    assert step <= 12
+    assert count_in(path) == 4
+    assert sorted(os.listdir("ckpts")) == [".ckpt-hooks.jsonl", os.path.basename(path)]
+
+
+@pytest.mark.parametrize("saver", [IntervalCheckpoint, lambda folder: SubmoduleSaver(folder, submodule="part")])
+@pytest.mark.parametrize("folder", ["file/ckpts", "/proc"])
+def test_an_unwritable_folder_fails_on_every_rank_before_the_first_step(saver, folder):
+    Path("file").touch()
+    for outcome in launch(lambda rank: fit(saver(folder), at("on_train_batch_start", lambda t: 1 / 0), max_epochs=1)):
+        assert isinstance(outcome.error, OSError)
+        assert f"Cannot save to {os.path.abspath(folder)}" in str(outcome.error)
+
+
+def test_a_failed_last_write_fails_the_fit():
+    with fault_at(2, no_space), pytest.raises(OSError, match="No space left"):
+        fit(IntervalCheckpoint("ckpts"), max_epochs=1)
+    assert names() == []
+
+
+def test_a_checkpoint_that_cannot_be_pickled_fails_the_fit():
+    model = Model()
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(bad=lambda: 0)
+    with pytest.raises(RuntimeError, match=r"Could not save .*pickle"):
+        fit(IntervalCheckpoint("ckpts"), model=model, max_epochs=1)
+    assert names() == []
+
+
+def test_a_failed_delete_only_warns_and_the_next_run_tries_again(monkeypatch):
+    original = os.unlink
+
+    def refuse(path):
+        return no_space() if path.endswith("step=4.ckpt") else original(path)
+
+    with monkeypatch.context() as patch, our_warnings() as messages:
+        patch.setattr(os, "unlink", refuse)
+        fit(IntervalCheckpoint("ckpts", keep_last=1), max_epochs=3)
+    assert ["Could not delete" in each and "step=4" in each for each in messages] == [True]
+    fit(IntervalCheckpoint("ckpts", keep_last=1), max_epochs=4, ckpt_path="last")
+    assert names() == ["epoch=3-step=16.ckpt", "last.ckpt"]
+
+
+def test_an_exception_lets_the_write_in_flight_finish():
+    with fault_at(2, lambda: time.sleep(0.3)), pytest.raises(Crash):
+        fit(IntervalCheckpoint("ckpts"), crash_after(4), max_epochs=2)
+    assert count_in("ckpts/last.ckpt") == 4
+
+
+def test_training_goes_on_during_a_write_and_the_file_holds_its_own_step():
+    class Remembers(Model):
+        def on_train_batch_end(self, *args):
+            self.history["steps"].append(self.global_step)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["history"] = self.history
+
+    model, gate, opened = Remembers(), threading.Event(), []
+    model.history = {"steps": []}
+    with fault_at(1, lambda: opened.append(gate.wait(20))):
+        fit(IntervalCheckpoint("ckpts"), at("on_train_batch_end", lambda t: gate.set(), 7), model=model, max_epochs=2)
+    assert opened == [True]
+    first = load("ckpts/epoch=0-step=4.ckpt")
+    assert (first["state_dict"]["count"], first["history"]) == (4, {"steps": [1, 2, 3, 4]})
+
+
+def test_a_slow_disk_makes_training_wait():
+    behind = []
+
+    def look(trainer):
+        behind.append(trainer.global_step - len(list_checkpoints("ckpts")))
+
+    with fault_at(1, lambda: time.sleep(0.3)):
+        fit(IntervalCheckpoint("ckpts", every_n_train_steps=1), at("on_train_batch_start", look), train=6, max_epochs=1)
+    assert max(behind) == 1
+
+
+def test_every_rank_can_read_all_files_when_fit_returns():
+    def work(rank):
+        with fault_at(1, lambda: time.sleep(0.3)):
+            fit(IntervalCheckpoint("ckpts"), max_epochs=1)
+            return count_in("ckpts/last.ckpt")
+
+    assert on_ranks(work) == [4, 4]
+
+
+def test_the_users_own_save_is_synchronous():
+    found = []
+
+    def save(trainer):
+        trainer.save_checkpoint("own.ckpt")
+        found.append(count_in("own.ckpt"))
+
+    fit(IntervalCheckpoint("ckpts", every_n_train_steps=1), at("on_train_batch_end", save), max_epochs=1)
+    assert found == [1, 2, 3, 4]
+
+
+def test_files_have_the_users_permissions():
+    earlier = os.umask(0o027)
+    try:
+        fit(IntervalCheckpoint("ckpts"), SubmoduleSaver("ckpts", submodule="part", format="safetensors"), max_epochs=1)
+    finally:
+        os.umask(earlier)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in Path("ckpts").iterdir()} == {0o640}
+
+
+@pytest.mark.parametrize("lacks", [["link"], ["link", "symlink"]])
+def test_a_file_system_without_locks_or_links(monkeypatch, lacks):
+    def unsupported(*args):
+        raise OSError(errno.ENOSYS, "not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    for name in lacks:
+        monkeypatch.setattr(os, name, unsupported)
+    job(1)
+    job(3)
+    assert names() == ["best.ckpt", "epoch=2-step=12.ckpt", "last.ckpt", "part-epoch=2.pt"]
+    assert [count_in(f"ckpts/{name}") for name in names()[:3]] == [12] * 3
+
+
+def test_a_second_live_run_is_refused_and_changes_nothing():
+    errors = []
+
+    def second_run(trainer):
+        before = contents()
+        (outcome,) = launch(lambda rank: fit(IntervalCheckpoint("ckpts"), max_epochs=1), size=1)
+        errors.append(str(outcome.error))
+        assert contents() == before
+
+    fit(IntervalCheckpoint("ckpts", background=False), at("on_train_batch_end", second_run, 5), max_epochs=2)
+    assert f"Another live run is saving to {os.path.abspath('ckpts')}" in errors[0]
+
+
+def test_the_workers_of_a_killed_run_do_not_keep_its_lock():
+    def work(rank):
+        if (killed := os.fork()) == 0:
+
+            def die(trainer):
+                if os.fork() == 0:
+                    time.sleep(30)  # An orphan, until `launch` ends the process group.
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            fit(IntervalCheckpoint("ckpts", background=False), at("on_train_batch_end", die, 5), max_epochs=2)
+        os.waitpid(killed, 0)
+        return fit(IntervalCheckpoint("ckpts"), max_epochs=2, ckpt_path="last").global_step
+
+    assert on_ranks(work, size=1) == [8]
+
+
+def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write():
+    dumps = []
+    savers = [
+        IntervalCheckpoint("ckpts", every_n_train_steps=2, every_n_epochs=1),
+        BestCheckpoint("elsewhere", monitor="score", mode="max", save_top_k=-1),
+    ]
+    with fault_at(0, None) as seen:
+        fit(
+            *savers,
+            at("on_save_checkpoint", lambda t: dumps.append(t.global_step)),
+            model=Model([1, 2]),
+            val_check_interval=2,
+        )
+    assert dumps == [2, 4, 6, 8]
+    assert len([each for each in seen if each[0] == "write" and bytes(each[2][:4]) == b"PK\3\4"]) == 4
+    assert len(names()) + len(names("elsewhere")) == 9

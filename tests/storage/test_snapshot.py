@@ -1,0 +1,137 @@
+import argparse
+import collections
+import dataclasses
+import io
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+from lightning_ckpt_hooks import IntervalCheckpoint
+from lightning_ckpt_hooks.storage.snapshot import Snapshots
+from tests.kit import Model, at, fit, load
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@dataclasses.dataclass
+class Box:
+    tensor: torch.Tensor
+    items: list
+
+
+def stored(snapshots, data):
+    """`data` as it comes back from a file, if all of it is zeroed right after the snapshot."""
+    snapshot, ready = snapshots.take(data)
+    with torch.no_grad():
+        for tensor in filter(torch.is_tensor, torch.utils._pytree.tree_leaves(data)):
+            if not tensor.is_quantized:
+                tensor.zero_()
+    ready()
+    stream = io.BytesIO()
+    torch.save(snapshot, stream)
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+def kinds(device):
+    torch.manual_seed(0)
+    with torch.device(device):
+        tagged = torch.rand(3).as_subclass(Tagged)
+        tagged.unit = ["m"]
+        return {
+            "large": torch.rand(300, 300),
+            "bf16": torch.rand(5).bfloat16(),
+            "channels_last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+            "coo": torch.eye(3).to_sparse(),
+            "csr": torch.eye(3).to_sparse_csr(),
+            "conjugate": torch.rand(2, dtype=torch.complex64).conj(),
+            "empty": torch.empty(0, 3),
+            "scalar": torch.tensor(True),
+            "parameter": nn.Parameter(torch.rand(2)),
+            "with a graph": torch.rand(2, requires_grad=True) * 2,
+            "subclass": tagged,
+            "wrapper": TwoTensor(*[torch.ones(2)] * 2),
+        }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_kind_of_tensor_survives(device):
+    snapshots = Snapshots()
+    for _ in range(2):
+        found, expected = stored(snapshots, kinds(device)), kinds(device)
+        for name, tensor in expected.items():
+            assert type(found[name]) is type(tensor), name
+            assert torch.equal(found[name].to_dense(), tensor.cpu().to_dense()), name
+            assert (found[name].dtype, found[name].layout) == (tensor.dtype, tensor.layout), name
+        assert found["channels_last"].is_contiguous(memory_format=torch.channels_last)
+        assert found["subclass"].unit == ["m"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tied_weights_and_views_stay_shared(device):
+    whole = torch.arange(12.0, device=device).view(3, 4)
+    found = stored(Snapshots(), [whole, whole.detach(), whole.t(), whole[1:, ::2]])
+    assert len({each.untyped_storage().data_ptr() for each in found}) == 1
+    assert [each.tolist() for each in found[2:]] == [torch.arange(12.0).view(3, 4).t().tolist(), [[4, 6], [8, 10]]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_buffers_are_reused_and_follow_changing_shapes(device):
+    snapshots = Snapshots()
+    first, second = (snapshots.take([torch.rand(50_000, device=device)])[0][0].data_ptr() for _ in range(2))
+    assert first == second
+    for shapes in [(50_000,), (2,)], [(2, 25_000)], [(3,), (70_000,), (1,)]:
+        found = stored(snapshots, [torch.ones(shape, device=device) for shape in shapes])
+        assert all(torch.equal(each, torch.ones(shape)) for each, shape in zip(found, shapes, strict=True))
+
+
+def test_other_objects_are_copied_and_keep_their_type():
+    module = nn.Linear(2, 2)
+    data = {
+        "state": module.state_dict(),
+        "module": module,
+        "box": Box(torch.ones(1), [1]),
+        "others": [np.ones(2), argparse.Namespace(a=[1]), collections.Counter("aa"), {1}],
+    }
+    data["self"] = data
+    snapshot, _ = Snapshots().take(data)
+    data["box"].items.append(2), data["box"].tensor.zero_(), data["others"][0].fill(0), data["others"][1].a.clear()
+    assert (snapshot["box"].items, snapshot["box"].tensor, snapshot["others"][0].sum()) == ([1], 1, 2)
+    assert snapshot["others"][1:] == [argparse.Namespace(a=[1]), {"a": 2}, {1}]
+    assert snapshot["self"] is snapshot
+    assert snapshot["state"]._metadata == data["state"]._metadata
+    assert snapshot["module"].weight.data_ptr() == snapshot["state"]["weight"].data_ptr() != module.weight.data_ptr()
+
+
+def test_a_checkpoint_whose_shapes_change_in_a_fit():
+    def grow(trainer):
+        trainer.lightning_module.ballast = torch.full((20_000 * trainer.global_step,), float(trainer.global_step))
+
+    fit(IntervalCheckpoint("ckpts", every_n_train_steps=1), at("on_train_batch_end", grow), max_epochs=1)
+    for step in 1, 2, 3, 4:
+        assert torch.equal(
+            load(f"ckpts/epoch=0-step={step}.ckpt")["state_dict"]["ballast"], torch.full((20_000 * step,), step)
+        )
+
+
+@pytest.mark.parametrize(("background", "limit"), [(True, 1.15), (False, 0.15)])
+def test_memory_holds_one_copy_at_most_and_is_given_back(background, limit):
+    fit(IntervalCheckpoint("warm"), max_epochs=1)
+    model, used = Model(ballast=25_000_000), []
+    start = psutil.Process().memory_info().rss
+
+    def extra(trainer=None):
+        used.append((psutil.Process().memory_info().rss - start) / 100e6)
+
+    saver = IntervalCheckpoint("ckpts", every_n_train_steps=1, keep_last=1, background=background)
+    fit(saver, at("on_train_batch_start", extra), model=model, max_epochs=1)
+    extra()
+    assert max(used) <= limit
+    assert used[-1] < 0.1
