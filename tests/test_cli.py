@@ -41,7 +41,8 @@ def test_ls(ckpts, capsys):
 
 
 def test_ls_and_verify_do_not_import_torch(ckpts):
-    code = "import sys; sys.modules['torch'] = None; from lightning_ckpt_hooks.cli import main; sys.exit(main(['ls', 'ckpts']) + main(['verify', 'ckpts']))"
+    code = "import sys; sys.modules['torch'] = None; from lightning_ckpt_hooks.cli import main; "
+    code += "sys.exit(main(['ls', 'ckpts']) + main(['verify', 'ckpts']))"
     assert "7 intact, 0 damaged" in subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
 
 

@@ -19,7 +19,7 @@ from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
 from lightning_ckpt_hooks.bridge.weights import refuse_sharded
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
-from lightning_ckpt_hooks.policy.schedule import Moment
+from lightning_ckpt_hooks.policy.schedule import Every, Moment
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.record import KEY, Entry
@@ -77,7 +77,7 @@ class Hook(_Callback):
             run.start()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._run:
+        if self._run and self._run.stage == stage:
             self._run.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -199,6 +199,7 @@ class CheckpointSaver(Saver, _ModelCheckpoint):
     monitor: str | None = None
     mode = "min"
     save_last = False
+    _every = Every()
 
     def __init__(
         self, dirpath: str | os.PathLike[str] | None, filename: str | None, save_optimizer: bool, background: bool
@@ -218,6 +219,10 @@ class CheckpointSaver(Saver, _ModelCheckpoint):
 
     def _show_best(self, path: str, score: float | None) -> None:
         self._best_path, self._scores[path] = path, score
+
+    @property
+    def every_n_epochs(self) -> int:
+        return self._every.epochs
 
     @property
     def best_model_score(self) -> torch.Tensor | None:

@@ -91,7 +91,7 @@ def stock(callbacks: list[Any], *class_names: str) -> list[Any]:
 
 def overrides(target: Any, hook: str) -> bool:
     """Whether a module or a callback has code for a hook that is not Lightning's empty default."""
-    module = getattr(getattr(type(target), hook, None), "__module__", None) or ""
+    module = getattr(getattr(target, hook, None), "__module__", None) or ""
     return not module.endswith((".core.hooks", ".callbacks.callback"))
 
 

@@ -4,13 +4,14 @@ A collective cannot wait until someone reads a value, because a progress bar or 
 alone. So values are reduced at fixed points that all ranks reach.
 """
 
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_ckpt_hooks.bridge.compat import has_epoch_end_code, stock
+from lightning_ckpt_hooks.bridge.compat import stock
 from lightning_ckpt_hooks.bridge.logbook import Key, Logbook
 from lightning_ckpt_hooks.bridge.patches import Patches
 from lightning_ckpt_hooks.distributed.fused import Total
@@ -18,6 +19,7 @@ from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 
 _HAS_LOGGER, _HAS_READER = 1, 2
+_ROUND_SECONDS, _LONGEST_STRIDE = 0.2, 16
 
 
 class Evaluation:
@@ -49,25 +51,35 @@ class Evaluation:
         patches.before(connector, "on_epoch_end", self._end_epoch)
 
     def _start(self) -> None:
-        self._loaders_done, self._in_rounds = 0, self._show or self.watch is not None
+        self._loaders_done = 0
+        self._start_loader()
+
+    def _start_loader(self) -> None:
+        self._in_rounds = self._show or self.watch is not None
+        self._stride, self._since_round, self._round_ended = 1, 0, time.monotonic()
 
     def _end_batch(self) -> None:
-        if not self._trainer.training:
-            if self._in_rounds:
-                self._round(has_batch=True)
-            else:
-                self._tick += 1
+        if self._trainer.training:
+            return
+        self._since_round += 1
+        if self._in_rounds and self._since_round >= self._stride:
+            self._round(has_batch=True)
+        else:
+            self._tick += 1
 
     def _round(self, *, has_batch: bool) -> bool:
-        logs_steps = False
-        if self._ranks.size > 1:
-            has_batch, logs_steps = map(bool, self._ranks.highest([has_batch, self._show and self.book.logs_steps()]))
+        # A round makes the ranks wait for each other, so quick batches share one. All ranks take the same
+        # stride, or one could wait here while another waits in a collective of the user's.
+        pace = (time.monotonic() - self._round_ended) / max(self._since_round, 1)
+        stride = min(2 * self._stride, _LONGEST_STRIDE, int(_ROUND_SECONDS / (pace + 1e-6)) + 1)
+        flags = self._ranks.highest([has_batch, self._show and self.book.logs_steps(), -stride, self._tick])
+        has_batch, logs_steps = bool(flags[0]), bool(flags[1])
         if has_batch and logs_steps:
             self.book.reduce_steps(show=True)
         if has_batch and self.watch:
             self.watch()
-        self._tick += 1
-        self._in_rounds = logs_steps or self.watch is not None
+        self._in_rounds, self._tick = logs_steps or self.watch is not None, flags[3] + 1
+        self._stride, self._since_round, self._round_ended = 1 if logs_steps else -flags[2], 0, time.monotonic()
         return has_batch
 
     def _start_batch(self, original: Any, batch: Any, batch_idx: int, loader: int, *args: Any) -> None:
@@ -80,8 +92,9 @@ class Evaluation:
                 pass
             self._reduce()
             self._loaders_done += 1
-            self._in_rounds = self._show or self.watch is not None
-            self._tick = self._ranks.highest([self._tick])[0] if self._show else self._tick
+            if self._show:  # Ranks count batches apart outside rounds, and the next step values must pair.
+                self._tick = self._ranks.highest([self._tick])[0]
+            self._start_loader()
 
     def _end_epoch(self) -> None:
         if not self._trainer.training:
@@ -186,13 +199,13 @@ class Training:
 class Spelling:
     """Finds a monitor that will never get a value, as early as that can be known."""
 
-    def __init__(self, trainer: Any, ranks: Ranks, books: Iterable[Logbook]) -> None:
+    def __init__(self, trainer: Any, ranks: Ranks, books: Iterable[Logbook], epoch_end_code: bool) -> None:
         self.seen: set[str] = set()
         self.promised: set[str] = set()
         """Names of evaluations that have yet to run."""
         self._trainer, self._ranks, self._books = trainer, ranks, list(books)
         self._logged: set[str] = set()
-        self._passed: set[str] = set()
+        self._passed: set[str] = set() if epoch_end_code else {"epoch"}
 
     def passed(self, kind: str) -> None:
         self._passed.add(kind)
@@ -205,7 +218,7 @@ class Spelling:
             return
         if trainer.enable_validation and sum(trainer.num_val_batches or [1]) and "validation" not in self._passed:
             return
-        if "epoch" not in self._passed and has_epoch_end_code(trainer):
+        if "epoch" not in self._passed:
             return
         if (problem := self.problem(who, name)) and name not in self._logged:
             raise ValueError(problem)

@@ -39,8 +39,11 @@ class Patches:
     def around(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original method, then its arguments."""
         require(target, name)
+        self.set(target, name, _Wrapped(getattr(target, name), wrapper, self._active))
+
+    def set(self, target: Any, name: str, value: Any) -> None:
         self._replaced.append((target, name, vars(target).get(name, _ABSENT)))
-        vars(target)[name] = _Wrapped(getattr(target, name), wrapper, self._active)
+        vars(target)[name] = value
 
     def before(self, target: Any, name: str, action: Callable[[], object]) -> None:
         def wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:

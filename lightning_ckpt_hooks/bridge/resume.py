@@ -5,6 +5,7 @@ from typing import Any
 
 import lightning
 import torch
+from torch.utils.data import IterableDataset
 
 from lightning_ckpt_hooks.bridge import gradients, random_state, running_metrics
 from lightning_ckpt_hooks.bridge.compat import require, stock
@@ -128,11 +129,10 @@ class Resumer(Transient):
         loaders = self._fit.loaders
         return RandomState(self._trainer.strategy.root_device, loaders.train + loaders.validation)
 
-    def _shape(self) -> list[Any]:
-        loaders = self._fit.loaders.train
-        batchers = [each if getattr(each, "batch_sampler", None) is None else each.batch_sampler for each in loaders]
-        sizes = [size if isinstance(size := getattr(each, "batch_size", None), int) else None for each in batchers]
-        return [sizes, [_length(getattr(each, "dataset", each)) for each in loaders]]
+    def _shape(self) -> dict[str, list[Any]]:
+        """What the position in the data depends on, for each loader."""
+        shapes = [_shape_of(each) for each in self._fit.loaders.train]
+        return {what: [each[what] for each in shapes] for what in _shape_of(None)}
 
     # Saving.
 
@@ -278,12 +278,8 @@ class Resumer(Transient):
         running_metrics.restore(self._trainer, training.book if training else None, own["metrics"])
 
     def _changes(self, saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
-        sizes, lengths = self._shape()
-        pairs = {
-            "world size": (len(saved["ranks"]), self._fit.ranks.size),
-            "batch size": (own["shape"][0], sizes),
-            "data length": (own["shape"][1], lengths),
-        }
+        pairs: dict[str, Any] = {"world size": (len(saved["ranks"]), self._fit.ranks.size)}
+        pairs.update({what: (own["shape"][what], now) for what, now in self._shape().items()})
         if all(old == new for old, new in pairs.values()):
             pairs = {"number of batches": (saved["batches"], self._trainer.num_training_batches)}
         return [f"the {what} was {_one(old)} and is {_one(new)}" for what, (old, new) in pairs.items() if old != new]
@@ -362,6 +358,18 @@ class Resumer(Transient):
         reasons = dict.fromkeys(each for theirs in self._fit.ranks.gather(self._reasons) for each in theirs)
         if reasons and self._fit.ranks.first:
             warn(f"ExactResume cannot go on bit for bit: {'; '.join(reasons)}.")
+
+
+def _shape_of(loader: Any) -> dict[str, int | None]:
+    batcher = loader if getattr(loader, "batch_sampler", None) is None else loader.batch_sampler
+    size, dataset = getattr(batcher, "batch_size", None), getattr(loader, "dataset", loader)
+    return {
+        "batch size": size if isinstance(size, int) else None,
+        "data length": _length(dataset),
+        "number of stream workers": getattr(loader, "num_workers", None)
+        if isinstance(dataset, IterableDataset)
+        else None,
+    }
 
 
 def _take_one(iterator: Any) -> list[Any]:

@@ -5,7 +5,6 @@ batch is wholly over, its validation included, and where an epoch is. A save tha
 last batch waits for the epoch's end, so that a step is written once.
 """
 
-import signal
 import uuid
 from collections import Counter
 from dataclasses import replace
@@ -13,21 +12,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_ckpt_hooks.bridge import resolve
-from lightning_ckpt_hooks.bridge.compat import has_epoch_end_code, is_ours, require_support, stock
+from lightning_ckpt_hooks.bridge.compat import has_epoch_end_code, is_ours, overrides, require_support, stock
 from lightning_ckpt_hooks.bridge.loaders import Loaders
 from lightning_ckpt_hooks.bridge.metrics import Evaluation, Spelling, Training
 from lightning_ckpt_hooks.bridge.patches import Patches, Transient
 from lightning_ckpt_hooks.bridge.position import Position
 from lightning_ckpt_hooks.bridge.saving import Occasion, Saving
 from lightning_ckpt_hooks.bridge.signals import Signals
+from lightning_ckpt_hooks.bridge.votes import Votes
 from lightning_ckpt_hooks.bridge.weights import Fingerprint
 from lightning_ckpt_hooks.distributed.ranks import Ranks, initialized
-from lightning_ckpt_hooks.messages import log, warn
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.schedule import Moment
 from lightning_ckpt_hooks.storage import record
 
 if TYPE_CHECKING:
     from lightning_ckpt_hooks.bridge.base import Hook
+
+_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class Run(Transient):
@@ -40,13 +49,17 @@ class Run(Transient):
         self.ranks = Ranks(trainer.world_size, getattr(trainer.strategy, "_timeout", None))
         # The Tuner runs the loops with other callbacks in the place of ours.
         self.patches = Patches(lambda: self.hooks[0] in trainer.callbacks)
-        self.loaders = Loaders(trainer, self.patches)
         self.show = self.ranks.size > 1 and any(hook._shows_global_values for hook in self.hooks)
 
     def start(self) -> None:
+        self.loaders = Loaders(self.trainer, self.patches)
         self.loading, self.damaged = resolve.agree(self.trainer, self.ranks)
         self._prepare()
         for hook in self.hooks:
+            # Lightning spends some microseconds on each callback for each hook, unless the hook is None.
+            for name in _STEP_HOOKS:
+                if not overrides(hook, name):
+                    self.patches.set(hook, name, None)
             hook._meet(self.hooks)
             hook._join(self)
 
@@ -73,10 +86,8 @@ class Fit(Run):
         self.saving = Saving(self, [hook for hook in hooks if hook._saves and self.writes])  # type: ignore[misc]
         self.signals = Signals(trainer, (each for hook in hooks for each in hook._signals if self.writes))
         self._monitors = [hook for hook in hooks if hook._monitor]
-        self._askers = [hook for hook in hooks if hook._takes_requests]
-        self._votes = bool(self._askers) or any(hook._saves for hook in hooks)
+        self.votes = Votes(self.ranks, hooks, self.saving, self.signals)
         self._reported: dict[str, float] = {}
-        self._signal = self._requeue = 0
         self._stamped = self._stepped = self._validation_forced = self._epoch_judged = False
         self.epoch_finished = False
         """In the hooks at an epoch's end: whether it ran to its last batch."""
@@ -89,6 +100,7 @@ class Fit(Run):
         self.id: str = (goes_on and self.hooks[0]._run_id) or self.ranks.broadcast(uuid.uuid4().hex)
         for hook in () if goes_on else self.hooks:
             hook._reset()
+        self._epoch_end_code = self.ranks.any(has_epoch_end_code(trainer))
         self.training = self.validation = None
         if self.show or any(hook._needs_values for hook in self.hooks):
             self.training = Training(trainer, self.ranks, patches, show=self.show)
@@ -96,13 +108,13 @@ class Fit(Run):
         elif self.signals.wanted:
             self.validation = Evaluation(trainer, loop.val_loop, self.ranks, patches, show=False)
         books = [each.book for each in (self.training, self.validation) if each]
-        self.spelling = Spelling(trainer, self.ranks, books)
+        self.spelling = Spelling(trainer, self.ranks, books, self._epoch_end_code)
         self.loaders.before_train.append(self.signals.shield)
         self.loaders.before_validation.append(self.signals.shield)
 
         patches.after(trainer._signal_connector, "register_signal_handlers", self._begin)
         patches.before(trainer.fit_loop, "on_advance_start", partial(self._enter, "inside"))
-        patches.before(loop, "advance", partial(self._enter, "inside"))
+        patches.before(loop, "advance", self._start_batch)
         patches.after(loop.batch_progress, "increment_processed", partial(self._enter, "batch_ending"))
         patches.around(loop, "on_advance_end", self._end_batch)
         patches.around(loop.val_loop, "run", self._validate)
@@ -158,17 +170,21 @@ class Fit(Run):
 
     def _begin(self) -> None:
         self.position.previous_step = self.trainer.global_step
-        self.signals.install()
+        self.signals.install(self.patches)
         for hook in self.hooks:
             hook._begin(self)
         self.saving.open(read_only=self.position.finished)
         for hook in self.hooks if self.writes else ():
             hook._run_id = self.id
 
+    def _start_batch(self) -> None:
+        self.position.phase = "inside"
+        self.votes.before_batch()
+
     def _end_batch(self, original: Any, *args: Any) -> None:
         position = self.position
         self._stepped = self.trainer.global_step != position.previous_step or position.phase == "validation_due"
-        self._vote()
+        self.votes.after_batch()
         self._emit("batch")
         position.previous_step = self.trainer.global_step
         original(*args)
@@ -176,7 +192,7 @@ class Fit(Run):
         if position.last_batch or position.stopping:
             if not position.last_batch:  # A longer run would go on with this epoch, so a resume must.
                 position.hold()
-            if self._monitors and has_epoch_end_code(self.trainer):
+            if self._monitors and self._epoch_end_code:
                 self.saving.keep_earned_weights(self._occasion(final=False))
         else:
             position.held = None
@@ -192,20 +208,20 @@ class Fit(Run):
         position.phase = "validation_due"
         position.hold()
         if self._stepped and not position.stopping:
-            if self._signal or not (position.last_batch or self._monitors):
+            if self.votes.signal or not (position.last_batch or self._monitors):
                 self._boundary()  # Nothing of ours waits for this validation.
             if self.validation and self.signals.wanted and not self.saving.delegated:
                 self._weights_before_validation = Fingerprint(self.trainer.lightning_module.parameters())
                 self.validation.watch = self._watch_validation
         self._validation_forced = forced
         result = original()
-        self._vote()
+        self.votes.now()
         return result
 
     def _watch_validation(self) -> None:
-        self._vote()
+        self.votes.now()
         before = self._weights_before_validation
-        if self._signal and before:
+        if self.votes.signal and before:
             # A hook that has swapped averaged weights in must get to swap them out again.
             self._weights_before_validation = None
             if not self.ranks.any(not before.matches(Fingerprint(self.trainer.lightning_module.parameters()))):
@@ -229,7 +245,7 @@ class Fit(Run):
             position.held = None
         original()
         position.phase, self._stepped = "between_epochs", True
-        self._vote()
+        self.votes.now()
         final = position.finished
         with position.in_finished_epoch():
             self._boundary(final=final)
@@ -266,8 +282,8 @@ class Fit(Run):
         for hook in self.hooks:
             hook._end(self)
         self.hooks[0]._farewell = self.trainer.global_step, self.stamp()
-        self._vote()
-        self._obey_signals()
+        self.votes.now()
+        self.votes.obey_signals(self.trainer.global_step)
 
     # Moments, agreements and saves.
 
@@ -311,20 +327,8 @@ class Fit(Run):
         self.spelling.seen.update(values)
         return values
 
-    def _vote(self) -> None:
-        """Agree on what any one rank may know: a failed write, a signal, a request, the time."""
-        if not self._votes:
-            return
-        own = [self.saving.has_failed(), self.signals.received, self.signals.requeue]
-        failed, self._signal, self._requeue, *asked = self.ranks.highest(own + [h._asks() for h in self._askers])
-        if failed:
-            self.saving.finish()
-        for hook, wanted in zip(self._askers, asked, strict=True):
-            if wanted:
-                hook._grant(wanted)
-
     def _occasion(self, *, final: bool, weights_changed: bool = False) -> Occasion:
-        signal_number = self._signal if self._stepped else 0
+        signal_number = self.votes.signal if self._stepped else 0
         return Occasion(
             self.epoch, self.trainer.global_step, final, signal_number, self._stepped, weights_changed, self.latest
         )
@@ -336,15 +340,4 @@ class Fit(Run):
                 at = replace(at, values=self.latest_values())
             self.saving.save(at)
         if self._stepped and not final:
-            self._obey_signals()
-
-    def _obey_signals(self) -> None:
-        if self._signal or self._requeue:
-            self.saving.finish()
-        if self._requeue:
-            self.signals.run_requeue(self._requeue)
-            self._requeue = 0
-        if self._signal:
-            if self.ranks.first:
-                log.info(f"{signal.Signals(self._signal).name}: step {self.trainer.global_step} is saved. Exiting.")
-            self.signals.exit(self._signal, partial(self.ranks.any, True))
+            self.votes.obey_signals(self.trainer.global_step)

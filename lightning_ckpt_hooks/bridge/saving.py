@@ -162,6 +162,8 @@ class Saving:
         try:
             return self._ranks.on_first(work)
         except Exception:
+            self.wait()
+            self._roll_back()
             self._publish()
             raise
 
@@ -284,7 +286,6 @@ class Saving:
                 contents, ready = self._snapshots.take([output.content for output in outputs])
                 outputs = [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)]
         except Exception as error:
-            self._roll_back()
             raise with_context(error, f"Could not save {planned[0][2].path}") from error
         remove = self._trainer.strategy.remove_checkpoint if self.delegated else None
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks.bridge.compat import package_of
+from lightning_ckpt_hooks.bridge.patches import Patches
 
 
 class Signals:
@@ -22,11 +23,14 @@ class Signals:
         self._requeue_handler: Callable[..., Any] | None = None
         self._shielded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
         """Call this after Lightning has set its handlers. Its teardown restores the earlier ones."""
         if not self.wanted or threading.current_thread() is not threading.main_thread():
             return
-        connector = self._trainer._signal_connector
+        connector, loop = self._trainer._signal_connector, self._trainer.fit_loop.epoch_loop
+        if signal.SIGTERM in self.wanted and hasattr(loop, "_broadcast_sigterm_tensor"):
+            # This waits for the device at every step, to send a flag that nothing will set any more.
+            patches.around(loop, "_broadcast_sigterm_tensor", lambda original: None)
         for number in signal.valid_signals():
             handler = signal.getsignal(number)
             chain = getattr(handler, "signal_handlers", [handler])

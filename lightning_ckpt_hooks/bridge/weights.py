@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_ckpt_hooks.bridge.compat import both, stock
+from lightning_ckpt_hooks.distributed.fused import floats
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 
 
@@ -36,17 +37,15 @@ class Fingerprint:
     def __init__(self, weights: Iterable[Any]) -> None:
         plain = [each for each in weights if type(each) in (torch.Tensor, nn.Parameter)]
         dense = [each for each in plain if each.layout == torch.strided and each.is_floating_point()]
+        self._marks: list[torch.Tensor] = []
         with torch.no_grad():
-            self._marks = [
-                mark
-                for each in dense
-                if each.element_size() > 1 and not each.is_meta
-                for mark in (each.sum(), torch.linalg.vector_norm(each))
-            ]
+            for each in dense:
+                if each.element_size() > 1 and not each.is_meta:
+                    wide = torch.promote_types(each.dtype, torch.float32)
+                    self._marks += each.sum(dtype=wide), torch.linalg.vector_norm(each, dtype=wide)
 
     def matches(self, other: "Fingerprint") -> bool:
-        pairs = zip(self._marks, other._marks, strict=False)
-        return len(self._marks) == len(other._marks) and all(repr(a.item()) == repr(b.item()) for a, b in pairs)
+        return repr(floats(self._marks)) == repr(floats(other._marks))  # As text, NaN equals NaN.
 
 
 def _inner_name(module: nn.Module) -> str | None:
@@ -88,4 +87,5 @@ def plain_key(module: nn.Module, key: str) -> str:
 def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, Any]:
     """From the state dict of `root`, that of a plain copy of one submodule."""
     prefix, module = find_submodule(root, path)
-    return {plain_key(module, key[len(prefix) :]): value for key, value in weights.items() if key.startswith(prefix)}
+    # The submodule names the keys, since a LightningModule may leave frozen parts out of its own.
+    return {plain_key(module, key): weights.get(prefix + key, own) for key, own in module.state_dict().items()}

@@ -85,7 +85,7 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
         self._ranking = next((each for each in hooks if isinstance(each, CheckpointSaver) and each.monitor), None)
 
     def _begin(self, fit: Fit) -> None:
-        self._due, self._clock = False, time.monotonic()
+        self._due, self._clock, self._furthest = False, time.monotonic(), -1
 
     def _asks(self) -> int:
         time_is_up = 0 < self._seconds <= time.monotonic() - self._clock
@@ -108,7 +108,8 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
         if not self._due and newest and newest.step == at.step and folder.exists(newest):
             return []
         owned = folder.owned(self._owner)
-        redone = [each for each in owned if each.step == at.step and each.epoch == at.epoch]
+        been_here = at.step <= self._furthest  # After a resume from an older file.
+        redone = [each for each in owned if (each.epoch, each.step) == (at.epoch, at.step)] if been_here else []
         expired = self._retention.expired([e for e in owned if e not in redone] if redone else owned, folder.exists)
         stem = (self._template or _DEFAULT_NAME).render(at.epoch, at.step, at.values)
         return [
@@ -117,8 +118,10 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
 
     def _served(self, at: Occasion) -> None:
         self._due, self._granted = False, self._granted and not at.stepped
+        self._furthest = max(self._furthest, at.step)
 
     def _inspect(self, folder: Folder) -> Entry | None:
+        self._furthest = max((each.step for each in folder.owned(self._owner)), default=-1)
         return folder.newest(self._owner)
 
     def _view(self, folder: Folder) -> dict[str, Any]:

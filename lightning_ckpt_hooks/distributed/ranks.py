@@ -46,12 +46,21 @@ class Ranks:
                 _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
             self._group = _side_groups[dist.group.WORLD]
 
-    def highest(self, flags: Sequence[int]) -> list[int]:
+    def propose(self, flags: Sequence[int]) -> Callable[[], list[int]]:
+        """Start `highest` in the background. The function that this returns waits for the result."""
         if self.size == 1:
-            return list(flags)
+            return lambda: list(flags)
         tensor = torch.tensor(flags, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
-        return tensor.tolist()
+        work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group, async_op=True)
+
+        def result() -> list[int]:
+            work.wait()
+            return tensor.tolist()
+
+        return result
+
+    def highest(self, flags: Sequence[int]) -> list[int]:
+        return self.propose(flags)()
 
     def any(self, flag: bool) -> bool:
         return bool(self.highest([flag])[0])

@@ -11,6 +11,8 @@ class Saved(Protocol):
 
 
 S = TypeVar("S", bound=Saved)
+_CHECKED = 64
+"""How many of the newest files are looked for on disk, so that a save does not slow as files add up."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,11 @@ class Retention:
 
     def expired(self, earlier: Sequence[S], exists: Callable[[S], bool]) -> list[S]:
         """What one more file pushes out. `earlier` is oldest first; a file that is gone holds no place."""
-        if self.last is None:
+        if self.last is None or len(earlier) < self.last:
             return []
         places, expired = self.last - 1, []
-        for each in reversed(earlier):
-            if places and exists(each):
+        for age, each in enumerate(reversed(earlier)):
+            if places and (age >= _CHECKED or exists(each)):
                 places -= 1
             elif not (self.milestone and each.step % self.milestone == 0):
                 expired.append(each)

@@ -78,6 +78,8 @@ def first_intact(candidates: Iterable[Located]) -> Choice:
     for place, entry in candidates:
         try:
             verify(place, entry)
+            if entry.step < 0:
+                raise Damaged("it cannot be read as a Lightning checkpoint")
         except Damaged as error:
             choice.skipped[place.path(entry.name)] = str(error)
         else:

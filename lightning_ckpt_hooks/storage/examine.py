@@ -111,7 +111,7 @@ def _reading(place: Place, name: str) -> Iterator[IO[bytes]]:
             raise
         except (zipfile.BadZipFile, pickle.UnpicklingError, zlib.error, struct.error) as error:
             raise Damaged(f"it is cut short or corrupt: {error}") from error
-        except (EOFError, ValueError, LookupError, RuntimeError, OverflowError) as error:
+        except (EOFError, ValueError, LookupError, RuntimeError, OverflowError, TypeError, AttributeError) as error:
             raise Damaged(f"it is corrupt: {error!r}") from error
 
 

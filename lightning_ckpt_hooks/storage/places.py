@@ -154,10 +154,10 @@ class _Whole:
             rest = rest[self._stream.write(rest) :]
         self._written += size
         if self._written - self._flushed >= self._FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written so far, so that the last sync is short.
+            # This starts the disk on what is written so far, so that the last sync is short, and frees
+            # the cache pages that have reached it.
             with suppress(OSError):
-                length = self._written - self._flushed
-                os.posix_fadvise(self._stream.fileno(), self._flushed, length, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._stream.fileno(), 0, self._written, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
         return size
 

@@ -5,6 +5,7 @@ import mmap
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _OWN_MAPPING_BYTES = 64 << 10
+_PARALLEL_ELEMENTS = 32768
+"""torch copies a smaller tensor on one core."""
 
 
 class _Buffer:
@@ -81,14 +84,17 @@ class Snapshots:
 class _Walk:
     def __init__(self, buffers: list[_Buffer]) -> None:
         self.buffers = buffers
-        self.staged: dict[torch.UntypedStorage, _Buffer] = {}
+        self.staged: dict[int, _Buffer] = {}
+        self.large: list[tuple[torch.UntypedStorage, _Buffer]] = []
+        self.small: list[tuple[Tensor, Tensor]] = []
         self.gpus: set[torch.device] = set()
         self.memo: dict[int, Any] = {}
 
     def transfer(self) -> list[Any]:
         # On the stream that training uses, so the copies come before the next change of the weights.
-        for source, buffer in self.staged.items():
+        for source, buffer in self.large:
             buffer.storage.copy_(source, buffer.pinned)
+        _copy_in_threads(self.small)
         events = [torch.cuda.Event(blocking=True) for _ in self.gpus]  # type: ignore[no-untyped-call]
         for event, gpu in zip(events, self.gpus, strict=True):
             event.record(torch.cuda.current_stream(gpu))
@@ -128,17 +134,23 @@ class _Walk:
         if special or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             return tensor.clone() if tensor.is_meta else tensor.to("cpu", copy=True)
         source = tensor.untyped_storage()
-        buffer = self.staged.get(source)
-        if buffer is None:
-            index, size, pinned = len(self.staged), source.nbytes(), tensor.is_cuda
+        buffer = self.staged.get(source._cdata)  # The key by which torch.save shares storages.
+        if buffer is not None:
+            return buffer.as_tensor(tensor)
+        index, size, pinned = len(self.staged), source.nbytes(), tensor.is_cuda
+        buffer = self.buffers[index] if index < len(self.buffers) else None
+        if buffer is None or buffer.size != size or buffer.pinned != pinned:
+            buffer = _Buffer(size, pinned)
+            self.buffers[index : index + 1] = [buffer]
+        self.staged[source._cdata] = buffer
+        view = buffer.as_tensor(tensor)
+        if not pinned and tensor.numel() < _PARALLEL_ELEMENTS and tensor.nbytes == size and tensor.is_contiguous():
+            self.small.append((view, tensor))
+        else:
+            self.large.append((source, buffer))
             if pinned:
                 self.gpus.add(tensor.device)
-            buffer = self.buffers[index] if index < len(self.buffers) else None
-            if buffer is None or buffer.size != size or buffer.pinned != pinned:
-                buffer = _Buffer(size, pinned)
-                self.buffers[index : index + 1] = [buffer]
-            self.staged[source] = buffer
-        return buffer.as_tensor(tensor)
+        return view
 
     def _dressed(self, tensor: Tensor) -> Tensor:
         """A parameter, a subclass, or a tensor with attributes or a gradient."""
@@ -152,6 +164,21 @@ class _Walk:
             result: Tensor = Tensor._make_subclass(kind, plain, tensor.requires_grad)
         result.__dict__.update({key: self.copy(value) for key, value in vars(tensor).items()})
         return result
+
+
+def _copy_in_threads(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """A list at a time, which lets go of the GIL once and not once for each tensor."""
+
+    def copy_share(share: int) -> None:
+        targets, sources = zip(*pairs[share::threads], strict=True)
+        torch._foreach_copy_(targets, sources)
+
+    threads = min(torch.get_num_threads(), 1 + len(pairs) // 256, 8)
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(copy_share, range(threads)))
+    elif pairs:
+        copy_share(0)
 
 
 def _tensors_in(node: Any) -> list[Tensor]:

@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
@@ -109,6 +110,16 @@ def test_a_value_that_one_rank_logs(logger_rank):
         return saver.best_model_score.item()
 
     assert on_ranks(work) == [3, 3]
+
+
+def test_a_value_from_a_callback_that_only_rank_0_has():
+    def work(rank):
+        late = LambdaCallback(on_train_epoch_end=lambda made, module: module.log("late", 2.0, rank_zero_only=True))
+        saver = best(monitor="late")
+        fit(saver, *[late] * (rank == 0), model=Model([1, 1]))
+        return saver.best_model_score.item()
+
+    assert on_ranks(work) == [2, 2]
 
 
 def test_an_old_value_is_not_judged_again():

@@ -69,7 +69,7 @@ def test_ranks_agree_on_the_time(monkeypatch):
         fit(IntervalCheckpoint("ckpts", train_time_interval=timedelta(hours=1)), late, train=8, max_epochs=1)
 
     on_ranks(work)
-    assert steps() == [3, 8]
+    assert steps() == [4, 8]
 
 
 def test_a_request_on_one_rank_saves_at_the_next_optimizer_step():

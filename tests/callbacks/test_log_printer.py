@@ -58,7 +58,7 @@ def test_the_means_carry_over_a_resume(capfd):
 def test_a_request_on_one_rank(capfd):
     def work(rank):
         printer = LogPrinter()
-        fit(printer, at("on_train_batch_end", lambda trainer: printer.request(), 2, rank=1), model=Logs(), max_epochs=1)
+        fit(printer, at("on_train_batch_end", lambda trainer: printer.request(), 1, rank=1), model=Logs(), max_epochs=1)
 
     on_ranks(work)
     assert [each for each in lines(capfd) if "lr" in each] == ["epoch 0/1 | step 2 | loss=2.5 | lr=1 | TIME"]

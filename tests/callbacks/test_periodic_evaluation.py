@@ -97,7 +97,7 @@ def test_a_request_on_one_rank_is_evaluated_and_judged_at_once():
             evaluation(lambda module: module.count, every_n_epochs=0),
             BestCheckpoint("ckpts", monitor="probe", mode="max"),
         )
-        fit(probe, best, at("on_train_batch_end", lambda trainer: probe.request(), 6, rank=1), max_epochs=3)
+        fit(probe, best, at("on_train_batch_end", lambda trainer: probe.request(), 5, rank=1), max_epochs=3)
         return count_in(best.best_model_path), best.best_model_score.item()
 
     assert on_ranks(work) == [(6, 6)] * 2

@@ -71,6 +71,15 @@ def test_a_child_that_is_named_module_keeps_its_name():
     assert list(load("ckpts/outer-final.pt")) == ["module.weight", "module.bias"]
 
 
+def test_a_part_that_the_module_leaves_out_of_its_checkpoints():
+    class Slim(Vision):
+        def state_dict(self, *args, **kwargs):
+            return {"count": self.count.detach()}
+
+    fit(SubmoduleSaver("ckpts", submodule="vision_module.encoder"), model=Slim(), max_epochs=1)
+    assert exported_step("ckpts/vision_module.encoder-final.pt") == 4
+
+
 def test_a_wrong_path_fails_before_training_and_lists_the_children():
     made = trainer(SubmoduleSaver("ckpts", submodule="vision_module.encodr"), max_epochs=1)
     with pytest.raises(ValueError, match=r"'vision_module' has no child 'encodr'. Its children: 'encoder'"):

@@ -202,6 +202,14 @@ def test_reading_a_folder_runs_no_pickle():
     assert not os.path.exists("sprung")
 
 
+def test_a_zip_that_is_no_checkpoint_is_never_chosen():
+    job(1)
+    with zipfile.ZipFile("ckpts/other.ckpt", "w") as archive:
+        archive.writestr("notes.txt", "mine")
+    with pytest.warns(UserWarning, match="other.ckpt"):
+        assert latest_checkpoint("ckpts").endswith("epoch=0-step=4.ckpt")
+
+
 def test_a_fresh_fit_warns_once_and_leaves_the_earlier_run_alone():
     job(3, filename="best")
     Path("ckpts/notes.txt").write_text("mine")

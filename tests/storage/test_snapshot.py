@@ -92,6 +92,12 @@ def test_buffers_are_reused_and_follow_changing_shapes(device):
         assert all(torch.equal(each, torch.ones(shape)) for each, shape in zip(found, shapes, strict=True))
 
 
+def test_many_small_tensors_are_copied_in_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    found = stored(Snapshots(), [torch.full((3,), n, dtype=[torch.int64, torch.float32][n % 2]) for n in range(1000)])
+    assert [each.tolist() for each in found] == [[n] * 3 for n in range(1000)]
+
+
 def test_other_objects_are_copied_and_keep_their_type():
     module = nn.Linear(2, 2)
     data = {

@@ -1,0 +1,30 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  make:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { target: lint, python: "3.11" }
+          - { target: test-lightning-2.4, python: "3.10" }
+          - { target: test-lightning-2.5, python: "3.11" }
+          - { target: test, python: "3.12" }
+          - { target: test-install, python: "3.11" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - run: make ${{ matrix.target }}

@@ -1,0 +1,57 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+LIGHTNING_VERSIONS ?= 2.4 2.5 2.6
+PYTEST_ARGS ?=
+BIN := .venv/bin
+
+.PHONY: demo test test-versions test-install lint format bench kill-trial gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[$*]'
+	touch $@
+
+.venv/lightning-%/has-it: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
+	touch $@
+
+.PRECIOUS: .venv/has-% .venv/lightning-%/has-it
+
+demo: .venv/has-examples
+	$(BIN)/python examples/digits.py
+
+test: .venv/has-dev
+	$(BIN)/pytest -q -n 2 -m 'not install' $(PYTEST_ARGS)
+
+test-versions: $(LIGHTNING_VERSIONS:%=test-lightning-%)
+
+test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
+	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m 'not install' $(PYTEST_ARGS)
+
+test-install: .venv/has-dev
+	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/has-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv/has-dev
+	$(BIN)/python -m benchmarks --chart runs/benchmarks.png
+
+kill-trial: .venv/has-dev
+	$(BIN)/python -m benchmarks.kills
+
+# No set-up: this uses the torch, Lightning and pytest that $(PYTHON) has.
+gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no CUDA device.")'
+	$(PYTHON) -m pytest -q -m gpu tests/test_gpu.py tests/storage/test_snapshot.py
+	$(PYTHON) -m benchmarks --device cuda --only saves

@@ -1,0 +1,92 @@
+"""What the callbacks cost on steps that save nothing, on two gloo ranks."""
+
+import tempfile
+import time
+from statistics import median
+
+import lightning.pytorch as L
+import torch
+
+import lightning_ckpt_hooks as hooks
+from benchmarks.report import Figure, ms
+from tests.kit import ListLogger, trainer
+from tests.ranks import on_ranks
+
+
+class Logs(L.LightningModule):
+    def __init__(self, keys, sync_dist=False, busy=0.0):
+        super().__init__()
+        self.layer = torch.nn.Linear(32, 32)
+        self.keys, self.sync_dist, self.busy = [f"key{n}" for n in range(keys)], sync_dist, busy
+        self.starts = []
+
+    def training_step(self, batch, batch_idx):
+        self.starts.append(time.perf_counter())
+        while time.perf_counter() < self.starts[-1] + self.busy:
+            pass
+        loss = self.layer(batch).sum()
+        for key in self.keys:
+            self.log(key, loss, sync_dist=self.sync_dist)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+def step_time(model, *callbacks, steps=60, log_every=1):
+    made = trainer(*callbacks, logger=ListLogger(), log_every_n_steps=log_every, max_steps=steps)
+    made.fit(model, torch.ones(steps + 1, 4, 32))
+    return (model.starts[-1] - model.starts[3]) / (steps - 4)
+
+
+def in_turns(count, **variants):
+    """Each variant's mean step time, as the median of some rounds. They take turns, so that all meet the same drift."""
+
+    def work(rank):
+        torch.set_num_threads(1)
+        rounds = [{name: measure() for name, measure in variants.items()} for _ in range(count)]
+        return {name: median(each[name] for each in rounds) for name in variants}
+
+    return on_ranks(work, timeout=600)[0]
+
+
+def family(folder):
+    return [
+        hooks.IntervalCheckpoint(folder, train_time_interval="1h", save_final=False),
+        hooks.BestCheckpoint(folder, monitor="key0", mode="min", save_top_k=0),
+        hooks.SubmoduleSaver(folder, submodule="layer", save_final=False),
+        hooks.SamplerEpochSetter(),
+        hooks.LogReducer(),
+        hooks.ExactResume(),
+        hooks.PeriodicEvaluation(lambda module: 0, name="probe"),
+        hooks.EarlyStopper(monitor="key0", mode="min"),
+        type("Quiet", (hooks.BestStatsTracker,), {"_end": lambda *_: None})(monitor="key0", mode="min"),
+        type("Quiet", (hooks.LogPrinter,), {"_print": lambda *_: None})(),
+        hooks.TensorBoardStats(log_dir=f"{folder}/board"),
+        hooks.CheckpointLoader(f"{folder}/start.pt"),
+        hooks.FunctionHook(lambda *_: None, position="after_iter"),
+    ]
+
+
+def figures(device):
+    times = in_turns(
+        7,
+        none=lambda: step_time(Logs(32)),
+        ours=lambda: step_time(Logs(32), hooks.LogReducer()),
+        sync=lambda: step_time(Logs(32, sync_dist=True), steps=25),
+        many=lambda: step_time(Logs(320), hooks.LogReducer(), steps=12),
+    )
+    none, ours, sync, many = times.values()
+    yield Figure("Log step / no reduction: LogReducer", ours / none, f"{ms(ours)} / {ms(none)}", 1.15)
+    yield Figure("Log step / no reduction: sync_dist=True", sync / none, f"{ms(sync)} / {ms(none)}")
+    yield Figure("Log step with sync_dist=True / with LogReducer", sync / ours, "", least=2.5)
+    yield Figure("Log step with 320 keys / with 32", many / ours, f"{ms(many)} / {ms(ours)}", 10)
+
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(Logs(0).state_dict(), f"{folder}/start.pt")
+        bare, full = in_turns(
+            20,
+            bare=lambda: step_time(Logs(2, busy=0.015), steps=55, log_every=50),
+            full=lambda: step_time(Logs(2, busy=0.015), *family(folder), steps=55, log_every=50),
+        ).values()
+    yield Figure("Step with all 13 callbacks / with none", full / bare, f"{ms(full)} / {ms(bare)}", 1.03)

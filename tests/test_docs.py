@@ -1,0 +1,70 @@
+"""Every code sample of the manual runs, given a `model` and its `data`."""
+
+import inspect
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+import lightning_ckpt_hooks as hooks
+from lightning_ckpt_hooks.cli import main
+from tests.kit import LIGHTNING, ROOT, fit
+from tests.ranks import on_ranks
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DIGITS = runpy.run_path(str(ROOT / "examples/digits.py"))
+
+
+def samples(language):
+    found = [
+        (page.name, code) for page in PAGES for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+    ]
+    return pytest.mark.parametrize("code", [code for _, code in found], ids=[name for name, _ in found])
+
+
+@samples("python")
+def test_python(code, request):
+    if "ExactResume" in code and LIGHTNING < (2, 5):
+        pytest.skip("ExactResume needs Lightning 2.5")
+    if "s3://" in code:
+        code = re.sub(r"s3://[\w/-]+", request.getfixturevalue("s3"), code)
+
+    def work(rank):
+        import lightning
+
+        exec(code, {"L": lightning, "model": DIGITS["Classifier"](), "data": DIGITS["Digits"](256)})
+        return "ran"
+
+    assert set(on_ranks(work, size=2 if "devices=2" in code else 1)) == {"ran"}
+
+
+@samples("yaml")
+def test_configs(code):
+    Path("hooks.yaml").write_text(code)
+    assert hooks.build_callbacks("hooks.yaml")
+
+
+def test_command_lines():
+    lines = [line for page in PAGES for line in re.findall(r"^ckpt-hooks (.*)$", page.read_text(), re.M)]
+    savers = (
+        hooks.IntervalCheckpoint("ckpts"),
+        hooks.BestCheckpoint("ckpts", monitor="val/acc", mode="max", save_top_k=3),
+    )
+    data = DIGITS["Digits"](256)
+    fit(*savers, model=DIGITS["Classifier"](), train=data.train_dataloader(), val=data.val_dataloader(), max_epochs=3)
+    assert {main(shlex.split(line, comments=True)) for line in lines} == {0}
+
+
+@pytest.mark.parametrize("name", hooks.__all__)
+def test_the_reference_has_every_name_and_argument(name):
+    manual = "".join(page.read_text() for page in PAGES)
+    signature = re.search(rf"^{name}\((.*?)\)$", manual, re.M | re.S)[1]
+    assert re.findall(r"(?:^|, |,\n +)\*?(\w+)", signature) == list(inspect.signature(getattr(hooks, name)).parameters)
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

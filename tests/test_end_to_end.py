@@ -1,0 +1,103 @@
+"""The examples and real launchers, each in new interpreters."""
+
+import os
+import re
+import runpy
+import sys
+
+import pytest
+import yaml
+
+from lightning_ckpt_hooks import best_checkpoint, list_checkpoints
+from tests.kit import LIGHTNING, ROOT, contents, count_in, names
+from tests.processes import run, started
+from tests.ranks import free_port, on_ranks
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def job(own_directory):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    return ROOT / "tests/job.py"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
+def test_a_two_rank_script_that_is_killed_three_times_ends_with_identical_weights():
+    output = run(EXAMPLES / "exact_resume.py", timeout=380)
+    assert output.count("Killed at step") == 3
+    assert output.endswith("The weights are identical.\n")
+
+
+@pytest.mark.slow
+def test_the_demo_learns_and_goes_on():
+    def work(rank):
+        sys.argv = ["digits.py", "--epochs", "2"]
+        runpy.run_path(str(EXAMPLES / "digits.py"), run_name="__main__")
+
+    on_ranks(work, timeout=90)
+    output = run(EXAMPLES / "digits.py")
+    assert re.search(r"Resumed from .*epoch=1-step=40\.ckpt", output)
+    assert float(re.search(r"Test accuracy of the best checkpoint: ([\d.]+)%", output)[1]) >= 95
+    assert all(name in output for name in names("runs/digits/checkpoints"))
+    assert any(name.startswith("events") for name in names("runs/digits/tensorboard"))
+
+
+@pytest.mark.slow
+def test_a_ddp_script_exits_with_143_when_its_other_rank_is_signalled(job):
+    run(job, "SIGTERM", exit_code=143, timeout=120)
+    assert count_in("ckpts/last.ckpt") == 7
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_two_torchrun_nodes_finish_by_themselves_after_a_rank_is_killed(job):
+    port = free_port()
+
+    def node(host):
+        rendezvous = f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={host},keep_alive_interval=1"
+        options = (
+            "--nnodes=2",
+            "--nproc-per-node=1",
+            "--max-restarts=3",
+            "--rdzv-backend=c10d",
+            "--local-addr=127.0.0.1",
+        )
+        return started("-m", "torch.distributed.run", *options, *rendezvous, job, "SIGKILL")
+
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    with node(1) as first, node(0) as second:
+        output = "".join(each.communicate(timeout=240)[0] for each in (first, second))
+    assert (first.returncode, second.returncode) == (0, 0), output
+    assert sorted(re.findall(r"rank (\d) resumed from \S*step=4\S* and ended at 12", output)) == ["0", "1"]
+    assert [count_in(best_checkpoint("ckpts")), count_in("ckpts/last.ckpt")] == [8, 12]
+
+
+def example(name, *arguments):
+    def work(rank):
+        sys.path.insert(0, str(EXAMPLES))
+        sys.argv = [str(EXAMPLES / name), *map(str, arguments)]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+    on_ranks(work, size=1, timeout=90)
+
+
+def test_lightning_cli(capfd):
+    example("lightning_cli.py", "--config", EXAMPLES / "lightning_cli.yaml", "--print_config")
+    printed = capfd.readouterr().out
+    assert yaml.safe_load(printed)["trainer"]["callbacks"][0]["init_args"]["train_time_interval"] == "30m"
+    with open("printed.yaml", "w") as stream:
+        stream.write(printed)
+    example("lightning_cli.py", "--config", "printed.yaml")
+    before = contents("runs/lightning_cli/checkpoints")
+    example("lightning_cli.py", "--config", "printed.yaml")
+    assert contents("runs/lightning_cli/checkpoints") == before
+    assert list_checkpoints("runs/lightning_cli/checkpoints")[-1].step == 78
+
+
+def test_hydra():
+    example("with_hydra.py")
+    example("with_hydra.py", "trainer.max_epochs=3")
+    assert [each.step for each in list_checkpoints("runs/hydra/checkpoints") if each.score is None] == [78, 117]
