@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from lightning_ckpt_hooks.messages import did_you_mean, listed
+from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.examine import NeedsUnpickling, description, verify
 from lightning_ckpt_hooks.storage.places import SUFFIXES, Place, place_of, split
@@ -152,6 +152,8 @@ def _export(options: argparse.Namespace) -> int:
         if not options.latest and _ranked(entries, options):
             choice = catalog.choose_best(place, entries, options.monitor)
         if not choice.found:
+            if not options.latest:
+                warn(f"No checkpoint in {source} has a score of ours, so this takes the latest.")
             choice = catalog.first_intact(catalog.newest_first(((place, e) for e in entries), resumable=False))
         choice.warn()
         if (source := choice.path) is None:

@@ -93,7 +93,7 @@ class Hook(_Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if isinstance(self._run, Fit) and self is self._run.hooks[0]:
-            self._run.load(checkpoint)
+            self._run.load(checkpoint, str(trainer.ckpt_path))
 
     def _meet(self, hooks: list["Hook"]) -> None:
         """All our callbacks in the Trainer. Under `ddp_spawn`, also called in the user's process."""
@@ -160,6 +160,8 @@ class Saver(Hook):
     _saves = _background = True
     _commit_order = 0
     _owner = ""
+    _paths: tuple[str, ...] = ("",)
+    """The parts of the module that it saves."""
     _arguments = ""
     """Tells two savers of one kind apart, where they share a folder."""
 

@@ -17,6 +17,8 @@ from lightning_ckpt_hooks.bridge.loaders import has_persistent_workers, parts
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.bridge.random_state import RandomState
 
+_WATCHED_BATCHES = 64
+
 
 class Cursor(Transient):
     """Stands in for a loader inside Lightning's combined iterator.
@@ -29,7 +31,7 @@ class Cursor(Transient):
         self.loader = loader
         self.parked = parked
         """A resume is coming, so Lightning's first iterator must load nothing."""
-        self.draws = _DrawWatch()
+        self.draws = DrawWatch()
         self._device = device
         self._stateful = _is_stateful(loader)
         self._iterator: Iterator[Any] = iter(())
@@ -84,7 +86,8 @@ class Cursor(Transient):
         self._random = RandomState(self._device, [loader])
         if self._exhausted:
             return
-        uses_own = mark["own"] is not None and self._stateful
+        replays = replay and _has_indices(loader) and not hasattr(loader.dataset, "state_dict")
+        uses_own = mark["own"] is not None and self._stateful and not replays
         skips = not (replay or uses_own) and _has_indices(loader)
         with self.draws.watching(loader, start["warm"] or uses_own or skips), _skipping(loader, skips) as indices:
             set_warm(loader, start["warm"] and not uses_own)
@@ -178,12 +181,12 @@ def _swapped(loader: Any, fields: dict[str, Any]) -> Iterator[None]:
             object.__setattr__(loader, name, value)
 
 
-class _DrawWatch:
-    """Finds out whether workers draw random numbers, from the first batch that each loads anyway."""
+class DrawWatch:
+    """Finds out whether workers draw random numbers, from the first batches that each loads anyway."""
 
     def __init__(self) -> None:
         self._seen: torch.Tensor | None = None
-        self._before = ""
+        self._before, self._batches = "", 0
         self._init: Callable[[int], None] | None = None
 
     @property
@@ -207,9 +210,9 @@ class _DrawWatch:
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
-        if self._before and self._seen is not None and self._before != _worker_state():
+        self._batches += 1
+        if self._batches <= _WATCHED_BATCHES and self._seen is not None and self._before != _worker_state():
             self._seen.fill_(1)
-        self._before = ""
         return batch
 
 

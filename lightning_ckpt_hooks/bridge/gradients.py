@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt_hooks.bridge.weights import is_sharded
 
-MAX_PENDING_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 """Over all ranks: rank 0 has to hold them all."""
 
 
@@ -45,7 +45,7 @@ class PendingGradients:
             if weight.grad is not None and self._used.get(id(weight)) != (id(weight.grad), weight.grad._version)
         }
         size = trainer.world_size * sum(each.numel() * each.element_size() for each in pending.values())
-        if pending and (is_sharded(trainer) or size > MAX_PENDING_BYTES):
+        if pending and (is_sharded(trainer) or size > MAX_BYTES):
             reasons.append("it was saved with gradients pending, which were sharded or too large to keep")
             return {}
         return {name: gradient.detach() for name, gradient in pending.items()}

@@ -1,5 +1,6 @@
 """The Trainer's loaders, just before Lightning makes their iterators, and the parts that they are made of."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,9 +78,9 @@ def _children(part: Any) -> Iterator[Any]:
 
 def _may_hold_parts(item: Any) -> bool:
     kind = type(item)
-    if isinstance(item, nn.Module):
+    if isinstance(item, nn.Module | type) or inspect.isroutine(item):
         return False
-    yields_data = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
+    yields_data = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__") or callable(item)  # A transform.
     return hasattr(kind, "set_epoch") or (yields_data and bool(getattr(item, "__dict__", None)))
 
 

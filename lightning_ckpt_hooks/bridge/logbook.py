@@ -34,6 +34,7 @@ class Use(NamedTuple):
     local: bool
     """Neither `sync_dist` nor torchmetrics reduces it."""
     double: bool
+    per_batch: bool
 
 
 @dataclass(slots=True)
@@ -109,7 +110,7 @@ class Logbook:
         self.lines[key] = Line(
             Key(step_label, op, meta.dataloader_idx),
             Key(epoch_label, "ratio" if metric.is_tensor and op == "mean" else op, meta.dataloader_idx),
-            Use(name, meta.logger, meta.prog_bar, local, double),
+            Use(name, meta.logger, meta.prog_bar, local, double, "epoch" not in meta.fx),
         )
         return self.lines[key]
 
@@ -128,6 +129,11 @@ class Logbook:
             if meta.on_step and self.results.training:
                 found |= {line.use.name, line.step_key.label}
         return found
+
+    def names_over_batches(self) -> set[str]:
+        """The epoch values, of all ranks, that are made up batch by batch."""
+        uses: Any = self._epochs.notes
+        return {name for key, use in uses.items() if use.per_batch for name in (use.name, key.label)}
 
     def logs_steps(self) -> bool:
         return any(line.use.local and self.results[key].meta.on_step for key, line in self.lines.items())

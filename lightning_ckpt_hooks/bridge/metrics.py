@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lightning_ckpt_hooks.bridge.compat import stock
-from lightning_ckpt_hooks.bridge.logbook import Key, Logbook
+from lightning_ckpt_hooks.bridge.logbook import Key, Logbook, is_scalar
 from lightning_ckpt_hooks.bridge.patches import Patches
 from lightning_ckpt_hooks.distributed.fused import Total
 from lightning_ckpt_hooks.distributed.ranks import Ranks
@@ -188,6 +188,10 @@ class Training:
         values = self.book.reduce_epoch(show=self._show, complete=complete)
         self._connector._callback_metrics.update(self.book.shown(False))
         return values
+
+    def own_values(self) -> dict[str, float]:
+        """This rank's `callback_metrics`, which `LearningRateMonitor` and others fill without `self.log`."""
+        return {name: float(value) for name, value in self._connector._callback_metrics.items() if is_scalar(value)}
 
     def publish(self, values: dict[str, float], step: int) -> None:
         """Hand values that are global already to Lightning's monitors and loggers."""

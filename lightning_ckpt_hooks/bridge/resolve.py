@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.catalog import Choice, Located
 from lightning_ckpt_hooks.storage.examine import require_intact
-from lightning_ckpt_hooks.storage.places import place_of, split
+from lightning_ckpt_hooks.storage.places import Disk, place_of, split
 
 
 @dataclass
@@ -146,4 +146,14 @@ def _check(trainer: Any, path: Any) -> Choice:
     return Choice(_locate(path))
 
 
+def _save_apart(original: Any, trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    """Lightning may write into an existing file, which would change it under its other names too."""
+    if trainer.is_global_zero and any(is_ours(each) and each._is_checkpoint for each in trainer.callbacks):
+        place, name = split(filepath)
+        if isinstance(place, Disk):
+            place.detach(name)
+    original(trainer, filepath, *args, **kwargs)
+
+
 wrap_class("trainer.connectors.checkpoint_connector", "_CheckpointConnector._parse_ckpt_path", _parse)
+wrap_class("trainer.trainer", "Trainer.save_checkpoint", _save_apart)

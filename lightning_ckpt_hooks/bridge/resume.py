@@ -9,7 +9,8 @@ from torch.utils.data import IterableDataset
 
 from lightning_ckpt_hooks.bridge import gradients, random_state, running_metrics
 from lightning_ckpt_hooks.bridge.compat import require, stock
-from lightning_ckpt_hooks.bridge.cursor import Cursor, is_warm, set_warm
+from lightning_ckpt_hooks.bridge.cursor import Cursor, DrawWatch, is_warm, set_warm
+from lightning_ckpt_hooks.bridge.module_state import ModuleState
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.bridge.random_state import RandomState
 from lightning_ckpt_hooks.bridge.run import Fit
@@ -21,6 +22,10 @@ _FIT_LOOP_NAMES = """
     epoch_loop.val_loop._has_run
 """
 _AFTER_EPOCH = ("epoch_ending", "between_epochs")
+_WORKERS_DRAW = (
+    "DataLoader workers draw random numbers, which differ from here on. The order of samples is exact. "
+    "`ExactResume(replay=True)`, without persistent workers, is exact in all"
+)
 
 
 class Resumer(Transient):
@@ -32,11 +37,13 @@ class Resumer(Transient):
             raise RuntimeError(f"ExactResume needs Lightning 2.5 or later, and this is {lightning.__version__}.")
         require(fit_loop, _FIT_LOOP_NAMES)
         self._cursors: list[Cursor] = []
+        self._built = ""
         self._before_fetch: dict[str, Any] = {}
         self._saved: dict[str, Any] | None = None
         """The state to resume from, until training has gone on from it."""
         self._reasons: list[str] = []
-        self._draws_unchecked = False
+        self._unreported = False
+        self._watches: list[DrawWatch] = []
         self._gradients: gradients.PendingGradients | None = None
         fit.position.rank_state = self._capture
         patches = fit.patches
@@ -47,6 +54,7 @@ class Resumer(Transient):
         patches.around(fit_loop, "on_advance_start", self._start_epoch)
         patches.around(loop, "reset", lambda original: None if self._saved else original())
         patches.around(loop, "on_run_start", self._start_batches)
+        patches.before(fit_loop, "on_advance_end", self._report_late)
         patches.around(loop, "advance", self._advance)
         patches.around(loop.val_loop, "run", self._validate)
 
@@ -60,10 +68,18 @@ class Resumer(Transient):
     # Following the data.
 
     def _setup_data(self, original: Any) -> None:
+        # `train_dataloader()` may draw its data, so a resumed run calls it in the same random state.
+        random, cursors = RandomState(self._trainer.strategy.root_device), self._cursors
+        saved = self._saved["ranks"][self._fit.ranks.rank :] if self._saved else []
+        if saved and saved[0]["built"]:
+            random.set(random_state.decode(saved[0]["built"]))
+        before = random.get()
         try:
             original()
         finally:
             self._hide_cursors()
+        if self._cursors is not cursors:
+            self._built = random_state.encode(before)
 
     def _make_cursors(self, original: Any) -> None:
         original()
@@ -98,13 +114,7 @@ class Resumer(Transient):
             self._before_fetch = self._mark_data(self._random.get())
         original(fetcher)
         self._buckets.stop_watching()
-        if self._draws_unchecked:
-            self._draws_unchecked = False
-            if any(cursor.draws.seen for cursor in self._cursors):
-                self._reasons.append(
-                    "DataLoader workers draw random numbers, which differ from here on. The order of samples is "
-                    "exact. `ExactResume(replay=True)`, without persistent workers, is exact in all"
-                )
+        if self._unreported:
             self._report()
 
     def _validate(self, original: Any) -> Any:
@@ -152,6 +162,8 @@ class Resumer(Transient):
             "reloads": [self._fit_loop._last_train_dl_reload_epoch, self._loop.val_loop._last_val_dl_reload_epoch],
             "metrics": running_metrics.capture(self._trainer, book, reasons),
             "gradients": self._gradients.capture(reasons, between_epochs=position.phase in _AFTER_EPOCH),
+            "module": self._module.capture(reasons, in_eval_mode=position.phase == "validation_ending"),
+            "built": self._built,
             "reasons": reasons,
         }
 
@@ -166,7 +178,7 @@ class Resumer(Transient):
             cursors = [{**each, "start": random_state.encode(each["start"])} for each in data["cursors"]]
             own = {
                 **own,
-                **running_metrics.on_cpu({"metrics": own["metrics"], "gradients": own["gradients"]}),
+                **running_metrics.on_cpu({part: own[part] for part in ("metrics", "gradients", "module")}),
                 "random": random_state.encode(own["random"]),
                 "data": {**data, "cursors": cursors, "random": random_state.encode(data["random"])},
                 "shape": self._shape(),
@@ -195,10 +207,11 @@ class Resumer(Transient):
             checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)  # That is rank 0's.
         elif self._fit.ranks.first and not (saved and saved["phase"] == "unstarted"):
             why = "was saved in the middle of a batch" if saved else "holds no ExactResume state"
-            warn(f"{self._trainer.ckpt_path} {why}, so training goes on as in stock Lightning, not bit for bit.")
+            warn(f"{self._fit.resumed} {why}, so training goes on as in stock Lightning, not bit for bit.")
 
     def begin(self) -> None:
         self._gradients = gradients.PendingGradients(self._trainer)
+        self._module = ModuleState(self._trainer)
         self._buckets = gradients.Buckets(self._trainer)
         stoppers = stock(self._trainer.callbacks, "EarlyStopping")
         if self._saved and self._saved["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):
@@ -253,8 +266,12 @@ class Resumer(Transient):
             val_loop.setup_data()
             trainer.training = True
         fit.signals.shield(fit.loaders.validation)
+        self._watches = [cursor.draws for cursor in self._cursors]
         for loader, warm in zip(fit.loaders.validation, own["validation_warm"], strict=False):
-            set_warm(loader, warm)
+            self._watches.append(DrawWatch())
+            set_warm(loader, False)
+            with self._watches[-1].watching(loader, warm):
+                set_warm(loader, warm)
         self._fit_loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = own["reloads"]
         if stock(trainer.callbacks, "GradientAccumulationScheduler"):
             trainer.accumulate_grad_batches = saved["accumulation"]
@@ -262,6 +279,8 @@ class Resumer(Transient):
         self._restore_data(saved, own, moved=any(self._fit.ranks.gather(bool(changes))))
         if trainer.global_step > 0:
             self._reasons += self._buckets.restore(saved["buckets"])
+        self._module.restore(own["module"])
+        fit.partial_epoch = False
         if rank < size:
             self._restore_metrics(own)
             assert self._gradients is not None
@@ -271,7 +290,7 @@ class Resumer(Transient):
         if not self._all_random().set(random_state.decode(own["random"]) if rank < size else fresh):
             self._reasons.append("the loaders have other generators than before")
         fit.position.phase, fit.position.previous_step = saved["phase"], saved["previous_step"]
-        self._draws_unchecked = True  # That takes a batch, and all reasons go into one warning.
+        self._unreported = True  # That takes a batch, and all reasons go into one warning.
 
     def _restore_metrics(self, own: dict[str, Any]) -> None:
         training = self._fit.training
@@ -279,9 +298,10 @@ class Resumer(Transient):
 
     def _changes(self, saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
         pairs: dict[str, Any] = {"world size": (len(saved["ranks"]), self._fit.ranks.size)}
-        pairs.update({what: (own["shape"][what], now) for what, now in self._shape().items()})
-        if all(old == new for old, new in pairs.values()):
-            pairs = {"number of batches": (saved["batches"], self._trainer.num_training_batches)}
+        if not (saved["phase"] in _AFTER_EPOCH and self._trainer.reload_dataloaders_every_n_epochs):
+            pairs.update({what: (own["shape"][what], now) for what, now in self._shape().items()})
+            if all(old == new for old, new in pairs.values()):
+                pairs = {"number of batches": (saved["batches"], self._trainer.num_training_batches)}
         return [f"the {what} was {_one(old)} and is {_one(new)}" for what, (old, new) in pairs.items() if old != new]
 
     def _restore_data(self, saved: dict[str, Any], own: dict[str, Any], *, moved: bool) -> None:
@@ -355,9 +375,20 @@ class Resumer(Transient):
             self._loop._batches_that_stepped += 1
 
     def _report(self) -> None:
-        reasons = dict.fromkeys(each for theirs in self._fit.ranks.gather(self._reasons) for each in theirs)
+        """After the first resumed batch, and for workers that draw only later, at that epoch's end."""
+        reasons, self._reasons, self._unreported = self._reasons, [], False
+        if any(watch.seen for watch in self._watches):
+            reasons.append(_WORKERS_DRAW)
+        reasons = list(dict.fromkeys(each for theirs in self._fit.ranks.gather(reasons) for each in theirs))
+        if _WORKERS_DRAW in reasons:
+            self._watches = []
         if reasons and self._fit.ranks.first:
             warn(f"ExactResume cannot go on bit for bit: {'; '.join(reasons)}.")
+
+    def _report_late(self) -> None:
+        if self._watches:
+            self._report()
+            self._watches = []
 
 
 def _shape_of(loader: Any) -> dict[str, int | None]:

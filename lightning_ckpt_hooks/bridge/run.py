@@ -78,7 +78,8 @@ class Fit(Run):
         super().__init__(trainer, "fit")
         hooks = self.hooks
         self.position = Position(trainer)
-        self.resumed = False
+        self.resumed = ""
+        """The file that this run goes on from."""
         self.latest: dict[str, float] = {}
         """The latest global value of each metric that a moment has had."""
         self.epoch = trainer.current_epoch
@@ -86,7 +87,11 @@ class Fit(Run):
         self.saving = Saving(self, [hook for hook in hooks if hook._saves and self.writes])  # type: ignore[misc]
         self.signals = Signals(trainer, (each for hook in hooks for each in hook._signals if self.writes))
         self._monitors = [hook for hook in hooks if hook._monitor]
+        self._names_metrics = any(hook._names_metrics for hook in hooks)
         self.votes = Votes(self.ranks, hooks, self.saving, self.signals)
+        self.partial_epoch = False
+        """This epoch was resumed without the running metrics of its earlier batches."""
+        self._validated: set[str] = set()
         self._reported: dict[str, float] = {}
         self._stamped = self._stepped = self._validation_forced = self._epoch_judged = False
         self.epoch_finished = False
@@ -141,16 +146,23 @@ class Fit(Run):
         self._stamped = True
         states = {key: state for key, hook in self._keyed() if (state := hook._state(self)) is not None}
         own = {"run": self.id, "order": self.saving.next_order(), "seen": sorted(self.spelling.seen)}
-        return {"format": record.FORMAT, **own, "latest": dict(self.latest), "callbacks": states}
+        return {
+            "format": record.FORMAT,
+            **own,
+            "validated": sorted(self._validated),
+            "latest": dict(self.latest),
+            "callbacks": states,
+        }
 
-    def load(self, checkpoint: dict[str, Any]) -> None:
+    def load(self, checkpoint: dict[str, Any], source: str) -> None:
         if self._stamped:  # The Tuner goes back to a checkpoint that it has just made.
             return
         stamp = checkpoint.get(record.KEY, {})
-        record.require_known_format(stamp, str(self.trainer.ckpt_path))
-        self.resumed = True
+        record.require_known_format(stamp, source)
+        self.resumed = source
         self.id = stamp.get("run", self.id)
         self.spelling.seen.update(stamp.get("seen", ()))
+        self._validated.update(stamp.get("validated", ()))
         self.latest.update(stamp.get("latest", {}))
         for key, hook in self._keyed():
             hook._restore(self, stamp.get("callbacks", {}).get(key), checkpoint)
@@ -170,6 +182,8 @@ class Fit(Run):
 
     def _begin(self) -> None:
         self.position.previous_step = self.trainer.global_step
+        progress = self.trainer.fit_loop.epoch_progress.current
+        self.partial_epoch = bool(self.resumed) and progress.started > progress.processed
         self.signals.install(self.patches)
         for hook in self.hooks:
             hook._begin(self)
@@ -208,7 +222,7 @@ class Fit(Run):
         position.phase = "validation_due"
         position.hold()
         if self._stepped and not position.stopping:
-            if self.votes.signal or not (position.last_batch or self._monitors):
+            if self.votes.signal or not (position.last_batch or self._monitors or self._names_metrics):
                 self._boundary()  # Nothing of ours waits for this validation.
             if self.validation and self.signals.wanted and not self.saving.delegated:
                 self._weights_before_validation = Fingerprint(self.trainer.lightning_module.parameters())
@@ -228,6 +242,7 @@ class Fit(Run):
                 self._boundary()
 
     def _end_validation(self) -> None:
+        self._validated.update(self.validation.values if self.validation else ())
         if self.trainer.sanity_checking:
             return
         self.position.phase = "validation_ending"
@@ -244,7 +259,7 @@ class Fit(Run):
         if self.epoch_finished:
             position.held = None
         original()
-        position.phase, self._stepped = "between_epochs", True
+        position.phase, self._stepped, self.partial_epoch = "between_epochs", True, False
         self.votes.now()
         final = position.finished
         with position.in_finished_epoch():
@@ -308,6 +323,7 @@ class Fit(Run):
             kind == "epoch" and self.epoch_finished,
             values or {},
             partial(self._step_values, kind == "batch"),
+            self._unjudged(kind),
         )
         self.latest.update(moment.values)
         self.spelling.seen.update(moment.values)
@@ -317,6 +333,14 @@ class Fit(Run):
             if hook._monitor and hook._monitor.looks_at(moment) and self.writes:
                 self.spelling.check(type(hook).__name__, hook._monitor.name)
             hook._on(self, moment)
+
+    def _unjudged(self, kind: str) -> set[str]:
+        """A name that validation logs means that value. And a part of an epoch has no mean to compare."""
+        if kind not in ("batch", "epoch"):
+            return set()
+        if kind == "epoch" and self.partial_epoch and self.training:
+            return self._validated | self.training.book.names_over_batches()
+        return self._validated
 
     def latest_values(self) -> dict[str, float]:
         """In mid-epoch, with the values of the latest steps. This may cost a collective."""
@@ -336,8 +360,9 @@ class Fit(Run):
     def _boundary(self, *, final: bool = False, weights_changed: bool = False) -> None:
         at = self._occasion(final=final, weights_changed=weights_changed)
         if self.saving.is_due(at):
-            if self.position.phase != "between_epochs" and any(hook._names_metrics for hook in self.hooks):
-                at = replace(at, values=self.latest_values())
+            if self.training and self._names_metrics:
+                latest = self.latest if self.position.phase == "between_epochs" else self.latest_values()
+                at = replace(at, values={**self.training.own_values(), **latest})
             self.saving.save(at)
         if self._stepped and not final:
             self.votes.obey_signals(self.trainer.global_step)

@@ -32,6 +32,12 @@ def _objects(trainer: Any) -> dict[str, Metric]:
     return {name: each for name, each in trainer.lightning_module.named_modules() if isinstance(each, Metric)}
 
 
+def _state_names(metric: Metric) -> str:
+    """Some wrappers, such as `MinMaxMetric` and `Running`, keep state that they do not declare."""
+    loose = (name for name, value in vars(metric).items() if torch.is_tensor(value) and not name.startswith("_"))
+    return " ".join([*metric._defaults, *loose, "_update_count", "_num_vals_seen"])
+
+
 def capture(trainer: Any, book: Logbook | None, reasons: list[str]) -> dict[str, Any]:
     loop = trainer.fit_loop.epoch_loop
     results = {}
@@ -52,7 +58,7 @@ def capture(trainer: Any, book: Logbook | None, reasons: list[str]) -> dict[str,
     # In `on_validation_end`, these still hold a validation that Lightning is about to clear.
     spent = {id(each.value) for each in loop.val_loop._results.values() if not each.has_reset}
     objects = {
-        name: _fields(metric, " ".join([*metric._defaults, "_update_count"]))
+        name: _fields(metric, _state_names(metric))
         for name, metric in _objects(trainer).items()
         if id(metric) not in spent
     }

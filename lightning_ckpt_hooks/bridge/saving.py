@@ -95,11 +95,15 @@ class Saving:
         places = {saver: place_of(saver._dirpath_in(self._trainer)) for saver in self._savers}
         folders = {place.identity: Folder(place, self._run.id) for place in places.values()}
         self._folders = {saver: folders[place.identity] for saver, place in places.items()}
-        kinds = Counter((folder, saver._kind) for saver, folder in self._folders.items())
-        for saver, folder in self._folders.items():
+        claims = {
+            saver: [(folder, saver._kind, path) for path in saver._paths] for saver, folder in self._folders.items()
+        }
+        claimed = Counter(claim for own in claims.values() for claim in own)
+        for saver, own in claims.items():
             # A lone saver's files stay its own when its arguments change.
-            saver._owner = saver._kind if kinds[folder, saver._kind] == 1 else f"{saver._kind} {saver._arguments}"
-        if len({(folder, saver._owner) for saver, folder in self._folders.items()}) < len(self._savers):
+            alone = all(claimed[claim] == 1 for claim in own)
+            saver._owner = saver._kind if alone else f"{saver._kind} {saver._arguments}"
+        if len({(folder, saver._owner, saver._paths) for saver, folder in self._folders.items()}) < len(self._savers):
             raise ValueError("Two savers have the same folder and the same arguments. Remove one.")
         self._ranks.on_first(partial(self._open, read_only))
         self._publish()
@@ -313,7 +317,7 @@ class Saving:
             if wish.select:
                 part = wish.select(own_weights or weights)
                 if on_cpu:
-                    part = {key: each.cpu() if torch.is_tensor(each) else each for key, each in part.items()}
+                    part.update({key: each.cpu() for key, each in part.items() if torch.is_tensor(each)})
                 outputs.append(Output(part, [target]))
                 continue
             variant = wish.with_optimizer, own_weights is not None

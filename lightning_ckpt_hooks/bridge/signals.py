@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks.bridge.compat import package_of
@@ -21,6 +22,7 @@ class Signals:
         self.requeue = 0
         self._trainer = trainer
         self._requeue_handler: Callable[..., Any] | None = None
+        self._fitting = torch.ones((), device="cpu")
         self._shielded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     def install(self, patches: Patches) -> None:
@@ -67,32 +69,32 @@ class Signals:
 
     def shield(self, loaders: Iterable[Any]) -> None:
         """SLURM signals every process of a job, and a dead worker would crash its rank before the save."""
-        if not (self.wanted and hasattr(signal, "sigwaitinfo")):
-            return
-        for loader in loaders:
+        for loader in loaders if self.wanted else ():
             if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, _Shield):
-                loader.worker_init_fn = _Shield(self.wanted, loader.worker_init_fn)
+                loader.worker_init_fn = _Shield(self.wanted, self._fitting.share_memory_(), loader.worker_init_fn)
                 self._shielded.add(loader)
 
     def close(self) -> None:
+        self._fitting.data.fill_(0)
         for loader in self._shielded:
             if isinstance(loader.worker_init_fn, _Shield):
                 loader.worker_init_fn = loader.worker_init_fn.inner
 
 
 class _Shield:
-    """A `worker_init_fn` after which the worker obeys these signals from its own rank only."""
+    """A `worker_init_fn` after which the worker ignores these signals, as long as `fitting` is set."""
 
-    def __init__(self, numbers: frozenset[signal.Signals], inner: Callable[[int], None] | None) -> None:
-        self.numbers, self.inner = numbers, inner
+    def __init__(
+        self, numbers: frozenset[signal.Signals], fitting: torch.Tensor, inner: Callable[[int], None] | None
+    ) -> None:
+        self.numbers, self.fitting, self.inner = numbers, fitting, inner
 
     def __call__(self, worker_id: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, self.numbers)
-        threading.Thread(target=self._listen, args=(os.getppid(),), daemon=True).start()
+        for number in self.numbers:
+            signal.signal(number, self._handle)
         if self.inner:
             self.inner(worker_id)
 
-    def _listen(self, parent: int) -> None:
-        while signal.sigwaitinfo(self.numbers).si_pid != parent:
-            pass
-        os._exit(0)
+    def _handle(self, number: int, frame: Any) -> None:
+        if not self.fitting:  # Python ends its leftover workers this way, and waits for them.
+            os._exit(0)

@@ -1,5 +1,6 @@
 """The weights of a module in training, and the parts of it that a dotted path names."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -88,4 +89,8 @@ def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, 
     """From the state dict of `root`, that of a plain copy of one submodule."""
     prefix, module = find_submodule(root, path)
     # The submodule names the keys, since a LightningModule may leave frozen parts out of its own.
-    return {plain_key(module, key): weights.get(prefix + key, own) for key, own in module.state_dict().items()}
+    own = module.state_dict()
+    part: Any = OrderedDict((plain_key(module, key), weights.get(prefix + key, value)) for key, value in own.items())
+    # Some layers refuse a state dict without their version.
+    part._metadata = {plain_key(module, key): value for key, value in getattr(own, "_metadata", {}).items()}
+    return part  # type: ignore[no-any-return]

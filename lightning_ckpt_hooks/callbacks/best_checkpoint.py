@@ -5,7 +5,7 @@ from typing import Any
 from lightning_ckpt_hooks.bridge.base import CheckpointSaver
 from lightning_ckpt_hooks.bridge.run import Fit
 from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
-from lightning_ckpt_hooks.messages import log, warn
+from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import safe
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
@@ -97,10 +97,7 @@ class BestCheckpoint(CheckpointSaver):
 
     def _inspect(self, folder: Folder) -> None:
         # A damaged file must not set the bar, or push a whole one out.
-        for entry in self._monitor.ranked(folder.owned(self._owner)):
-            if folder.holds(entry):
-                return
-            warn(f"The checkpoint {folder.place.path(entry.name)} is damaged. It is kept, but no longer ranked.")
+        any(map(folder.holds, self._monitor.ranked(folder.owned(self._owner))))
 
     def _view(self, folder: Folder) -> dict[str, Any]:
         ranked = list(dropwhile(lambda each: not folder.exists(each), self._monitor.ranked(folder.owned(self._owner))))

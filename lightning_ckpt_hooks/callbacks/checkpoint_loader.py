@@ -44,19 +44,22 @@ class CheckpointLoader(Hook):
         # Not at set-up: the module's parts and its optimizers are made after that.
         if not (self._wanted and isinstance(fit := self._run, Fit)):
             return
-        mismatch = fit.ranks.on_each(lambda: self._load(trainer, pl_module))[0]
+        mismatch = fit.ranks.on_each(lambda: self._load(fit))[0]
         if fit.ranks.first:
             log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
             if mismatch:
                 warn(f"{self._path} was loaded in part. {mismatch}")
 
-    def _load(self, trainer: Trainer, pl_module: LightningModule) -> str:
+    def _load(self, fit: Fit) -> str:
+        trainer, pl_module = fit.trainer, fit.trainer.lightning_module
         content: Any = load(self._path)
         weights = state_dict_in(content, self._path)
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
         if resume:
             warm_start.require_training_state(trainer, content, self._path)
         mismatch = warm_start.load_weights(pl_module, self._submodule, weights, self._path, strict=self._strict)
+        warm_start.refresh_averages(trainer)
         if resume:
+            fit.load(content, self._path)
             warm_start.load_training_state(trainer, content)
         return mismatch

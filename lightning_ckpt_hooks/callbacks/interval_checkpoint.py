@@ -1,6 +1,7 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -98,6 +99,8 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
 
     def _on(self, fit: Fit, moment: Moment) -> None:
         self._due |= self._every.due(moment)
+        if moment.step - moment.previous_step > self._retention.stride:
+            self._retention = replace(self._retention, stride=moment.step - moment.previous_step)
 
     def _is_due(self, at: Occasion) -> bool:
         asked = self._granted or at.signal in self._signals
@@ -141,3 +144,7 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
         self._best_path = path
+
+    @property
+    def best_model_score(self) -> Any:
+        return self._ranking.best_model_score if self._ranking else None

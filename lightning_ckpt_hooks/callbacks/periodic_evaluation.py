@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torchmetrics import Metric
 
 from lightning_ckpt_hooks.bridge.base import OnRequest
 from lightning_ckpt_hooks.bridge.random_state import RandomState
@@ -78,12 +79,18 @@ class PeriodicEvaluation(OnRequest):
         module = fit.trainer.lightning_module
         random = RandomState(fit.trainer.strategy.root_device, fit.loaders.train + fit.loaders.validation)
         state, modes = random.get(), [(each, each.training) for each in module.modules()]
+        # A metric that syncs on rank 0 alone would wait for ever.
+        synced = {each: each.distributed_available_fn for each in module.modules() if isinstance(each, Metric)}
+        for metric in synced if self._rank_zero_only else ():
+            metric.distributed_available_fn = bool
         module.eval()
         try:
             with torch.no_grad():
                 result = self._fn(module)
         finally:
             random.set(state)
+            for metric, available in synced.items():
+                metric.distributed_available_fn = available
             for each, training in modes:
                 each.train(training)  # Parents come first, so each child has the last word.
         if isinstance(result, Mapping):

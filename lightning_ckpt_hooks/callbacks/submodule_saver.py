@@ -84,6 +84,15 @@ class SubmoduleSaver(Saver):
         if self._monitor:
             self._candidate = self._monitor.nominate(moment, self._candidate)
 
+    @property
+    def _best_series(self) -> str:
+        return f"best {self._monitor.mode} {self._monitor.name}" if self._monitor else "best"
+
+    def _inspect(self, folder: Folder) -> None:
+        for path in self._paths:
+            for entry in folder.owned(f"{self._owner} {path} {self._best_series}"):
+                folder.holds(entry)
+
     def _final_due(self, at: Occasion) -> bool:
         return self._save_final and at.final and (at.weights_changed or not self._final_done)
 
@@ -109,7 +118,7 @@ class SubmoduleSaver(Saver):
             wishes.append(replace(wish, obsolete=redone + expired))
         if self._monitor and self._candidate:
             score, early = self._candidate
-            wish = replacing(f"best {self._monitor.mode} {self._monitor.name}", "best")
+            wish = replacing(self._best_series, "best")
             if self._monitor.displaced(score, list(filter(folder.exists, wish.obsolete)), 1) is not None:
                 wishes.append(replace(wish, monitor=self._monitor, score=score, early=early))
         if self._final_due(at):

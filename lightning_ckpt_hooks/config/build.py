@@ -95,7 +95,10 @@ def _entries(node: Any, place: str, *, in_file: bool, depth: int = 0) -> Iterato
         yield from _entries(files.read(node), os.fspath(node), in_file=True)
     elif isinstance(node, list | tuple):
         for index, child in enumerate(node):
-            yield from inside(child, f"[{index}]")
+            for entry in inside(child, f"[{index}]"):
+                # Items of a list add up. Only where a list in Python holds whole configs do their keys merge.
+                adds = entry.fields is not None and (in_file or entry.name in _types)
+                yield entry._replace(name=None) if adds else entry
     elif isinstance(node, str):
         yield _Entry(place, {"type": node})
     elif isinstance(node, _CALLBACK) or (isinstance(node, Mapping) and "type" in node):

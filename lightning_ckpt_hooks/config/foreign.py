@@ -145,9 +145,9 @@ SHORT_FORMS = {
 }
 
 
-def load_ckpt(position: str = "before_run", load_path: str = "") -> Any:
+def load_ckpt(position: str = "before_run", load_path: str | None = "") -> Any:
     arguments.choice("position", position, "before_run")
-    if load_path == "":
+    if load_path is None or load_path == "":
         return []
     loader = CheckpointLoader(load_path, resume=True)
     loader._weights_suffice = True

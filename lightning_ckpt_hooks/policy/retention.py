@@ -21,6 +21,8 @@ class Retention:
 
     last: int | None = None
     milestone: int | None = None
+    stride: int = 1
+    """Steps in a batch. With several optimizers, the first step past a multiple stands for it."""
 
     def expired(self, earlier: Sequence[S], exists: Callable[[S], bool]) -> list[S]:
         """What one more file pushes out. `earlier` is oldest first; a file that is gone holds no place."""
@@ -30,6 +32,6 @@ class Retention:
         for age, each in enumerate(reversed(earlier)):
             if places and (age >= _CHECKED or exists(each)):
                 places -= 1
-            elif not (self.milestone and each.step % self.milestone == 0):
+            elif not (self.milestone and each.step % self.milestone < self.stride):
                 expired.append(each)
         return expired

@@ -1,6 +1,6 @@
 """The one notion of "is it time"."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +22,8 @@ class Moment:
     """Global values that became known at this moment."""
     step_values: Callable[[], Mapping[str, float]] = dict
     """Global values of training steps. This may cost a collective, so all ranks must call it."""
+    unjudged: Collection[str] = ()
+    """Names whose training values must not be ranked."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Monitor:
 
     def fresh(self, moment: Moment) -> float | None:
         """The value to judge at this moment, if there is one."""
-        if not self.looks_at(moment):
+        if not self.looks_at(moment) or self.name in moment.unjudged:
             return None
         if moment.kind == "batch":
             return moment.step_values().get(self.name)

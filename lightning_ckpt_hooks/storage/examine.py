@@ -19,6 +19,7 @@ from lightning_ckpt_hooks.storage.seal import Damaged
 
 _SHARED = ("epoch", "step", "order", "run", "resumable", "delegated")
 _SCORE = ("monitor", "mode", "ties", "score")
+_OLD_TORCH = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")  # How files from before torch 1.6 start.
 _MAX_HEADER = 100 << 20  # The limit of the safetensors format.
 
 
@@ -43,6 +44,8 @@ def describe(place: Place, name: str, stat: Stat) -> Entry | None:
     if stat.is_folder:
         place, name = _head_of_shards(place, name)
     with _reading(place, name) as stream:
+        if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
+            return None
         own = _safetensors_note(stream) if name.endswith(".safetensors") else seal.read(stream)
         checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
@@ -90,7 +93,7 @@ def verify(place: Place, entry: Entry, progress: Callable[[int], object] = lambd
 def require_intact(place: Place, name: str) -> None:
     """Verify a file that was asked for by name. torch's format from before 1.6 has nothing to verify."""
     with place.open(name) as stream:
-        if stream.read(1) == b"\x80" and not is_safetensors(name):
+        if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
             return
     try:
         verify(place, Entry(name))

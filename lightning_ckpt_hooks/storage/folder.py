@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage.catalog import age_rank, entry_for, scan
 from lightning_ckpt_hooks.storage.examine import verify
 from lightning_ckpt_hooks.storage.lock import Lock
@@ -79,7 +80,8 @@ class Folder:
         """Verify a file. A damaged one stops being ours, so that it is neither counted nor deleted."""
         try:
             verify(self.place, entry)
-        except Damaged:
+        except Damaged as error:
+            warn(f"{self.place.path(entry.name)} is damaged: {error}. It is kept, but no longer ranked.")
             self.unplan(entry)
             self.entries[entry.name] = replace(entry, damaged=True)
             if self._record:

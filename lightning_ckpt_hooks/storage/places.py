@@ -61,7 +61,7 @@ class Disk:
             names = os.listdir(self.url)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        return {name: found for name in names if (found := self.stat(name))}
+        return {name: found for name in names if name.endswith(SUFFIXES) and (found := self.stat(name))}
 
     def stat(self, name: str) -> Stat | None:
         try:
@@ -112,6 +112,14 @@ class Disk:
 
     def is_pointer(self, name: str) -> bool:
         return os.path.islink(self.path(name))
+
+    def detach(self, name: str) -> None:
+        """Remove a name, if it is one of several for a file in this folder."""
+        path = self.path(name)
+        if os.path.isfile(path) and (os.path.islink(path) or os.stat(path).st_nlink > 1):
+            others = (self.path(other) for other in self.list() if other != name)
+            if any(not os.path.islink(other) and os.path.samefile(path, other) for other in others):
+                self.remove(name)
 
     def rename(self, name: str, new_name: str) -> None:
         os.replace(self.path(name), self.path(new_name))

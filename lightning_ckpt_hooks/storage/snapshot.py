@@ -183,6 +183,7 @@ def _copy_in_threads(pairs: list[tuple[Tensor, Tensor]]) -> None:
 
 def _tensors_in(node: Any) -> list[Tensor]:
     if isinstance(node, nn.Module):
-        return [*node.parameters(), *node.buffers()]
+        loose = (each for module in node.modules() for each in vars(module).values() if isinstance(each, Tensor))
+        return [*node.parameters(), *node.buffers(), *loose]
     inside = node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
     return [each for each in (*inside, *getattr(node, "__dict__", {}).values()) if isinstance(each, Tensor)]

@@ -127,6 +127,30 @@ def test_an_old_value_is_not_judged_again():
     assert [each.epoch for each in list_checkpoints("ckpts")] == [1, 3]
 
 
+def test_a_name_that_training_logs_too_means_the_validation_value():
+    class Both(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("score", 0.01)
+            return -self.count
+
+    saver = best("min")
+    fit(saver, model=Both([0, 5, 0, 1, 0, 3]), check_val_every_n_epoch=2)
+    assert (count_in(saver.best_model_path), saver.best_model_score) == (16, 1)
+
+
+def test_the_mean_of_a_resumed_part_of_an_epoch_is_not_judged():
+    class Dips(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("score", [4.0, 4.0, 4.0, 0.0][batch_idx] - self.current_epoch, on_epoch=True)
+            return -self.count
+
+    saver = best("min")
+    with pytest.raises(Crash):
+        fit(saver, IntervalCheckpoint("ckpts", every_n_train_steps=3), crash_after(3), model=Dips(), max_epochs=2)
+    fit(saver, model=Dips(), max_epochs=2, ckpt_path="last")
+    assert saver.best_model_score == 2
+
+
 def test_sanity_checks_do_not_count():
     class Lucky(Model):
         def validation_step(self, batch, batch_idx):
@@ -230,6 +254,7 @@ def test_best_is_found_in_any_order_and_by_a_new_trainer(order):
 
     first = fit(*callbacks(), model=Model([1, 3, 2]))
     assert count_in(first.checkpoint_callback.best_model_path) == 8
+    assert first.checkpoint_callback.best_model_score == 3
     for made in first, trainer(*callbacks()):
         assert made.test(Model(), batches(1), ckpt_path="best", verbose=False) == [{"count": 8}]
         assert made.test(Model(), batches(1), ckpt_path="last", verbose=False) == [{"count": 12}]

@@ -6,6 +6,7 @@ import threading
 import pytest
 import safetensors.torch
 import torch
+from lightning.pytorch import callbacks
 
 from lightning_ckpt_hooks import CheckpointLoader, IntervalCheckpoint, SubmoduleSaver
 from tests.kit import Model, fit, flip_bit, names, our_warnings
@@ -98,6 +99,15 @@ def test_resume_takes_the_last_iter_of_a_di_engine_file():
 
     assert on_ranks(work) == [-1.9375] * 2
     assert names() == ["epoch=0-step=101.ckpt", "last.ckpt"]
+
+
+@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="not in this Lightning")
+def test_weight_averaging_starts_from_the_loaded_weights():
+    torch.save(source(), "w.pt")
+    late, model = callbacks.WeightAveraging(), Model()
+    late.should_update = lambda **when: False
+    fit(CheckpointLoader("w.pt"), late, model=model, max_epochs=1)
+    assert model.count == 50
 
 
 def test_it_stands_aside_when_the_trainer_resumes():

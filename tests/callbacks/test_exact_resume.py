@@ -14,12 +14,14 @@ from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationSched
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import CatMetric, MeanMetric, MinMaxMetric
+from torchmetrics.aggregation import RunningMean
 
 from lightning_ckpt_hooks import (
     BestCheckpoint,
+    CheckpointLoader,
     ExactResume,
     IntervalCheckpoint,
     LogReducer,
@@ -75,11 +77,15 @@ class Net(L.LightningModule):
         self.automatic_optimization = not manual
         self.a = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.3))
         self.b = nn.Linear(8, 1)
+        self.register_buffer("level", torch.zeros(()))
+        self.recent = MinMaxMetric(RunningMean(3))
         self.mean, self.all, self.val_mean = MeanMetric(), CatMetric(), MeanMetric()
 
     def loss(self, batch):
         batch = torch.cat([each for each in batch if each is not None]) if isinstance(batch, list) else batch
-        return (self.b(self.a(batch)) - noise()).square().mean()
+        if self.training:
+            self.level.lerp_(batch.mean(), 0.5)
+        return (self.b(self.a(batch - self.level)) - noise()).square().mean()
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -88,6 +94,8 @@ class Net(L.LightningModule):
         self.log("loss", loss, on_step=True, on_epoch=True, batch_size=2)
         self.log("peak", loss, on_step=False, on_epoch=True, reduce_fx="max", sync_dist=True)
         self.log("object", self.mean, on_step=False, on_epoch=True)
+        self.recent.update(loss.detach())
+        self.log("recent", sum(self.recent.compute().values()) if self.trainer.world_size == 1 else 0.0)
         self.log("flat", 1.0, batch_size=2)
         if self.automatic_optimization:
             return loss
@@ -158,8 +166,10 @@ class Case:
         torch.manual_seed(seed + made.local_rank)
         made.fit(model, self.train(), self.val and self.val(), ckpt_path=ckpt_path)
         optimizers = [each.state_dict() for each in made.optimizers]
+        # The model's buffers are rank 0's. Those of other ranks show in the weights that they lead to.
+        weights = model.state_dict() if made.is_global_zero else dict(model.named_parameters())
         return {
-            "tensors": {"weights": model.state_dict(), "optimizers": [each["state"] for each in optimizers]},
+            "tensors": {"weights": weights, "optimizers": [each["state"] for each in optimizers]},
             "rates": [each["param_groups"] for each in optimizers],
             "step": made.global_step,
             "logs": logger.rows,
@@ -191,6 +201,38 @@ def generator():
     return torch.Generator().manual_seed(int(torch.randint(99, ())))
 
 
+class Transformed(Points):
+    class Jitter:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __call__(self, point):
+            return point + self.rng.random()
+
+    def __init__(self):
+        super().__init__()
+        self.transforms = [self.Jitter()]
+
+    def __getitem__(self, index):
+        return self.transforms[0](super().__getitem__(index))
+
+
+class Drawn(L.Callback):
+    """Gives the module loaders that draw their data, and more of it in each epoch."""
+
+    def setup(self, trainer, module, stage):
+        def loader():
+            return DataLoader(Subset(Points(20), torch.randperm(20)[: 4 + 2 * trainer.current_epoch].tolist()), 2)
+
+        module.train_dataloader = loader
+
+
+class Freezes(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            module.a.requires_grad_(False).eval()
+
+
 MID = {"val_check_interval": 2}
 CASES = {
     "plain": Case(),
@@ -216,6 +258,12 @@ CASES = {
         {"max_epochs": 2, "num_sanity_val_steps": 0},
     ),
     "reloaded": Case(options={"reload_dataloaders_every_n_epochs": 2}),
+    "drawn anew": Case(lambda: None, options={"reload_dataloaders_every_n_epochs": 1}, extra=lambda: [Drawn()]),
+    "frozen by a hook": Case(extra=lambda: [Freezes()]),
+    "transform with a generator": Case(lambda: DataLoader(Transformed(), 2)),
+    "stateful replayed": Case(
+        shuffled(augment=True, kind=StatefulDataLoader, num_workers=1), options={"max_epochs": 1}, replay=True
+    ),
     "manual": Case(manual=True, options=MID),
     "cycled loaders": Case(lambda: [shuffled(10)(), shuffled(4, True)()]),
     "uneven loaders": Case(lambda: CombinedLoader([shuffled(8)(), shuffled(4, generator=generator())()], "max_size")),
@@ -286,6 +334,19 @@ def test_stopped_again_and_again_inside_one_epoch(name, how):
     resumed = case.run("ckpts", 9, ckpt_path="last")
     assert 0 < len(resumed["logs"]) < len(straight["logs"])
     assert_same({**resumed, "logs": []} if how == "should_stop" else resumed, straight)
+
+
+def test_a_resume_through_the_checkpoint_loader():
+    straight = Case().run("straight", 0)
+    assert_same(Case().run("resumed", 1, CheckpointLoader("straight/epoch=1-step=6.ckpt", resume=True)), straight)
+
+
+def test_persistent_validation_workers_that_draw_are_named():
+    case = Case(val=lambda: DataLoader(Points(4, augment=True), 2, num_workers=1, persistent_workers=True))
+    case.run("straight", 0)
+    with our_warnings() as messages:
+        case.run("resumed", 1, ckpt_path="straight/epoch=1-step=6.ckpt")
+    assert ["workers draw random numbers" in each for each in messages] == [True]
 
 
 def test_a_checkpoint_that_the_user_saves_after_fit():

@@ -5,10 +5,10 @@ from datetime import timedelta
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
 
 from lightning_ckpt_hooks import IntervalCheckpoint, list_checkpoints
-from tests.kit import Model, at, batches, count_in, fit, load, names, trainer
+from tests.kit import ListLogger, Model, at, batches, count_in, fit, load, names, trainer
 from tests.ranks import on_ranks
 
 
@@ -121,6 +121,19 @@ def test_manual_optimization_with_two_optimizers_does_not_jump_over_a_save():
 
     fit(IntervalCheckpoint("ckpts", every_n_train_steps=3, save_final=False), model=Manual(), train=6, max_epochs=1)
     assert steps() == [4, 6, 10, 12]
+    fit(
+        IntervalCheckpoint("b", every_n_train_steps=1, keep_last=1, keep_every_n_steps=5),
+        model=Manual(),
+        train=6,
+        max_epochs=1,
+    )
+    assert steps("b") == [6, 10, 12]
+
+
+def test_filename_has_the_validation_of_its_own_step_and_the_monitored_rate():
+    saver = IntervalCheckpoint("ckpts", every_n_train_steps=2, filename="{step}-{score}-{lr-SGD}")
+    fit(saver, LearningRateMonitor(), model=Model([7]), val_check_interval=2, logger=ListLogger())
+    assert names()[1:] == [f"step={step}-score=7.0-lr-SGD=1.0.ckpt" for step in (2, 4)]
 
 
 def test_a_second_fit_is_the_same_run():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
+from torchmetrics import MeanMetric
 
 from lightning_ckpt_hooks import BestCheckpoint, EarlyStopper, IntervalCheckpoint, PeriodicEvaluation, list_checkpoints
 from tests.kit import ListLogger, Model, at, count_in, fit
@@ -75,6 +76,19 @@ def test_modes_gradients_and_random_state():
     assert draws(evaluation(look)) == draws()
     assert seen == [(False, False)]
     assert [each.training for each in model.modules()] == [True, True, False]
+
+
+def test_the_modules_metrics_do_not_sync_on_rank_0_alone():
+    def score(module):
+        module.mean.update(3.0)
+        return module.mean.compute()
+
+    def work(rank):
+        model = Model()
+        model.mean = MeanMetric()
+        return fit(evaluation(score), model=model, max_epochs=1).callback_metrics["probe"].item()
+
+    assert on_ranks(work) == [3, 3]
 
 
 def test_on_all_ranks_it_is_their_mean():

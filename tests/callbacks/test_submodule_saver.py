@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from torch import nn
 
-from lightning_ckpt_hooks import SubmoduleSaver
-from tests.kit import Model, fit, load, names, trainer
+from lightning_ckpt_hooks import IntervalCheckpoint, SubmoduleSaver
+from tests.kit import Model, fit, flip_bit, load, names, trainer
 from tests.ranks import on_ranks
 
 
@@ -86,6 +86,28 @@ def test_a_wrong_path_fails_before_training_and_lists_the_children():
         made.fit(Vision(), [0])
     assert made.global_step == 0
     assert not os.path.exists("ckpts")
+
+
+def test_layer_versions_are_kept():
+    model = Vision()
+    model.vision_module["encoder"] = torch.compile(encoder(), backend="eager")
+    fit(SubmoduleSaver("ckpts", submodule="vision_module.encoder"), model=model, max_epochs=1)
+    assert load("ckpts/vision_module.encoder-final.pt")._metadata == encoder().state_dict()._metadata
+
+
+def test_a_damaged_best_export_is_named_and_two_savers_keep_their_files():
+    def run(epochs):
+        savers = [
+            SubmoduleSaver("ckpts", submodule="vision_module.encoder", every_n_epochs=0, monitor="score", mode="max"),
+            SubmoduleSaver("ckpts", submodule="part", keep_last=epochs),
+        ]
+        fit(*savers, IntervalCheckpoint("other"), model=Vision([9, 1]), max_epochs=epochs, ckpt_path="last")
+
+    run(1)
+    flip_bit("ckpts/vision_module.encoder-best.pt")
+    with pytest.warns(UserWarning, match=r"encoder-best\.pt is damaged"):
+        run(2)
+    assert [name for name in names() if "-v1" in name] == ["vision_module.encoder-best-v1.pt"]
 
 
 def test_the_trainer_still_writes_its_default_checkpoint():

@@ -163,6 +163,12 @@ def test_merging_adds_entries_and_replaces_keys():
     assert kinds(build_callbacks([base, own])) == ["LogReducer", "ExactResume"]
 
 
+def test_items_of_a_list_never_replace_each_other():
+    Path("c.yaml").write_text("- a: {type: LogPrinter}\n- a: {type: LogPrinter}")
+    assert kinds(build_callbacks("c.yaml")) == kinds(build_callbacks([{"LogPrinter": {}}] * 2)) == ["LogPrinter"] * 2
+    assert build_callbacks([{"type": "load_ckpt", "ext_args": {"load_path": None}}]) == []
+
+
 def test_describe_follows_lightnings_order():
     hook = {"type": "FunctionHook", "fn": print, "position": "after_run"}
     callbacks = build_callbacks(["IntervalCheckpoint", hook, EarlyStopping("x"), "LogReducer"])

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lightning_ckpt_hooks import (
     BestCheckpoint,
@@ -208,6 +209,25 @@ def test_a_zip_that_is_no_checkpoint_is_never_chosen():
         archive.writestr("notes.txt", "mine")
     with pytest.warns(UserWarning, match="other.ckpt"):
         assert latest_checkpoint("ckpts").endswith("epoch=0-step=4.ckpt")
+
+
+def test_weights_in_torchs_old_format_do_not_block_a_start():
+    os.mkdir("ckpts")
+    torch.save({"w": torch.ones(1)}, "ckpts/pretrained.ckpt", _use_new_zipfile_serialization=False)
+    os.symlink("loop", "ckpts/loop")
+    assert job(1) == (0, [])
+
+
+def test_the_users_save_onto_a_linked_name_leaves_the_other_names_whole():
+    class InPlace(TorchCheckpointIO):  # As Lightning's own save is, from a temporary folder on another disk.
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            torch.save(checkpoint, path)
+
+    made = fit(IntervalCheckpoint("ckpts"), max_epochs=1)
+    made.strategy.checkpoint_io = InPlace()
+    made.lightning_module.count.data.fill_(99)
+    made.save_checkpoint("ckpts/last.ckpt")
+    assert [count_in(f"ckpts/{name}") for name in names()] == [4, 99]
 
 
 def test_a_fresh_fit_warns_once_and_leaves_the_earlier_run_alone():

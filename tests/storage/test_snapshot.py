@@ -100,6 +100,7 @@ def test_many_small_tensors_are_copied_in_threads(monkeypatch):
 
 def test_other_objects_are_copied_and_keep_their_type():
     module = nn.Linear(2, 2)
+    module.cached = module(torch.ones(2))
     data = {
         "state": module.state_dict(),
         "module": module,
