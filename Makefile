@@ -11,11 +11,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[$*]'
 	touch $@
 
 .venv/lightning-%/has-it: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
 	touch $@
 
 .PRECIOUS: .venv/has-% .venv/lightning-%/has-it

@@ -30,7 +30,6 @@ class Cursor(Transient):
     def __init__(self, loader: Any, device: torch.device, *, parked: bool) -> None:
         self.loader = loader
         self.parked = parked
-        """A resume is coming, so Lightning's first iterator must load nothing."""
         self.draws = DrawWatch()
         self._device = device
         self._stateful = _is_stateful(loader)

@@ -16,6 +16,7 @@ Phase = Literal[
     "epoch_ending",  # In `on_train_epoch_end`.
     "between_epochs",
 ]
+AFTER_EPOCH = ("epoch_ending", "between_epochs")
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Position:
             return self.held.loops
         state: dict[str, Any] = self._fit_loop.state_dict()
         batches, validation = state["epoch_loop.batch_progress"], state["epoch_loop.val_loop.batch_progress"]
-        if self.phase in ("epoch_ending", "between_epochs"):
+        if self.phase in AFTER_EPOCH:
             finished = state["epoch_progress"]["current"]["processed"]
             for counts in state["epoch_progress"].values():
                 counts.update(dict.fromkeys(counts, finished))

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 from lightning_ckpt_hooks.bridge import resolve
 from lightning_ckpt_hooks.bridge.compat import has_epoch_end_code, is_ours, overrides, require_support, stock
 from lightning_ckpt_hooks.bridge.loaders import Loaders
-from lightning_ckpt_hooks.bridge.metrics import Evaluation, Spelling, Training
+from lightning_ckpt_hooks.bridge.metrics import Evaluation, Training
 from lightning_ckpt_hooks.bridge.patches import Patches, Transient
 from lightning_ckpt_hooks.bridge.position import Position
 from lightning_ckpt_hooks.bridge.saving import Occasion, Saving
 from lightning_ckpt_hooks.bridge.signals import Signals
+from lightning_ckpt_hooks.bridge.spelling import Spelling
 from lightning_ckpt_hooks.bridge.votes import Votes
 from lightning_ckpt_hooks.bridge.weights import Fingerprint
 from lightning_ckpt_hooks.distributed.ranks import Ranks, initialized
@@ -300,7 +301,7 @@ class Fit(Run):
         self.votes.now()
         self.votes.obey_signals(self.trainer.global_step)
 
-    # Moments, agreements and saves.
+    # Moments and saves.
 
     def report(self, name: str, values: dict[str, float]) -> None:
         """Log the global results of an evaluation that a callback has just made."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lightning_ckpt_hooks.bridge.base import Hook
 from lightning_ckpt_hooks.bridge.logbook import Line, is_scalar
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.bridge.run import Fit
@@ -59,3 +60,27 @@ def learning_rates(trainer: Any) -> dict[str, float]:
         if group.get("lr") is not None
     }
     return {"lr": next(iter(rates.values()))} if len(rates) == 1 else rates
+
+
+class WithWindow(Hook):
+    """A callback whose window carries over a resume."""
+
+    _needs_values = True
+    _window: Window | None = None
+    _carried: Any = None
+
+    def _take_means(self) -> dict[str, float]:
+        assert self._window is not None
+        return self._window.take()
+
+    def _state(self, fit: Fit) -> Any:
+        return self._window.state() if self._window else self._carried
+
+    def _restore(self, fit: Fit, state: Any, checkpoint: dict[str, Any]) -> None:
+        self._carried = state
+
+    def _begin(self, fit: Fit) -> None:
+        self._window = Window(fit, self._carried)
+
+    def _leave(self) -> None:
+        self._window = self._carried = None

@@ -2,17 +2,16 @@ import math
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 from lightning_ckpt_hooks.bridge.base import OnRequest
 from lightning_ckpt_hooks.bridge.run import Fit
-from lightning_ckpt_hooks.bridge.window import Window, learning_rates
+from lightning_ckpt_hooks.bridge.window import WithWindow, learning_rates
 from lightning_ckpt_hooks.messages import show
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
 
 
-class LogPrinter(OnRequest):
+class LogPrinter(OnRequest, WithWindow):
     """Print plain lines of progress, for batch jobs whose output goes to a file.
 
     >>> printer = LogPrinter(every_n_train_steps=100)
@@ -22,35 +21,18 @@ class LogPrinter(OnRequest):
             after each validation and epoch.
     """
 
-    _needs_values = True
-
     def __init__(self, *, every_n_train_steps: int = 50) -> None:
         self._every = Every(steps=arguments.count("every_n_train_steps", every_n_train_steps))
-        self._reset()
-
-    def _reset(self) -> None:
-        self._carried: Any = None
-        self._window: Window | None = None
-
-    def _state(self, fit: Fit) -> Any:
-        return self._window.state() if self._window else self._carried
-
-    def _restore(self, fit: Fit, state: Any, checkpoint: dict[str, Any]) -> None:
-        self._carried = state
 
     def _begin(self, fit: Fit) -> None:
-        self._window, self._carried = Window(fit, self._carried), None
+        super()._begin(fit)
         self._since = time.monotonic(), fit.trainer.global_step
         self._epoch_start = time.monotonic()
         self._start = time.monotonic(), fit.position.batches_done
 
-    def _leave(self) -> None:
-        self._window = None
-
     def _on(self, fit: Fit, moment: Moment) -> None:
         if moment.kind == "batch" and (self._take_request(moment) | self._every.due(moment)):
-            assert self._window is not None
-            means, (then, step_then) = self._window.take(), self._since
+            means, (then, step_then) = self._take_means(), self._since
             self._since = time.monotonic(), moment.step
             step_time = (self._since[0] - then) / max(moment.step - step_then, 1)
             times = f"{step_time:.3g} s/step", self._time_left(fit)

@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt_hooks.bridge.base import Hook
 from lightning_ckpt_hooks.bridge.boards import Board
 from lightning_ckpt_hooks.bridge.run import Fit, Run
 from lightning_ckpt_hooks.bridge.weights import plain_key, refuse_sharded
-from lightning_ckpt_hooks.bridge.window import Window, learning_rates
+from lightning_ckpt_hooks.bridge.window import WithWindow, learning_rates
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
 
 
-class TensorBoardStats(Hook):
+class TensorBoardStats(WithWindow):
     """Write the global means of training values, learning rates and histograms to TensorBoard.
 
     >>> stats = TensorBoardStats(every_n_train_steps=100, axis="env_steps")
@@ -24,8 +23,6 @@ class TensorBoardStats(Hook):
         histograms: Also write a histogram of each weight, as `weights/<name>`.
         log_dir: Where to write. The default is the Trainer's TensorBoard logger.
     """
-
-    _needs_values = True
 
     def __init__(
         self,
@@ -40,7 +37,6 @@ class TensorBoardStats(Hook):
         self._histograms = arguments.flag("histograms", histograms)
         self._log_dir = None if log_dir is None else arguments.location("log_dir", log_dir)
         self._board: Board | None = None
-        self._reset()
 
     def add_histogram(self, name: str, values: Any) -> None:
         """Write a histogram of `values` at the current step. Other ranks than 0 may call it, and write nothing."""
@@ -48,30 +44,17 @@ class TensorBoardStats(Hook):
             raise RuntimeError("`add_histogram` works only while the Trainer that has this callback is fitting.")
         self._board.histogram(name, torch.as_tensor(values), self._run.trainer.global_step)
 
-    def _reset(self) -> None:
-        self._carried: Any = None
-        self._window: Window | None = None
-
     def _join(self, run: Run) -> None:
         if isinstance(run, Fit):
             if self._histograms:
                 refuse_sharded(run.trainer, "TensorBoardStats(histograms=True)")
             self._board = Board(run.trainer, self._log_dir, run.ranks)
 
-    def _state(self, fit: Fit) -> Any:
-        return self._window.state() if self._window else self._carried
-
-    def _restore(self, fit: Fit, state: Any, checkpoint: dict[str, Any]) -> None:
-        self._carried = state
-
-    def _begin(self, fit: Fit) -> None:
-        self._window, self._carried = Window(fit, self._carried), None
-
     def _on(self, fit: Fit, moment: Moment) -> None:
         if moment.kind != "batch" or not self._every.due(moment):
             return
-        assert self._window is not None and self._board is not None
-        means, rates = self._window.take(), learning_rates(fit.trainer)
+        assert self._board is not None
+        means, rates = self._take_means(), learning_rates(fit.trainer)
         self._board.scalars({**{f"mean/{name}": mean for name, mean in means.items()}, **rates}, moment.step)
         if self._axis:
             place = fit.latest_values().get(self._axis)
@@ -87,4 +70,5 @@ class TensorBoardStats(Hook):
     def _leave(self) -> None:
         if self._board:
             self._board.close()
-        self._window = self._board = None
+        self._board = None
+        super()._leave()

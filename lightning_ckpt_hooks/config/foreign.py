@@ -1,4 +1,4 @@
-"""Other trainers' hooks as ours. Each function has the foreign signature and defaults. See docs/foreign-hooks.md."""
+"""Other trainers' hooks as ours. Each function has the foreign signature and defaults. See docs/configs.md."""
 
 from collections.abc import Callable
 from functools import partial

@@ -243,17 +243,14 @@ class Remote:
         return False
 
     def duplicate(self, name: str, source: "Place", source_name: str, *, pointer: bool = False) -> None:
-        if not (isinstance(source, Remote) and source._fs is self._fs):
-            with source.open(source_name) as original:
-                self.write(name, lambda stream: shutil.copyfileobj(original, stream))
-        elif self._is_s3:
-            self._fs.cp_file(source._key(source_name), self._key(name))
+        if self._is_s3 and isinstance(source, Remote) and source._fs is self._fs:
+            self._fs.cp_file(source._key(source_name), self._key(name))  # On the server.
+        elif isinstance(source, Remote) and source._fs is self._fs and self._fs.async_impl:  # Other object stores.
+            with self._staged(name) as key:
+                self._fs.cp_file(source._key(source_name), key)
         else:
-            with suppress(NotImplementedError), self._staged(name) as key:
-                return self._fs.cp_file(source._key(source_name), key)  # type: ignore[no-any-return]
             with source.open(source_name) as original:
                 self.write(name, lambda stream: shutil.copyfileobj(original, stream))
-        return None
 
     def is_pointer(self, name: str) -> bool:
         return False

@@ -1,0 +1,44 @@
+"""Find a monitor that will never get a value, as early as that can be known."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.logbook import Logbook
+from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.messages import did_you_mean, listed
+
+
+class Spelling:
+    def __init__(self, trainer: Any, ranks: Ranks, books: Iterable[Logbook], epoch_end_code: bool) -> None:
+        self.seen: set[str] = set()
+        self.promised: set[str] = set()
+        """Names of evaluations that have yet to run."""
+        self._trainer, self._ranks, self._books = trainer, ranks, list(books)
+        self._logged: set[str] = set()
+        self._passed: set[str] = set() if epoch_end_code else {"epoch"}
+
+    def passed(self, kind: str) -> None:
+        self._passed.add(kind)
+
+    def check(self, who: str, name: str) -> None:
+        trainer = self._trainer
+        if name in self.seen or name in self._logged or "batch" not in self._passed:
+            return
+        if any(name == each or name.startswith(f"{each}/") for each in self.promised):
+            return
+        if trainer.enable_validation and sum(trainer.num_val_batches or [1]) and "validation" not in self._passed:
+            return
+        if "epoch" not in self._passed:
+            return
+        if (problem := self.problem(who, name)) and name not in self._logged:
+            raise ValueError(problem)
+
+    def problem(self, who: str, name: str) -> str | None:
+        """A collective, if the name has had no value."""
+        if name in self.seen:
+            return None
+        self._logged.update(*self._ranks.gather({each for book in self._books for each in book.names()}))
+        if name in self._logged:
+            return f"{who} monitors {name!r}, but training ended before it had a value to judge."
+        known = sorted(self.seen | self._logged | self.promised)
+        return f"{who} monitors {name!r}, which was not logged. Logged: {listed(known)}.{did_you_mean(name, known)}"
