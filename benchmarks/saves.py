@@ -21,7 +21,7 @@ from lightning_ckpt_hooks.storage import places
 from tests.kit import trainer
 
 MB = 10**6
-SAVES = 7
+SAVES = 6
 
 
 class Heavy(L.LightningModule):

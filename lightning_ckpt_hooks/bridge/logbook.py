@@ -6,6 +6,7 @@ we watch the loop's result collection, which every `self.log` goes through.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,6 +104,7 @@ class Logbook:
         meta, op = metric.meta, "mean"
         if metric.is_tensor:
             op = next(each for each in ("mean", "sum", "min", "max") if getattr(meta, f"is_{each}_reduction"))
+            self._patches.around(metric, "to", partial(_move_if_needed, metric))
         name, step_label = self.results._forked_name(metric, True)
         _, epoch_label = self.results._forked_name(metric, False)
         local = metric.is_tensor and (not meta.sync.should or meta.sync.rank_zero_only)
@@ -216,6 +218,13 @@ class Logbook:
     def shown(self, on_step: bool) -> dict[str, torch.Tensor]:
         items = self._shown[on_step].items()
         return {name: value for key, (use, value) in items for name in (use.name, key.label)}
+
+
+def _move_if_needed(metric: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Each `self.log` moves its result to the value's device, by a walk that takes most of the call's time."""
+    if len(args) == 1 and not kwargs and all(getattr(metric, name).device == args[0] for name in metric._defaults):
+        return metric
+    return original(*args, **kwargs)
 
 
 def is_scalar(value: Any) -> bool:

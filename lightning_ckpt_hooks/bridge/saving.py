@@ -221,7 +221,7 @@ class Saving:
         for saver in self._savers:
             saver._served(at)
         try:
-            checkpoint = self._dump(at) if files else {}
+            checkpoint = dict(self._dump(at)) if files else {}
             if files and self.delegated:
                 self._delegate(checkpoint, files, planned)
         except BaseException:
@@ -289,6 +289,8 @@ class Saving:
             if background:
                 contents, ready = self._snapshots.take([output.content for output in outputs])
                 outputs = [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)]
+                # Freeing a tensor lets go of the GIL, which would be slow to get back from the writer.
+                checkpoint.clear()
         except Exception as error:
             raise with_context(error, f"Could not save {planned[0][2].path}") from error
         remove = self._trainer.strategy.remove_checkpoint if self.delegated else None
