@@ -238,6 +238,7 @@ def test_loggers_are_told_after_the_commit_on_the_main_thread():
     assert told == [("score", [4], "MainThread"), (None, [4], "MainThread"), (None, [8], "MainThread")]
 
 
+@pytest.mark.skipif(LIGHTNING == (2, 5), reason="its MLFlowLogger hands MLflow a Path, which MLflow refuses")
 @pytest.mark.parametrize("log_model", [True, "all"])
 def test_mlflow_uploads_the_best_file(log_model):
     logger = MLFlowLogger("test", tracking_uri=Path("mlruns").absolute().as_uri(), log_model=log_model)
