@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from lightning_ckpt_hooks import IntervalCheckpoint, latest_checkpoint
 from tests.kit import Model, at, count_in, fit
@@ -29,8 +28,7 @@ def train(name, folder, temporary, ready):
     else:
         saver = ModelCheckpoint(folder, every_n_train_steps=1)
     saved = at("on_train_batch_start", lambda t: t.global_step > 1 and any(Path(folder).glob("*.ckpt")) and ready.set())
-    plugins = [AsyncCheckpointIO()] * (name == "AsyncCheckpointIO")
-    fit(saver, saved, model=Model(ballast=BALLAST), train=10**4, max_epochs=1, plugins=plugins)
+    fit(saver, saved, model=Model(ballast=BALLAST), train=10**4, max_epochs=1)
 
 
 def loads(path):
@@ -66,7 +64,7 @@ def main():
         parser.error("--dir and --other are on one file system")
     torch.set_num_threads(1)
     fit(max_steps=1)  # Each trial forks from a process that has imported all it needs.
-    for name in "ours", "ModelCheckpoint", "AsyncCheckpointIO":
+    for name in "ours", "ModelCheckpoint":
         delays, total = random.Random(0), Counter()
         for _ in range(options.trials):
             total.update(trial(name, delays.uniform(0, 0.2), options.dir, options.other))
