@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from benchmarks.report import Figure, ms
 from lightning_ckpt_hooks import IntervalCheckpoint
-from lightning_ckpt_hooks.storage import places
+from lightning_ckpt_hooks.storage.disk import Disk
 from tests.kit import trainer
 
 MB = 10**6
@@ -128,18 +128,18 @@ def run(name, model, device, every, saves=SAVES, tail=None):
 
 def commit_times(model, device, every, saves=SAVES, tail=None):
     """The stalls of our saves, and the time from the start of each until its file is synced and renamed."""
-    done, original = [], places.Disk.write
+    done, original = [], Disk.write
 
     def write(disk, name, fill):
         original(disk, name, fill)
         if name.endswith(".ckpt"):
             done.append(time.perf_counter())
 
-    places.Disk.write = write
+    Disk.write = write
     try:
         clock = run("ours", model, device, every, saves, tail)
     finally:
-        places.Disk.write = original
+        Disk.write = original
     return clock, median([end - start for start, end in zip(clock.save_starts, done, strict=True)][1:])
 
 

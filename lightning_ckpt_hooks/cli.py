@@ -12,7 +12,8 @@ from typing import Any
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.examine import NeedsUnpickling, description, verify
-from lightning_ckpt_hooks.storage.places import SUFFIXES, Place, place_of, split
+from lightning_ckpt_hooks.storage.files import SUFFIXES
+from lightning_ckpt_hooks.storage.places import Place, place_of, split
 from lightning_ckpt_hooks.storage.record import Entry
 from lightning_ckpt_hooks.storage.seal import Damaged
 

@@ -15,8 +15,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge import spawn  # noqa: F401  It wraps Lightning's launcher.
 from lightning_ckpt_hooks.bridge.run import Fit, Run
-from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
 from lightning_ckpt_hooks.bridge.weights import refuse_sharded
+from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.schedule import Every, Moment

@@ -14,8 +14,9 @@ from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.catalog import Choice, Located
+from lightning_ckpt_hooks.storage.disk import Disk
 from lightning_ckpt_hooks.storage.examine import require_intact
-from lightning_ckpt_hooks.storage.places import Disk, place_of, split
+from lightning_ckpt_hooks.storage.places import place_of, split
 
 
 @dataclass

@@ -17,11 +17,12 @@ from lightning_ckpt_hooks.bridge.loaders import Loaders
 from lightning_ckpt_hooks.bridge.metrics import Evaluation, Training
 from lightning_ckpt_hooks.bridge.patches import Patches, Transient
 from lightning_ckpt_hooks.bridge.position import Position
-from lightning_ckpt_hooks.bridge.saving import Occasion, Saving
+from lightning_ckpt_hooks.bridge.saving import Saving
 from lightning_ckpt_hooks.bridge.signals import Signals
 from lightning_ckpt_hooks.bridge.spelling import Spelling
 from lightning_ckpt_hooks.bridge.votes import Votes
 from lightning_ckpt_hooks.bridge.weights import Fingerprint
+from lightning_ckpt_hooks.bridge.wishes import Occasion
 from lightning_ckpt_hooks.distributed.ranks import Ranks, initialized
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.schedule import Moment

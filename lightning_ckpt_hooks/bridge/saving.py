@@ -7,62 +7,26 @@ import copy
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from lightning_ckpt_hooks.bridge.compat import both, stock
 from lightning_ckpt_hooks.bridge.weights import Fingerprint, validated_weights
+from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish, outputs_for, without_optimizer
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.naming import versions
-from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.storage.examine import description
 from lightning_ckpt_hooks.storage.folder import Folder, with_context
 from lightning_ckpt_hooks.storage.places import place_of
 from lightning_ckpt_hooks.storage.record import KEY, Entry
-from lightning_ckpt_hooks.storage.snapshot import Snapshots
+from lightning_ckpt_hooks.storage.snapshot import Snapshots, on_host
 from lightning_ckpt_hooks.storage.writer import Output, Target, Write, commit
 
 if TYPE_CHECKING:
     from lightning_ckpt_hooks.bridge.base import Saver
     from lightning_ckpt_hooks.bridge.run import Fit
-
-
-@dataclass(frozen=True)
-class Occasion:
-    """A point where files can be written."""
-
-    epoch: int
-    step: int
-    final: bool = False
-    signal: int = 0
-    stepped: bool = True
-    """False in the middle of a gradient accumulation."""
-    weights_changed: bool = False
-    """The hooks after training have changed the weights since the final save."""
-    values: Mapping[str, float] = field(default_factory=dict)
-    """The latest global value of each metric, for file names."""
-
-
-@dataclass(frozen=True)
-class Wish:
-    """A file that a saver wants written."""
-
-    owner: str
-    stem: str
-    suffix: str = ".ckpt"
-    obsolete: list[Entry] = field(default_factory=list)
-    monitor: Monitor | None = None
-    score: float | None = None
-    early: bool = False
-    """The score was earned before the hooks at the epoch's end, which may change the weights."""
-    with_optimizer: bool = True
-    is_last: bool = False
-    select: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
-    """For an export: its content, from the module's state dict."""
 
 
 def is_delegated(trainer: Any) -> bool:
@@ -273,7 +237,7 @@ class Saving:
     def _delegate(self, checkpoint: dict[str, Any], files: list[tuple[str, bool]], planned: list[Any]) -> None:
         entries = self._ranks.broadcast([target.entry for _, wish, target in planned if not wish.select])
         for (path, with_optimizer), entry in zip(files, entries, strict=True):
-            content = dict(checkpoint) if with_optimizer else _without_optimizer(checkpoint)
+            content = dict(checkpoint) if with_optimizer else without_optimizer(checkpoint)
             content[KEY] = {**checkpoint.get(KEY, {}), "file": description([entry])}
             try:
                 self._ranks.on_each(partial(self._trainer.strategy.save_checkpoint, content, path))
@@ -285,12 +249,17 @@ class Saving:
         background = not self.delegated and all(saver._background for saver in self._writing_for)
         ready: Callable[[], None] = _nothing
         try:
-            outputs = self._outputs(planned, checkpoint, on_cpu=not background)
+            earned, self._earned = self._earned[0] if self._earned else None, None
+            weights = validated_weights(self._trainer) if any(wish.select for _, wish, _ in planned) else {}
+            outputs = outputs_for((each[1:] for each in planned), checkpoint, weights, earned)
             if background:
                 contents, ready = self._snapshots.take([output.content for output in outputs])
                 outputs = [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)]
                 # Freeing a tensor lets go of the GIL, which would be slow to get back from the writer.
                 checkpoint.clear()
+            else:
+                for export in (each for each in outputs if not each.targets[0].entry.is_checkpoint):
+                    export.content = on_host(export.content)
         except Exception as error:
             raise with_context(error, f"Could not save {planned[0][2].path}") from error
         remove = self._trainer.strategy.remove_checkpoint if self.delegated else None
@@ -306,36 +275,6 @@ class Saving:
             saver.__dict__.update(saver._view(folder))
         self._write = Write(work, background=False)
         self._collect()
-
-    def _outputs(
-        self, planned: list[tuple["Saver", Wish, Target]], checkpoint: dict[str, Any], *, on_cpu: bool
-    ) -> list[Output]:
-        earned, self._earned = self._earned[0] if self._earned else None, None
-        weights = validated_weights(self._trainer) if any(wish.select for _, wish, _ in planned) else {}
-        outputs: list[Output] = []
-        shared: dict[tuple[bool, bool], Output] = {}
-        for _, wish, target in planned:
-            own_weights = earned if wish.early else None
-            if wish.select:
-                part = wish.select(own_weights or weights)
-                if on_cpu:
-                    part.update({key: each.cpu() for key, each in part.items() if torch.is_tensor(each)})
-                outputs.append(Output(part, [target]))
-                continue
-            variant = wish.with_optimizer, own_weights is not None
-            output = shared.get(variant)
-            if output is None or not output.has_room_for(target.entry):
-                content = checkpoint if wish.with_optimizer else _without_optimizer(checkpoint)
-                if own_weights:
-                    content = {**content, "state_dict": own_weights}
-                output = shared[variant] = Output(None if self.delegated else content, [])
-                outputs.append(output)
-            output.targets.append(target)
-        return outputs
-
-
-def _without_optimizer(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
 
 
 def _nothing() -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.base import CheckpointSaver
 from lightning_ckpt_hooks.bridge.run import Fit
-from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
+from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import safe

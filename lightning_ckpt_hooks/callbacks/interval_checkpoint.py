@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.base import CheckpointSaver, Hook, OnRequest
 from lightning_ckpt_hooks.bridge.run import Fit
-from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
+from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.retention import Retention

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_ckpt_hooks.bridge import weights
 from lightning_ckpt_hooks.bridge.base import Saver
 from lightning_ckpt_hooks.bridge.run import Fit, Run
-from lightning_ckpt_hooks.bridge.saving import Occasion, Wish
+from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import safe
 from lightning_ckpt_hooks.policy.retention import Retention

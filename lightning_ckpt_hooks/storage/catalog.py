@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 from lightning_ckpt_hooks.storage import record
 from lightning_ckpt_hooks.storage.examine import describe, verify
-from lightning_ckpt_hooks.storage.places import SUFFIXES, Place, Stat, place_of
+from lightning_ckpt_hooks.storage.files import SUFFIXES, Stat
+from lightning_ckpt_hooks.storage.places import Place, place_of
 from lightning_ckpt_hooks.storage.record import LAST, Entry
 from lightning_ckpt_hooks.storage.seal import Damaged
 

@@ -13,7 +13,8 @@ from dataclasses import replace
 from typing import IO, Any
 
 from lightning_ckpt_hooks.storage import record, seal
-from lightning_ckpt_hooks.storage.places import Place, Stat, place_of
+from lightning_ckpt_hooks.storage.files import Stat
+from lightning_ckpt_hooks.storage.places import Place, place_of
 from lightning_ckpt_hooks.storage.record import Entry
 from lightning_ckpt_hooks.storage.seal import Damaged
 

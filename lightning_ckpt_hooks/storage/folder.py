@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage.catalog import age_rank, entry_for, scan
+from lightning_ckpt_hooks.storage.disk import Disk
 from lightning_ckpt_hooks.storage.examine import verify
 from lightning_ckpt_hooks.storage.lock import Lock
-from lightning_ckpt_hooks.storage.places import Disk, Place
+from lightning_ckpt_hooks.storage.places import Place
 from lightning_ckpt_hooks.storage.record import LAST, Entry, Record
 from lightning_ckpt_hooks.storage.seal import Damaged
 

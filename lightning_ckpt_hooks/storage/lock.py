@@ -9,7 +9,7 @@ import os
 import sys
 from contextlib import suppress
 
-from lightning_ckpt_hooks.storage.places import Disk
+from lightning_ckpt_hooks.storage.disk import Disk
 
 _NAME = ".ckpt-hooks.lock"
 _held: set[int] = set()

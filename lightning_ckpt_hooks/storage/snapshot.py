@@ -81,6 +81,15 @@ class Snapshots:
         return snapshot, wait
 
 
+def on_host(weights: dict[str, Any]) -> dict[str, Any]:
+    """A state dict that opens without a GPU. `.cpu()` on each tensor would untie those that share memory."""
+    if all(each.is_cpu for each in weights.values() if isinstance(each, Tensor)):
+        return weights
+    moved, ready = Snapshots().take(weights)
+    ready()
+    return moved  # type: ignore[no-any-return]
+
+
 class _Walk:
     def __init__(self, buffers: list[_Buffer]) -> None:
         self.buffers = buffers

@@ -9,8 +9,9 @@ import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks.messages import listed
+from lightning_ckpt_hooks.storage.disk import Disk
 from lightning_ckpt_hooks.storage.examine import NeedsUnpickling, is_safetensors, require_intact
-from lightning_ckpt_hooks.storage.places import Disk, split
+from lightning_ckpt_hooks.storage.places import split
 from lightning_ckpt_hooks.storage.record import KEY
 
 

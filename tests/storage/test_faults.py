@@ -22,7 +22,7 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage import places
+from lightning_ckpt_hooks.storage import disk
 from tests.kit import (
     Crash,
     Model,
@@ -39,7 +39,7 @@ from tests.kit import (
 )
 from tests.ranks import launch, on_ranks
 
-STAGES = [(places._Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
+STAGES = [(disk._Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
 
 
 @contextmanager

@@ -23,8 +23,8 @@ from lightning_ckpt_hooks import (
     latest_checkpoint,
     list_checkpoints,
 )
+from lightning_ckpt_hooks.storage.disk import Disk
 from lightning_ckpt_hooks.storage.examine import verify
-from lightning_ckpt_hooks.storage.places import Disk
 from lightning_ckpt_hooks.storage.record import Entry
 from lightning_ckpt_hooks.storage.seal import Damaged
 from lightning_ckpt_hooks.storage.serialize import serialize

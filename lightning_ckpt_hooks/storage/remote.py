@@ -1,0 +1,126 @@
+"""A folder at an fsspec URL, in which a file appears whole or not at all."""
+
+import posixpath
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import IO, TYPE_CHECKING, Any
+
+from lightning_ckpt_hooks.storage.files import SUFFIXES, TEMPORARY, Fill, Stat, temporary_name
+
+if TYPE_CHECKING:
+    from lightning_ckpt_hooks.storage.places import Place
+
+
+class Remote:
+    def __init__(self, fs: Any, root: str, url: str) -> None:
+        self._fs = fs
+        self._root = root.rstrip("/")
+        self._is_s3 = "s3" in fs.protocol
+        self.url = self.identity = url if url.endswith("://") else url.rstrip("/")
+
+    def path(self, name: str) -> str:
+        return self.url + name if self.url.endswith("/") else f"{self.url}/{name}"
+
+    def _key(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def list(self) -> dict[str, Stat]:
+        self._fs.invalidate_cache()
+        try:
+            infos = self._fs.ls(self._root, detail=True)
+        except FileNotFoundError:
+            return {}
+        inside = (info for info in infos if info["name"].rstrip("/") != self._root)
+        return {posixpath.basename(info["name"].rstrip("/")): _remote_stat(info) for info in inside}
+
+    def stat(self, name: str) -> Stat | None:
+        self._fs.invalidate_cache()
+        try:
+            return _remote_stat(self._fs.info(self._key(name)))
+        except FileNotFoundError:
+            return None
+
+    def open(self, name: str) -> IO[bytes]:
+        stream: IO[bytes] = self._fs.open(self._key(name), "rb")
+        return stream
+
+    def create(self) -> None:
+        if not self._is_s3:  # There, this would make a bucket out of a misspelt name.
+            self._fs.makedirs(self._root, exist_ok=True)
+
+    def write(self, name: str, fill: Fill) -> None:
+        if not self._is_s3:
+            with self._staged(name) as key, self._fs.open(key, "wb") as stream:
+                fill(stream)
+            return
+        # An upload is invisible until its commit. Without `autocommit=False`, closing the stream
+        # after an error would publish the part that was written.
+        stream = self._fs.open(self._key(name), "wb", autocommit=False)
+        try:
+            fill(stream)
+            stream.close()
+            stream.commit()
+        except BaseException:
+            with suppress(Exception):
+                stream.discard()
+            stream.closed = True
+            raise
+
+    def append(self, name: str, data: bytes) -> bool:
+        return False
+
+    def duplicate(self, name: str, source: "Place", source_name: str, *, pointer: bool = False) -> None:
+        if self._is_s3 and isinstance(source, Remote) and source._fs is self._fs:
+            self._fs.cp_file(source._key(source_name), self._key(name))  # On the server.
+        elif isinstance(source, Remote) and source._fs is self._fs and self._fs.async_impl:  # Other object stores.
+            with self._staged(name) as key:
+                self._fs.cp_file(source._key(source_name), key)
+        else:
+            with source.open(source_name) as original:
+                self.write(name, lambda stream: shutil.copyfileobj(original, stream))
+
+    def is_pointer(self, name: str) -> bool:
+        return False
+
+    def rename(self, name: str, new_name: str) -> None:
+        self._fs.mv(self._key(name), self._key(new_name))
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._key(name))
+
+    def clear_leftovers(self) -> None:
+        for name in self.list():
+            if name.endswith(TEMPORARY):
+                self.remove(name)
+        if self._is_s3:
+            with suppress(OSError):  # These calls need permissions that saving does not.
+                self._abort_uploads()
+
+    def _abort_uploads(self) -> None:
+        bucket, _, prefix = self._key("").partition("/")
+        found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+        for upload in found.get("Uploads", []):
+            key = upload["Key"]
+            if key.endswith(SUFFIXES) and "/" not in key.removeprefix(prefix):
+                self._fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
+
+    @contextmanager
+    def _staged(self, name: str) -> Iterator[str]:
+        self.create()
+        try:
+            yield self._key(temporary_name(name))
+            self.rename(temporary_name(name), name)
+        except BaseException:
+            with suppress(Exception):
+                self.remove(temporary_name(name))
+            raise
+
+
+def _remote_stat(info: dict[str, Any]) -> Stat:
+    when = info.get("LastModified") or info.get("mtime") or info.get("created") or ""
+    when = when.timestamp() if isinstance(when, datetime) else when
+    size, mark = info.get("size") or 0, info.get("ETag") or info.get("etag") or when
+    return Stat(size, f"{size}:{mark}", info["type"] == "directory", when if isinstance(when, float) else 0)
