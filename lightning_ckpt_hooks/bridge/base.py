@@ -189,8 +189,11 @@ class Saver(Hook):
         raise NotImplementedError
 
     def _view(self, folder: Folder) -> dict[str, Any]:
-        """On rank 0: attributes to set on every rank."""
+        """On rank 0: what every rank should `_show`."""
         return {}
+
+    def _show(self, view: dict[str, Any]) -> None:
+        vars(self).update(view)
 
 
 class CheckpointSaver(Saver, _ModelCheckpoint):

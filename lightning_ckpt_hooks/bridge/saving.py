@@ -16,7 +16,7 @@ from lightning_ckpt_hooks.bridge.compat import both, stock
 from lightning_ckpt_hooks.bridge.weights import Fingerprint, validated_weights
 from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish, outputs_for, without_optimizer
 from lightning_ckpt_hooks.messages import warn
-from lightning_ckpt_hooks.policy.naming import versions
+from lightning_ckpt_hooks.policy.naming import free_name, versions
 from lightning_ckpt_hooks.storage.examine import description
 from lightning_ckpt_hooks.storage.folder import Folder, with_context
 from lightning_ckpt_hooks.storage.places import place_of
@@ -151,12 +151,14 @@ class Saving:
     def _roll_back(self) -> None:
         for saver, folder in self._folders.items() if self._ranks.first else ():
             folder.roll_back()
-            saver.__dict__.update(saver._view(folder))
+            saver._show(saver._view(folder))
 
     def _publish(self) -> None:
         views = [saver._view(folder) for saver, folder in self._folders.items()] if self._ranks.first else []
         for saver, view in zip(self._folders, self._ranks.broadcast(views), strict=True):
-            saver.__dict__.update(view)
+            saver._show(view)
+        for folder in self._folders.values():
+            folder.forget_changes()
 
     def is_due(self, at: Occasion) -> bool:
         return any(saver._is_due(at) for saver in self._savers)
@@ -208,14 +210,16 @@ class Saving:
     def _target(self, folder: Folder, wish: Wish, base: Entry) -> Target:
         delegated = self.delegated and not wish.select
         # We cannot know that a plugin replaces a file in one act.
-        name = folder.free_name(versions(wish.stem, wish.suffix), lambda old: old in wish.obsolete and not delegated)
+        name = free_name(
+            wish.stem, wish.suffix, partial(folder.is_free, replaceable=() if delegated else wish.obsolete)
+        )
         resumable = wish.with_optimizer and not wish.select and not (wish.early and self._earned)
         entry = replace(base, name=name, owner=wish.owner, resumable=resumable, delegated=delegated)
         if monitor := wish.monitor:
             entry = replace(entry, monitor=monitor.name, mode=monitor.mode, ties=monitor.ties, score=wish.score)
         for old in wish.obsolete:
-            folder.unplan(old)
-        folder.plan(entry)
+            folder.owned(wish.owner).discard(old.name)
+        folder.owned(wish.owner).add(entry)
         obsolete = [old for old in wish.obsolete if old.name != name]
         return Target(folder, entry, obsolete, self._spare_last_names(folder) if wish.is_last else None)
 
@@ -272,7 +276,7 @@ class Saving:
             self._write = Write(work, background=True)
             return
         for saver, folder in self._folders.items():  # The loggers read these.
-            saver.__dict__.update(saver._view(folder))
+            saver._show(saver._view(folder))
         self._write = Write(work, background=False)
         self._collect()
 

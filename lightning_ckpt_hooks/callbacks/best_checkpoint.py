@@ -1,5 +1,4 @@
 import os
-from itertools import dropwhile
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.base import CheckpointSaver
@@ -8,6 +7,7 @@ from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import safe
+from lightning_ckpt_hooks.policy.retention import CHECKED
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
 from lightning_ckpt_hooks.policy.scores import Candidate, Monitor
 from lightning_ckpt_hooks.storage.folder import Folder
@@ -65,6 +65,7 @@ class BestCheckpoint(CheckpointSaver):
 
     def _begin(self, fit: Fit) -> None:
         self._candidate: Candidate | None = None
+        self._scores = {}
 
     def _on(self, fit: Fit, moment: Moment) -> None:
         self._candidate = self._monitor.nominate(moment, self._candidate)
@@ -76,10 +77,11 @@ class BestCheckpoint(CheckpointSaver):
         assert self._candidate is not None
         score, early = self._candidate
         owned = folder.owned(self._owner)
-        gone = [] if self.save_top_k == -1 else [each for each in owned if not folder.exists(each)]
-        kept = [each for each in owned if each not in gone]
-        if any((each.epoch, each.step, each.score) == (at.epoch, at.step, score) for each in kept):
+        ranked = owned.sorted_by(self._monitor.rank)
+        if any(each.score == score and folder.exists(each) for each in owned.at(at.epoch, at.step)):
             return []  # A resumed run has come by the same point again.
+        gone = [] if self.save_top_k == -1 else [each for each in ranked[:CHECKED] if not folder.exists(each)]
+        kept = [each for each in ranked[:CHECKED] if each not in gone] + ranked[CHECKED:] if gone else ranked
         losers = self._monitor.displaced(score, kept, self.save_top_k)
         if losers is None:
             return []
@@ -97,17 +99,30 @@ class BestCheckpoint(CheckpointSaver):
 
     def _inspect(self, folder: Folder) -> None:
         # A damaged file must not set the bar, or push a whole one out.
-        any(map(folder.holds, self._monitor.ranked(folder.owned(self._owner))))
+        any(map(folder.holds, folder.owned(self._owner).sorted_by(self._monitor.rank).copy()))
 
     def _view(self, folder: Folder) -> dict[str, Any]:
-        ranked = list(dropwhile(lambda each: not folder.exists(each), self._monitor.ranked(folder.owned(self._owner))))
-        newest = folder.newest(self._owner)
+        """Of the scores, only those that have changed. None stands for a file that is no longer there."""
+        owned, best = folder.owned(self._owner), None
+        scores = {name: owned.by_name[name].score if name in owned.by_name else None for name in owned.changed}
+        for entry in owned.sorted_by(self._monitor.rank):
+            if folder.exists(entry):
+                best, scores[entry.name] = entry, entry.score
+                break
+            scores[entry.name] = None
         return {
-            "_scores": {folder.place.path(each.name): each.score for each in ranked},
-            "_best_path": folder.place.path(ranked[0].name) if ranked else "",
-            "_best_epoch": ranked[0].epoch if ranked else None,
-            "_newest_score": newest.score if newest else None,
+            "_scores": {folder.place.path(name): scores[name] for name in sorted(scores)},
+            "_best_path": folder.place.path(best.name) if best else "",
+            "_best_epoch": best.epoch if best else None,
+            "_newest_score": owned.newest.score if owned.newest else None,
         }
+
+    def _show(self, view: dict[str, Any]) -> None:
+        for path, score in view["_scores"].items():
+            self._scores[path] = score
+            if score is None:
+                del self._scores[path]
+        super()._show({**view, "_scores": self._scores})
 
     def _end(self, fit: Fit) -> None:
         if self._best_path and fit.ranks.first:

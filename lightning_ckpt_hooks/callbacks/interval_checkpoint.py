@@ -86,7 +86,7 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
         self._ranking = next((each for each in hooks if isinstance(each, CheckpointSaver) and each.monitor), None)
 
     def _begin(self, fit: Fit) -> None:
-        self._due, self._clock, self._furthest = False, time.monotonic(), -1
+        self._due, self._clock = False, time.monotonic()
 
     def _asks(self) -> int:
         time_is_up = 0 < self._seconds <= time.monotonic() - self._clock
@@ -107,13 +107,12 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
         return self._due or (asked and at.stepped) or (at.final and self._save_final)
 
     def _wishes(self, folder: Folder, at: Occasion) -> list[Wish]:
-        newest = folder.newest(self._owner)
+        owned = folder.owned(self._owner)
+        newest = owned.newest
         if not self._due and newest and newest.step == at.step and folder.exists(newest):
             return []
-        owned = folder.owned(self._owner)
-        been_here = at.step <= self._furthest  # After a resume from an older file.
-        redone = [each for each in owned if (each.epoch, each.step) == (at.epoch, at.step)] if been_here else []
-        expired = self._retention.expired([e for e in owned if e not in redone] if redone else owned, folder.exists)
+        redone = owned.at(at.epoch, at.step)  # After a resume from an older file.
+        expired = self._retention.expired(owned.without(redone), folder.exists, pruned=owned.extended)
         stem = (self._template or _DEFAULT_NAME).render(at.epoch, at.step, at.values)
         return [
             Wish(self._owner, stem, obsolete=redone + expired, with_optimizer=not self.save_weights_only, is_last=True)
@@ -121,14 +120,12 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
 
     def _served(self, at: Occasion) -> None:
         self._due, self._granted = False, self._granted and not at.stepped
-        self._furthest = max(self._furthest, at.step)
 
     def _inspect(self, folder: Folder) -> Entry | None:
-        self._furthest = max((each.step for each in folder.owned(self._owner)), default=-1)
-        return folder.newest(self._owner)
+        return folder.owned(self._owner).newest
 
     def _view(self, folder: Folder) -> dict[str, Any]:
-        newest = folder.newest(self._owner)
+        newest = folder.owned(self._owner).newest
         path = folder.place.path(newest.name) if newest else ""
         last = folder.place.path(LAST) if newest else ""
         return {"_best_path": path, "last_model_path": last, "_scores": {path: None} if newest else {}}

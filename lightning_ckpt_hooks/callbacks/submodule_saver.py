@@ -16,6 +16,7 @@ from lightning_ckpt_hooks.policy.schedule import Every, Moment
 from lightning_ckpt_hooks.policy.scores import Candidate, Monitor
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.serialize import require_dense_tensors
+from lightning_ckpt_hooks.storage.series import Series
 
 
 class SubmoduleSaver(Saver):
@@ -90,7 +91,7 @@ class SubmoduleSaver(Saver):
 
     def _inspect(self, folder: Folder) -> None:
         for path in self._paths:
-            for entry in folder.owned(f"{self._owner} {path} {self._best_series}"):
+            for entry in folder.owned(f"{self._owner} {path} {self._best_series}").by_age.copy():
                 folder.holds(entry)
 
     def _final_due(self, at: Occasion) -> bool:
@@ -106,23 +107,24 @@ class SubmoduleSaver(Saver):
         assert self._run is not None
         select = partial(weights.select, self._run.trainer.lightning_module, path)
 
-        def replacing(series: str, ending: str) -> Wish:
+        def wish(series: str, ending: str) -> tuple[Wish, Series]:
             owner = f"{self._owner} {path} {series}"
-            return Wish(owner, safe(f"{path}-{ending}"), self._suffix, folder.owned(owner), select=select)
+            return Wish(owner, safe(f"{path}-{ending}"), self._suffix, select=select), folder.owned(owner)
 
         wishes = []
         if self._epoch_due:
-            wish = replacing("epochs", f"epoch={at.epoch}")
-            redone = [each for each in wish.obsolete if each.epoch == at.epoch]
-            expired = self._retention.expired([e for e in wish.obsolete if e not in redone], folder.exists)
-            wishes.append(replace(wish, obsolete=redone + expired))
+            new, owned = wish("epochs", f"epoch={at.epoch}")
+            redone = owned.at(at.epoch)
+            wishes.append(replace(new, obsolete=redone + self._retention.expired(owned.without(redone), folder.exists)))
         if self._monitor and self._candidate:
             score, early = self._candidate
-            wish = replacing(self._best_series, "best")
-            if self._monitor.displaced(score, list(filter(folder.exists, wish.obsolete)), 1) is not None:
-                wishes.append(replace(wish, monitor=self._monitor, score=score, early=early))
+            new, owned = wish(self._best_series, "best")
+            ranked = owned.sorted_by(self._monitor.rank)
+            if self._monitor.displaced(score, list(filter(folder.exists, ranked)), 1) is not None:
+                wishes.append(replace(new, obsolete=ranked.copy(), monitor=self._monitor, score=score, early=early))
         if self._final_due(at):
-            wishes.append(replacing("final", "final"))
+            new, owned = wish("final", "final")
+            wishes.append(replace(new, obsolete=owned.by_age.copy()))
         return wishes
 
     def _served(self, at: Occasion) -> None:

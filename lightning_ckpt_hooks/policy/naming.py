@@ -3,11 +3,12 @@
 import itertools
 import re
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from lightning_ckpt_hooks.policy import arguments
 
 _MAX_STEM_BYTES = 200  # Most file systems allow 255, and a temporary name adds some.
+_TRIED_IN_TURN = 64
 
 
 def safe(name: str) -> str:
@@ -16,10 +17,26 @@ def safe(name: str) -> str:
     return name.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
 
 
+def _version(stem: str, suffix: str, number: int) -> str:
+    return f"{stem}-v{number}{suffix}" if number else stem + suffix
+
+
 def versions(stem: str, suffix: str) -> Iterator[str]:
-    yield stem + suffix
-    for version in itertools.count(1):
-        yield f"{stem}-v{version}{suffix}"
+    return (_version(stem, suffix, number) for number in itertools.count())
+
+
+def free_name(stem: str, suffix: str, is_free: Callable[[str], bool]) -> str:
+    """The first version that is free. Past many, the end of a row of taken ones is found by halving."""
+    for name in itertools.islice(versions(stem, suffix), _TRIED_IN_TURN):
+        if is_free(name):
+            return name
+    taken, free = _TRIED_IN_TURN - 1, _TRIED_IN_TURN
+    while not is_free(_version(stem, suffix, free)):
+        taken, free = free, 2 * free
+    while free - taken > 1:
+        middle = (taken + free) // 2
+        taken, free = (taken, middle) if is_free(_version(stem, suffix, middle)) else (middle, free)
+    return _version(stem, suffix, free)
 
 
 class Template:

@@ -11,8 +11,8 @@ class Saved(Protocol):
 
 
 S = TypeVar("S", bound=Saved)
-_CHECKED = 64
-"""How many of the newest files are looked for on disk, so that a save does not slow as files add up."""
+CHECKED = 64
+"""How many of its files a saver looks for on disk, so that a save does not slow as files add up."""
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,23 @@ class Retention:
     stride: int = 1
     """Steps in a batch. With several optimizers, the first step past a multiple stands for it."""
 
-    def expired(self, earlier: Sequence[S], exists: Callable[[S], bool]) -> list[S]:
-        """What one more file pushes out. `earlier` is oldest first; a file that is gone holds no place."""
+    def expired(self, earlier: Sequence[S], exists: Callable[[S], bool], *, pruned: bool = False) -> list[S]:
+        """What one more file pushes out. `earlier` is oldest first; a file that is gone holds no place.
+
+        `pruned` says that these limits have been applied before, so that the oldest are all milestones.
+        """
         if self.last is None or len(earlier) < self.last:
             return []
-        places, expired = self.last - 1, []
-        for age, each in enumerate(reversed(earlier)):
-            if places and (age >= _CHECKED or exists(each)):
+        places, end, gone = self.last - 1, len(earlier), []
+        while places and end > max(len(earlier) - CHECKED, 0):
+            end -= 1
+            if exists(earlier[end]):
                 places -= 1
-            elif not (self.milestone and each.step % self.milestone < self.stride):
-                expired.append(each)
-        return expired
+            else:
+                gone.append(earlier[end])
+        end = max(end - places, 0)
+        old = earlier[max(end - CHECKED, 0) if pruned else 0 : end]
+        return [each for each in (*gone, *reversed(old)) if not self._is_milestone(each)]
+
+    def _is_milestone(self, saved: Saved) -> bool:
+        return bool(self.milestone and saved.step % self.milestone < self.stride)

@@ -77,18 +77,17 @@ class Monitor:
             return self.ties == "last"
         return gain > self.min_delta
 
-    def ranked(self, kept: Sequence[S]) -> list[S]:
-        """The best first."""
-        age = 1 if self.ties == "first" else -1
-        return sorted(kept, key=lambda each: (self.gain(0, each.score or 0), age * each.order))
+    def rank(self, file: Scored) -> tuple[float, int]:
+        """Sorts the best first."""
+        return self.gain(0, file.score or 0), file.order if self.ties == "first" else -file.order
 
-    def displaced(self, score: float, kept: Sequence[S], top_k: int) -> list[S] | None:
+    def displaced(self, score: float, ranked: Sequence[S], top_k: int) -> list[S] | None:
         """What `score` pushes out of the top k (-1 keeps all), or None if it does not get in."""
         if top_k == 0 or not math.isfinite(score):
             return None
-        if top_k == -1 or len(kept) < top_k:
+        if top_k == -1 or len(ranked) < top_k:
             return []
-        losers = self.ranked(kept)[top_k - 1 :]
+        losers = list(ranked[top_k - 1 :])
         return losers if self.beats(score, losers[0].score) else None
 
 

@@ -1,6 +1,8 @@
 """A folder that one run is saving to."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from lightning_ckpt_hooks.messages import warn
@@ -11,12 +13,13 @@ from lightning_ckpt_hooks.storage.lock import Lock
 from lightning_ckpt_hooks.storage.places import Place
 from lightning_ckpt_hooks.storage.record import LAST, Entry, Record
 from lightning_ckpt_hooks.storage.seal import Damaged
+from lightning_ckpt_hooks.storage.series import Series
 
 
 class Folder:
     """Two views of the files, so that deciding never waits for the disk.
 
-    The *planned* view (`owned`, `free_name`, `plan`) belongs to the training thread and includes the write
+    The *planned* view (`owned`, `is_free`) belongs to the training thread and includes the write
     in flight. The *committed* view (`record`, `point_last`, `prune`) belongs to whoever is writing.
     """
 
@@ -24,7 +27,7 @@ class Folder:
         self.place = place
         self.run = run
         self.entries: dict[str, Entry] = {}
-        self._planned: dict[str, dict[str, Entry]] = {}
+        self._planned: dict[str, Series] = defaultdict(Series)
         self._lock: Lock | None = None
         self._record: Record | None = None
         self._spare_last: str | None = None
@@ -40,10 +43,12 @@ class Folder:
 
     def roll_back(self) -> None:
         """Forget what was planned and not committed."""
-        self._planned = {}
+        committed: dict[str, list[Entry]] = {owner: [] for owner in self._planned}
         for entry in sorted(self.entries.values(), key=age_rank):
             if entry.owner and entry.run == self.run and not entry.damaged:
-                self.plan(entry)
+                committed.setdefault(entry.owner, []).append(entry)
+        for owner, entries in committed.items():
+            self._planned[owner].reset(entries)
 
     def open(self, damaged: Collection[str] = ()) -> None:
         """Lock the folder, clear what a killed run left, and write the record anew."""
@@ -60,15 +65,21 @@ class Folder:
             raise with_context(error, f"Cannot save to {self.place.url}") from error
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.release()
+        try:
+            with suppress(Exception):  # Readers make up for a record that is behind.
+                if self._record:
+                    self._record.flush()
+        finally:
+            if self._lock:
+                self._lock.release()
 
-    def owned(self, owner: str) -> list[Entry]:
-        """The files of one saver in this run, oldest first."""
-        return list(self._planned.get(owner, {}).values())
+    def owned(self, owner: str) -> Series:
+        """The files of one saver in this run."""
+        return self._planned[owner]
 
-    def newest(self, owner: str) -> Entry | None:
-        return next(reversed(self._planned.get(owner, {}).values()), None)
+    def forget_changes(self) -> None:
+        for series in self._planned.values():
+            series.changed.clear()
 
     def exists(self, entry: Entry) -> bool:
         """False for a file that was deleted by hand. Asking a server would hold training up."""
@@ -83,30 +94,20 @@ class Folder:
             verify(self.place, entry)
         except Damaged as error:
             warn(f"{self.place.path(entry.name)} is damaged: {error}. It is kept, but no longer ranked.")
-            self.unplan(entry)
+            self.owned(str(entry.owner)).discard(entry.name)
             self.entries[entry.name] = replace(entry, damaged=True)
             if self._record:
                 self._record.add(self.entries[entry.name])
             return False
         return True
 
-    def free_name(self, names: Iterable[str], may_replace: Callable[[Entry], bool]) -> str:
-        """The first name that is unused, or whose file is ours and is let go. No write may be in flight."""
-        for name in names:
-            planned = next((each[name] for each in self._planned.values() if name in each), None)
-            if planned and not may_replace(planned):
-                continue
-            stat, known = self.place.stat(name), self.entries.get(name)
-            if stat is None or (planned and known and known.version == stat.version):
-                return name
-        raise ValueError("No name is free.")
-
-    def plan(self, entry: Entry) -> None:
-        self.unplan(entry)
-        self._planned.setdefault(str(entry.owner), {})[entry.name] = entry
-
-    def unplan(self, entry: Entry) -> None:
-        self._planned.get(str(entry.owner), {}).pop(entry.name, None)
+    def is_free(self, name: str, replaceable: Collection[Entry]) -> bool:
+        """Whether a name is unused, or its file is ours and is let go. No write may be in flight."""
+        planned = next((each.by_name[name] for each in self._planned.values() if name in each.by_name), None)
+        if planned and planned not in replaceable:
+            return False
+        stat, known = self.place.stat(name), self.entries.get(name)
+        return stat is None or bool(planned and known and known.version == stat.version)
 
     def record(self, entry: Entry) -> None:
         assert self._record is not None

@@ -14,6 +14,7 @@ KEY = "lightning_ckpt_hooks"
 """Our one key in a checkpoint, and in the metadata of a safetensors file."""
 LAST = "last.ckpt"
 _NAME = ".ckpt-hooks.jsonl"
+_LINES_PER_CHANGE = 64
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,11 @@ def read(place: Place) -> dict[str, Entry]:
 
 
 class Record:
-    """Writes the record: a line is added for each file, and the last line for a name counts."""
+    """Writes the record: a line is added for each file, and the last line for a name counts.
+
+    Object storage cannot add a line. There a long record is written only once enough has changed, and
+    until then readers take the newest files' descriptions from their seals.
+    """
 
     def __init__(self, place: Place, entries: Iterable[Entry]) -> None:
         self._place = place
@@ -93,8 +98,16 @@ class Record:
     def add(self, entry: Entry) -> None:
         line = self._lines[entry.name] = encode(vars(entry)) + b"\n"
         self._length += 1
-        crowded = self._length > 2 * len(self._lines) + 64
-        if crowded or not self._place.append(_NAME, line):
+        if self._length > 2 * len(self._lines) + 64:
+            self._rewrite()
+        elif not self._place.append(_NAME, line):
+            self._unwritten += 1
+            in_no_seal = entry.delegated or entry.damaged
+            if in_no_seal or self._unwritten * _LINES_PER_CHANGE >= len(self._lines):
+                self._rewrite()
+
+    def flush(self) -> None:
+        if self._unwritten:
             self._rewrite()
 
     def drop(self, name: str) -> None:
@@ -104,4 +117,4 @@ class Record:
     def _rewrite(self) -> None:
         content = json.dumps({"format": FORMAT}).encode() + b"\n" + b"".join(self._lines.values())
         self._place.write(_NAME, lambda stream: stream.write(content))
-        self._length = len(self._lines)
+        self._length, self._unwritten = len(self._lines), 0
