@@ -9,6 +9,7 @@ import torch
 
 import lightning_ckpt_hooks as hooks
 from benchmarks.report import Figure, ms
+from tests.family import family
 from tests.kit import ListLogger, trainer
 from tests.ranks import on_ranks
 
@@ -50,24 +51,6 @@ def in_turns(count, **variants):
     return on_ranks(work, timeout=600)[0]
 
 
-def family(folder):
-    return [
-        hooks.IntervalCheckpoint(folder, train_time_interval="1h", save_final=False),
-        hooks.BestCheckpoint(folder, monitor="key0", mode="min", save_top_k=0),
-        hooks.SubmoduleSaver(folder, submodule="layer", save_final=False),
-        hooks.SamplerEpochSetter(),
-        hooks.LogReducer(),
-        hooks.ExactResume(),
-        hooks.PeriodicEvaluation(lambda module: 0, name="probe"),
-        hooks.EarlyStopper(monitor="key0", mode="min"),
-        type("Quiet", (hooks.BestStatsTracker,), {"_end": lambda *_: None})(monitor="key0", mode="min"),
-        type("Quiet", (hooks.LogPrinter,), {"_print": lambda *_: None})(),
-        hooks.TensorBoardStats(log_dir=f"{folder}/board"),
-        hooks.CheckpointLoader(f"{folder}/start.pt"),
-        hooks.FunctionHook(lambda *_: None, position="after_iter"),
-    ]
-
-
 def figures(device):
     times = in_turns(
         7,
@@ -87,6 +70,6 @@ def figures(device):
         bare, full = in_turns(
             20,
             bare=lambda: step_time(Logs(2, busy=0.015), steps=55, log_every=50),
-            full=lambda: step_time(Logs(2, busy=0.015), *family(folder), steps=55, log_every=50),
+            full=lambda: step_time(Logs(2, busy=0.015), *family(folder, "layer"), steps=55, log_every=50),
         ).values()
     yield Figure("Step with all 13 callbacks / with none", full / bare, f"{ms(full)} / {ms(bare)}", 1.03)

@@ -1,43 +1,63 @@
 """The CUDA path, on one GPU. The snapshot's tests in storage/ run on it too."""
 
+from functools import partial
+
 import lightning.pytorch as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import LearningRateMonitor
 from torch import nn
+from torchmetrics import CatMetric
 
 from lightning_ckpt_hooks import (
     BestCheckpoint,
     ExactResume,
     IntervalCheckpoint,
     LogReducer,
+    TensorBoardStats,
     list_checkpoints,
     reduce_tree,
 )
+from lightning_ckpt_hooks.bridge import window
+from lightning_ckpt_hooks.bridge.run import Fit
+from lightning_ckpt_hooks.distributed.fused import floats
 from lightning_ckpt_hooks.distributed.ranks import gather_rows
-from lightning_ckpt_hooks.storage import snapshot
-from tests.kit import LIGHTNING, Model, batches, fit, load
+from lightning_ckpt_hooks.storage import buffers
+from lightning_ckpt_hooks.storage.snapshot import Snapshots
+from tests.family import family
+from tests.kit import LIGHTNING, ListLogger, Model, at, batches, fit, load, our_warnings
 from tests.ranks import free_port
 
 pytestmark = pytest.mark.gpu
 
 
+def refused(pin, memory):
+    """A real failure: CUDA does not pin a range twice."""
+    assert pin(memory)
+    pinned = pin(memory)
+    buffers._unpin(memory)
+    return pinned
+
+
 @pytest.mark.parametrize("can_pin", [True, False])
 def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(monkeypatch, can_pin):
     if not can_pin:
-        monkeypatch.setattr(snapshot, "_pin", lambda memory: False)
-    weights, snapshots = torch.zeros(50_000_000, device="cuda"), snapshot.Snapshots()
+        monkeypatch.setattr(buffers, "_pin", partial(refused, buffers._pin))
+    weights, snapshots = torch.zeros(50_000_000, device="cuda"), Snapshots()
     torch.cuda.reset_peak_memory_stats()
     allocated = torch.cuda.memory_allocated()
     for step in range(3):
-        torch.cuda._sleep(10**8)
+        torch.cuda._sleep(10**9)
         weights.fill_(step)
         copy, ready = snapshots.take(weights)
+        if can_pin and step:  # Once the buffer is made, a snapshot returns while the device is still busy.
+            assert not torch.cuda.current_stream().query()
         weights.fill_(-1)
         ready()
         assert copy.is_pinned() == can_pin
         assert copy.min() == copy.max() == step
-    assert torch.cuda.max_memory_allocated() == allocated
+    assert torch.cuda.max_memory_allocated() - allocated <= (0 if can_pin else 512)  # One block, to clear the error.
 
 
 class Dropped(L.LightningModule):
@@ -81,25 +101,98 @@ def test_cuda_random_state_and_mixed_precision_resume_exactly(precision):
         torch.testing.assert_close(run(f"resumed-{number}", 1, point.path), straight, rtol=0, atol=0)
 
 
-def test_steps_that_neither_save_nor_log_do_not_wait_for_the_device():
-    class Watches(Model):
-        def training_step(self, batch, batch_idx):
-            self.log("loss", self.count.detach())
-            return -self.count
+@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
+def test_dropout_in_a_cudnn_rnn_is_named_on_resume():
+    def run(steps):
+        model = Model()
+        model.recurrent = nn.LSTM(2, 2, num_layers=2, dropout=0.5)
+        fit(
+            IntervalCheckpoint("ckpts"),
+            ExactResume(),
+            model=model,
+            max_steps=steps,
+            accelerator="cuda",
+            ckpt_path="last",
+        )
 
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("error" if batch_idx == 2 else "default")
+    run(2)
+    with our_warnings() as messages:
+        run(4)
+    assert ["cuDNN" in each for each in messages] == [True]
 
-    savers = IntervalCheckpoint("ckpts", train_time_interval="1h"), BestCheckpoint("ckpts", monitor="loss", mode="max")
+
+@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
+def test_running_metrics_are_saved_without_a_copy_on_the_gpu():
+    model, peaks = Model(), []
+    model.predictions = CatMetric()
+
+    def fill(trainer):
+        model.predictions.update(torch.ones(2_000_000, device="cuda"))
+        torch.cuda.reset_peak_memory_stats()
+        peaks.append(torch.cuda.memory_allocated())
+
+    look = at("on_train_batch_start", lambda trainer: peaks.append(torch.cuda.max_memory_allocated()), 2)
+    callbacks = IntervalCheckpoint("ckpts", every_n_train_steps=2), ExactResume(), at("on_train_batch_end", fill, 2)
+    fit(*callbacks, look, model=model, max_steps=3, accelerator="cuda")
+    assert peaks[1] - peaks[0] < 1_000_000
+
+
+@pytest.fixture
+def reducing(monkeypatch):
+    """One rank shows reduced values as several do."""
+    prepare = Fit._prepare
+    monkeypatch.setattr(Fit, "_prepare", lambda run: setattr(run, "show", True) or prepare(run))
+
+
+class Logs(Model):
+    def training_step(self, batch, batch_idx):
+        self.log("key0", self.count.detach(), on_epoch=True, batch_size=1)
+        return -self.count
+
+
+def test_steps_that_neither_save_nor_log_do_not_wait_for_the_device(reducing, monkeypatch):
+    monkeypatch.setattr(window, "_LONGEST", 3)
+    torch.save(Model().state_dict(), "start.pt")
+    # TensorBoard is an extra. LogPrinter keeps its values in the same way.
+    callbacks = [each for each in family(".", "part", every=8) if not isinstance(each, TensorBoardStats)]
+    forbid = at("on_train_batch_start", lambda trainer: torch.cuda.set_sync_debug_mode("error"), 9)
+    allow = at("on_train_batch_start", lambda trainer: torch.cuda.set_sync_debug_mode("default"), 14)
+    options = {"logger": ListLogger(), "log_every_n_steps": 8, "accelerator": "cuda"}
     try:
-        made = fit(*savers, LogReducer(), model=Watches(), train=range(6), max_epochs=1, accelerator="cuda")
+        made = fit(
+            *callbacks,
+            LearningRateMonitor("step"),
+            forbid,
+            allow,
+            model=Logs(),
+            train=range(99),
+            max_steps=16,
+            **options,
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert made.global_step == 6
+    assert made.logger.series("key0_step") == [7, 15]
 
 
-def test_reductions_under_nccl():
-    dist.init_process_group("nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
+def test_reduced_values_are_on_the_device_as_lightnings_own_are(reducing):
+    kinds = set()
+    look = at(
+        "on_train_epoch_end", lambda trainer: kinds.update(v.device.type for v in trainer.callback_metrics.values())
+    )
+    fit(LogReducer(), look, model=Logs(), max_epochs=1, accelerator="cuda")
+    assert kinds == {"cuda"}
+
+
+def test_values_of_mixed_types_are_read_exactly():
+    assert floats([torch.tensor(0.5, dtype=torch.bfloat16, device="cuda"), torch.tensor(1001, device="cuda")]) == [
+        0.5,
+        1001,
+    ]
+
+
+@pytest.mark.parametrize("backend", ["nccl", None])
+def test_reductions_under_nccl(backend):
+    dist.init_process_group(backend, f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     try:
         result = reduce_tree(
             {"host": torch.tensor([2**40]), "device": torch.ones(2, device="cuda"), "number": 0.5}, "sum"

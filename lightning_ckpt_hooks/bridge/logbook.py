@@ -63,7 +63,7 @@ class Logbook:
         self._tick = tick
         self._given_size: int | None = None
         self._inferred = (-1, 1)
-        self._shown: dict[bool, dict[Key, tuple[Use, torch.Tensor]]] = {True: {}, False: {}}
+        self._shown: dict[bool, dict[Key, tuple[Use, torch.Tensor, float]]] = {True: {}, False: {}}
         self._patches = patches
         patches.around(results, "_extract_batch_size", self._see_batch_size)
         patches.around(results, "update_metrics", self._see_value)
@@ -186,11 +186,16 @@ class Logbook:
                 keys = [k for k in totals if uses[k].local and uses[k].double == (dtype == torch.float64)]
                 if keys:
                     tensors = torch.tensor([totals[key].value for key in keys], dtype=dtype, device="cpu")
-                    shown.update((key, (uses[key], t)) for key, t in zip(keys, tensors.unbind(), strict=True))
+                    both = zip(keys, tensors.to(self._device).unbind(), tensors.tolist(), strict=True)
+                    shown.update((key, (uses[key], tensor, number)) for key, tensor, number in both)
         return totals
 
-    def show_global_values(self) -> None:
-        """From now on, Lightning reads a reduced value in the place of this rank's own."""
+    def show_global_values(self, device: torch.device) -> None:
+        """From now on, Lightning reads a reduced value in the place of this rank's own.
+
+        It is on `device` as Lightning's own are: NCCL refuses a CPU tensor that is logged again with `sync_dist`.
+        """
+        self._device = device
         self._patches.around(self.results, "metrics", self._metrics)
         self._patches.around(self.results, "reset", self._reset)
 
@@ -200,14 +205,14 @@ class Logbook:
                 if metric.is_tensor and metric.meta.on_epoch and not metric.meta.sync.should:
                     metric.compute()  # Lightning advises `sync_dist` only for what is not computed yet.
         metrics = original(on_step)
-        for key, (use, value) in self._shown[on_step].items():
+        for key, (use, value, number) in self._shown[on_step].items():
             if key.loader == self.results.dataloader_idx:
                 if use.logger:
                     metrics["log"][key.label] = value
                 if self.results.training or not on_step:
                     metrics["callback"][use.name] = metrics["callback"][key.label] = value
                 if use.bar:
-                    metrics["pbar"][key.label] = value.item()
+                    metrics["pbar"][key.label] = number
         return metrics
 
     def _reset(self, original: Any, metrics: bool | None = None, fx: str | None = None) -> None:
@@ -217,7 +222,7 @@ class Logbook:
 
     def shown(self, on_step: bool) -> dict[str, torch.Tensor]:
         items = self._shown[on_step].items()
-        return {name: value for key, (use, value) in items for name in (use.name, key.label)}
+        return {name: value for key, (use, value, _) in items for name in (use.name, key.label)}
 
 
 def _move_if_needed(metric: Any, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ class Evaluation:
         self._in_rounds = False
         self.book = Logbook(loop._results, ranks, patches, lambda: self._tick)
         if show:
-            self.book.show_global_values()
+            self.book.show_global_values(trainer.strategy.root_device)
         connector = trainer._logger_connector
         patches.before(loop, "on_run_start", self._start)
         patches.before(connector, "on_batch_end", self._end_batch)
@@ -118,7 +118,7 @@ class Training:
         self._ignore_reads = False
         if not show:
             return
-        self.book.show_global_values()
+        self.book.show_global_values(trainer.strategy.root_device)
         self.book.steps.own_flags = _HAS_LOGGER if trainer.loggers else 0
         patches.around(loop._results, "metrics", self._see_read)
         patches.after(loop.batch_progress, "increment_processed", self._before_batch_hooks)
@@ -126,6 +126,8 @@ class Training:
         patches.after(self._connector, "epoch_end_reached", self._before_epoch_hooks)
         if trainer.progress_bar_callback:
             patches.around(trainer.progress_bar_callback, "get_metrics", self._unseen)
+        for monitor in stock(trainer.callbacks, "LearningRateMonitor"):
+            patches.around(monitor, "_extract_stats", self._unseen)  # It gets `callback_metrics` only to add to it.
         for saver in stock(trainer.callbacks, "ModelCheckpoint"):
             patches.around(saver, "on_train_batch_end", partial(self._before_stock_saver, saver))
 
@@ -194,6 +196,8 @@ class Training:
 
     def publish(self, values: dict[str, float], step: int) -> None:
         """Hand values that are global already to Lightning's monitors and loggers."""
-        tensors = {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in values.items()}
+        device = self._trainer.strategy.root_device
+        device = "cpu" if device.type == "mps" else device  # It has no float64.
+        tensors = {name: torch.tensor(value, dtype=torch.float64, device=device) for name, value in values.items()}
         self._connector._callback_metrics.update(tensors)
         self._connector.log_metrics({"epoch": self._trainer.current_epoch, **tensors}, step)

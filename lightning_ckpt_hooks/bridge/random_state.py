@@ -20,7 +20,7 @@ class RandomState:
 
     def __init__(self, device: torch.device, loaders: Iterable[Any] = ()) -> None:
         self._device = device
-        self._backend = getattr(torch, device.type, None) if device.type != "cpu" else None
+        self._backend: Any = getattr(torch, device.type, None) if device.type != "cpu" else None
         found: dict[int, Any] = {}
         for part in parts(*loaders):
             if isinstance(part, DistributedSampler):  # Lightning seeds it from the environment.
@@ -32,7 +32,7 @@ class RandomState:
     def get(self) -> dict[str, Any]:
         state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
         if hasattr(self._backend, "get_rng_state"):
-            state[self._device.type] = self._backend.get_rng_state(self._device)  # type: ignore[union-attr]
+            state[self._device.type] = self._backend.get_rng_state(self._device)
         return {**state, "owned": [(_kind(each), _get(each)) for each in self._owned]}
 
     def set(self, state: dict[str, Any]) -> bool:
@@ -40,13 +40,22 @@ class RandomState:
         torch.set_rng_state(state["torch"])
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
-        if self._device.type in state:
-            self._backend.set_rng_state(state[self._device.type], self._device)  # type: ignore[union-attr]
+        on_device = state.get(self._device.type)
+        # Setting it, even to what it is, makes cuDNN seed the dropout of recurrent layers anew.
+        if on_device is not None and not torch.equal(on_device, self._backend.get_rng_state(self._device)):
+            self._backend.set_rng_state(on_device, self._device)
         if [kind for kind, _ in state["owned"]] != [_kind(each) for each in self._owned]:
             return False
         for generator, (_, own) in zip(self._owned, state["owned"], strict=True):
             _set(generator, own)
         return True
+
+
+def is_hidden_in_cudnn(module: torch.nn.Module) -> bool:
+    """Whether the module draws from a state that torch has no way to read."""
+    recurrent = (each for each in module.modules() if isinstance(each, torch.nn.RNNBase))
+    dropping = (each for each in recurrent if each.training and each.dropout and each.num_layers > 1)
+    return any(torch.backends.cudnn.is_acceptable(weight) for each in dropping for weight in each.parameters())
 
 
 def _kind(generator: Any) -> str:

@@ -110,7 +110,7 @@ class Resumer(Transient):
             cursors = [{**each, "start": random_state.encode(each["start"])} for each in data["cursors"]]
             own = {
                 **own,
-                **running_metrics.on_cpu({part: own[part] for part in ("metrics", "gradients", "module")}),
+                **running_metrics.on_cpu({part: own[part] for part in ("gradients", "module")}),
                 "random": random_state.encode(own["random"]),
                 "data": {**data, "cursors": cursors, "random": random_state.encode(data["random"])},
                 "shape": self._data.shape(),
@@ -212,6 +212,8 @@ class Resumer(Transient):
         if trainer.global_step > 0:
             self._reasons += self._buckets.restore(saved["buckets"])
         self._module.restore(own["module"])
+        if random_state.is_hidden_in_cudnn(trainer.lightning_module):
+            self._reasons.append("cuDNN keeps the random state of a recurrent layer's `dropout` to itself")
         fit.partial_epoch = False
         if rank < size:
             self._restore_metrics(own)

@@ -14,18 +14,19 @@ _LINE = "value weight tick samples"
 _CONNECTOR = "_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx"
 
 
-def _moved(value: Any, device: torch.device | None = None) -> Any:
-    """A copy, with its tensors on `device` or where they are."""
+def _moved(value: Any, device: torch.device) -> Any:
+    """A copy, with its tensors on `device`."""
     if isinstance(value, torch.Tensor):
-        return value.detach().to(device or value.device, copy=True)
+        return value.detach().to(device, copy=True)
     if isinstance(value, dict):
         return {key: _moved(each, device) for key, each in value.items()}
     return [_moved(each, device) for each in value] if isinstance(value, list) else value
 
 
 def _fields(target: Any, names: str) -> dict[str, Any]:
+    """Copied to the host: a metric may keep all of an epoch's predictions, and a GPU may have no room for two."""
     values = {name: getattr(target, name) for name in names.split() if hasattr(target, name)}
-    return {name: _moved(value) for name, value in values.items() if not isinstance(value, Metric)}
+    return on_cpu({name: value for name, value in values.items() if not isinstance(value, Metric)})
 
 
 def _objects(trainer: Any) -> dict[str, Metric]:

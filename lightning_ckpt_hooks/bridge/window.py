@@ -31,7 +31,7 @@ class Window(Transient):
             logged = self._logged[line.use.name]
             logged.append((line.value.detach() if line.value.requires_grad else line.value, line.weight))
             if len(logged) == _LONGEST:
-                logged[:] = [_mean(logged)]
+                logged[:] = [_folded(logged)]
 
     def state(self) -> dict[str, list[float]]:
         """Each name's global mean and weight so far. A collective."""
@@ -49,6 +49,16 @@ def _mean(logged: list[tuple[torch.Tensor | float, float]]) -> tuple[float, floa
     values, weights = (floats(each) for each in zip(*logged, strict=True))
     total = sum(weights)
     return sum(value * weight for value, weight in zip(values, weights, strict=True)) / (total or 1), total
+
+
+def _folded(logged: list[tuple[Any, float]]) -> tuple[Any, float]:
+    """Like `_mean`, but the result stays where the values are, so that nothing waits for it."""
+    total = sum(weight for _, weight in logged)
+    return sum(_wide(value) * weight for value, weight in logged) / (total or 1), total
+
+
+def _wide(value: Any) -> Any:
+    return value.reshape(()).to(torch.float32 if value.is_mps else torch.float64) if torch.is_tensor(value) else value
 
 
 def learning_rates(trainer: Any) -> dict[str, float]:

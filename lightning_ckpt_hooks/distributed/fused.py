@@ -33,15 +33,15 @@ class Total(NamedTuple):
 
 
 def floats(scalars: Sequence[Scalar]) -> list[float]:
-    """Python numbers, with one wait for each device and not one for each tensor."""
+    """Python numbers, with one wait for each device and type, and not one for each tensor."""
     numbers: list[float] = list(scalars)  # type: ignore[arg-type]
-    on_device: dict[torch.device, list[int]] = {}
+    on_device: dict[tuple[torch.device, torch.dtype], list[int]] = {}  # A stack of mixed types would round.
     for place, scalar in enumerate(scalars):
         if isinstance(scalar, torch.Tensor):
             if scalar.is_cpu:
                 numbers[place] = scalar.item()
             else:
-                on_device.setdefault(scalar.device, []).append(place)
+                on_device.setdefault((scalar.device, scalar.dtype), []).append(place)
     for places in on_device.values():
         stacked = torch.stack([torch.as_tensor(scalars[place]).reshape(()) for place in places])
         for place, number in zip(places, stacked.tolist(), strict=True):

@@ -28,10 +28,11 @@ def gather_rows(row: torch.Tensor) -> torch.Tensor:
 
 def collective_device() -> torch.device:
     """Where the default group needs its tensors."""
-    backend = str(dist.get_backend())
-    if "nccl" in backend and "gloo" not in backend:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    # `get_backend` says "undefined" where torch chose the backend itself. This gives "cpu:gloo,cuda:gloo".
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())
 
 
 class Ranks:

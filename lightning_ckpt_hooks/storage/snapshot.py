@@ -1,8 +1,8 @@
-"""A copy of a checkpoint that training cannot change, in host buffers that are used again and again."""
+"""A copy of a checkpoint that training cannot change."""
 
 import copy
-import mmap
-import weakref
+import io
+import pickle
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,71 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_ckpt_hooks.storage.buffers import Buffer, Pool
+
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
-_OWN_MAPPING_BYTES = 64 << 10
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
-
-
-class _Buffer:
-    """Host memory for one storage."""
-
-    __slots__ = ("__weakref__", "layout", "pinned", "size", "storage", "view")
-
-    def __init__(self, size: int, pinned: bool) -> None:
-        self.size, self.pinned = size, pinned
-        self.layout: tuple[object, ...] = ()
-        self.view = torch.empty(0)
-        if size >= _OWN_MAPPING_BYTES:
-            # Unlike the heap, a shared mapping goes back to the system when it is freed, and does not
-            # turn copy-on-write each time that DataLoader workers fork.
-            memory = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
-            if pinned and _pin(memory):
-                weakref.finalize(self, _unpin, memory).atexit = False
-        else:
-            memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-            with suppress(RuntimeError):
-                memory = memory.pin_memory() if pinned else memory
-        self.storage = memory.untyped_storage()
-
-    def as_tensor(self, like: Tensor) -> Tensor:
-        layout = (like.dtype, like.storage_offset(), like.shape, like.stride())
-        if layout != self.layout:
-            self.view = torch.empty(0, dtype=like.dtype, device="cpu").set_(self.storage, *layout[1:])  # type: ignore[call-overload]
-            self.layout = layout
-        return self.view
-
-
-def _pin(memory: Tensor) -> bool:
-    """Pin in place: torch's pinned allocator rounds up to a power of two and keeps what it is given back."""
-    if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.numel(), 0)) == 0:  # type: ignore[no-untyped-call]
-        return True
-    with suppress(RuntimeError):  # CUDA reports the failure again at the next launch. Take it here.
-        torch.zeros(1, device="cuda")
-    return False
-
-
-def _unpin(memory: Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())  # type: ignore[no-untyped-call]
 
 
 class Snapshots:
     """Takes one snapshot at a time: the next one overwrites the tensors of the last."""
 
     def __init__(self) -> None:
-        self._buffers: list[_Buffer] = []
+        self._pool = Pool()
 
     def take(self, data: Any) -> tuple[Any, Callable[[], None]]:
         """The copy, and a function to call before its tensors are read."""
-        walk = _Walk(self._buffers)
+        walk = _Walk(self._pool)
         with torch.inference_mode(False), torch.no_grad():
-            snapshot = walk.copy(data)
-            del self._buffers[len(walk.staged) :]
-            events = walk.transfer()
+            with self._pool.lending():
+                snapshot = walk.copy(data)
+            events = walk.finish()
 
         def wait() -> None:
-            for event in events:
-                event.synchronize()
+            for gpu, event in events.items():
+                with torch.cuda.device(gpu):  # A new thread is on GPU 0, and would open a context there.
+                    event.synchronize()
 
         return snapshot, wait
 
@@ -91,21 +51,23 @@ def on_host(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Walk:
-    def __init__(self, buffers: list[_Buffer]) -> None:
-        self.buffers = buffers
-        self.staged: dict[int, _Buffer] = {}
-        self.large: list[tuple[torch.UntypedStorage, _Buffer]] = []
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.staged: dict[int, Buffer] = {}
+        self.new: list[tuple[torch.UntypedStorage, Buffer]] = []
         self.small: list[tuple[Tensor, Tensor]] = []
         self.gpus: set[torch.device] = set()
         self.memo: dict[int, Any] = {}
+        self.found: list[Tensor] = []
+        """Kept alive, or their ids in the memo could come to mean other objects."""
 
-    def transfer(self) -> list[Any]:
-        # On the stream that training uses, so the copies come before the next change of the weights.
-        for source, buffer in self.large:
-            buffer.storage.copy_(source, buffer.pinned)
+    def finish(self) -> dict[torch.device, Any]:
+        """The copies that have waited, and for each GPU an event that follows all of its own."""
+        for source, buffer in self.new:
+            buffer.fill(source)
         _copy_in_threads(self.small)
-        events = [torch.cuda.Event(blocking=True) for _ in self.gpus]  # type: ignore[no-untyped-call]
-        for event, gpu in zip(events, self.gpus, strict=True):
+        events = {gpu: torch.cuda.Event(blocking=True) for gpu in self.gpus}  # type: ignore[no-untyped-call]
+        for gpu, event in events.items():
             event.record(torch.cuda.current_stream(gpu))
         return events
 
@@ -133,7 +95,8 @@ class _Walk:
             result = self.memo[id(node)] = self._dressed(node)
         else:
             # deepcopy finds these in the memo, and does not clone them on their device.
-            for tensor in _tensors_in(node):
+            for tensor in _TensorFinder().search(node):
+                self.found.append(tensor)
                 self.memo[id(tensor)] = self.copy(tensor)
             result = copy.deepcopy(node, self.memo)
         return result
@@ -146,19 +109,17 @@ class _Walk:
         buffer = self.staged.get(source._cdata)  # The key by which torch.save shares storages.
         if buffer is not None:
             return buffer.as_tensor(tensor)
-        index, size, pinned = len(self.staged), source.nbytes(), tensor.is_cuda
-        buffer = self.buffers[index] if index < len(self.buffers) else None
-        if buffer is None or buffer.size != size or buffer.pinned != pinned:
-            buffer = _Buffer(size, pinned)
-            self.buffers[index : index + 1] = [buffer]
-        self.staged[source._cdata] = buffer
+        size, from_gpu = source.nbytes(), tensor.is_cuda
+        buffer = self.staged[source._cdata] = self.pool.lend(size, from_gpu)
         view = buffer.as_tensor(tensor)
-        if not pinned and tensor.numel() < _PARALLEL_ELEMENTS and tensor.nbytes == size and tensor.is_contiguous():
+        if from_gpu:
+            self.gpus.add(tensor.device)
+        if not from_gpu and tensor.numel() < _PARALLEL_ELEMENTS and tensor.nbytes == size and tensor.is_contiguous():
             self.small.append((view, tensor))
+        elif buffer.is_new:  # It takes memory once it is filled, so the pool first frees what it replaces.
+            self.new.append((source, buffer))
         else:
-            self.large.append((source, buffer))
-            if pinned:
-                self.gpus.add(tensor.device)
+            buffer.fill(source)  # A GPU copies while the walk goes on.
         return view
 
     def _dressed(self, tensor: Tensor) -> Tensor:
@@ -190,9 +151,21 @@ def _copy_in_threads(pairs: list[tuple[Tensor, Tensor]]) -> None:
         copy_share(0)
 
 
-def _tensors_in(node: Any) -> list[Tensor]:
-    if isinstance(node, nn.Module):
-        loose = (each for module in node.modules() for each in vars(module).values() if isinstance(each, Tensor))
-        return [*node.parameters(), *node.buffers(), *loose]
-    inside = node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
-    return [each for each in (*inside, *getattr(node, "__dict__", {}).values()) if isinstance(each, Tensor)]
+class _TensorFinder(pickle.Pickler):
+    """Finds the tensors that saving an object would reach, however deep they lie, and no others."""
+
+    def __init__(self) -> None:
+        # Protocol 5 hands arrays to the callback, and does not copy them.
+        super().__init__(io.BytesIO(), 5, buffer_callback=lambda buffer: None)
+        self._found: list[Tensor] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        self._found.append(value)
+        return int, ()
+
+    def search(self, node: Any) -> list[Tensor]:
+        with suppress(Exception):  # The write will report what cannot be pickled.
+            self.dump(node)
+        return self._found

@@ -1,9 +1,12 @@
 import re
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import TQDMProgressBar
+from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import IntervalCheckpoint, LogPrinter
+from lightning_ckpt_hooks.bridge import window
 from tests.kit import Crash, Model, at, batches, crash_after, fit
 from tests.ranks import on_ranks
 
@@ -53,6 +56,14 @@ def test_the_means_carry_over_a_resume(capfd):
 
     on_ranks(work)
     assert [each for each in lines(capfd) if "lr" in each] == ["epoch 1/3 | step 6 | loss=4.5 | lr=1 | TIME"]
+
+
+def test_a_long_stretch_is_folded_into_the_same_mean(capsys, monkeypatch):
+    monkeypatch.setattr(window, "_LONGEST", 3)
+    data = [torch.zeros(size, 2) for size in range(1, 9)]
+    fit(LogPrinter(every_n_train_steps=8), model=Logs(), train=DataLoader(data, None), max_epochs=1)
+    mean = sum(step * (step + 1) for step in range(8)) / sum(range(1, 9))
+    assert lines(capsys)[0] == f"epoch 0/1 | step 8 | loss={mean:.5g} | lr=1 | TIME"
 
 
 def test_a_request_on_one_rank(capfd):

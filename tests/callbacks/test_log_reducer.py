@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from torchmetrics import SumMetric
 
 from lightning_ckpt_hooks import IntervalCheckpoint, LogReducer
@@ -209,7 +209,8 @@ def test_one_collective_on_a_logging_step_and_none_on_the_others(keys):
             marks = []
             mark = at("on_train_batch_start", lambda trainer: marks.append(len(calls)))
             options = {"logger": ListLogger(), "log_every_n_steps": 4, "enable_progress_bar": True}
-            fit(LogReducer(), mark, model=logs_in("training_step", log), train=10, max_epochs=1, **options)
+            others = LearningRateMonitor("step"), EarlyStopping("k0"), ModelCheckpoint("stock")
+            fit(LogReducer(), mark, *others, model=logs_in("training_step", log), train=10, max_epochs=1, **options)
         return [after - before for before, after in pairwise(marks[1:])]
 
     assert on_ranks(work) == [[0, 0, 1, 0, 0, 0, 1, 0]] * 2

@@ -23,6 +23,7 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage import disk
+from lightning_ckpt_hooks.storage.snapshot import Snapshots
 from tests.kit import (
     Crash,
     Model,
@@ -296,8 +297,9 @@ def test_the_workers_of_a_killed_run_do_not_keep_its_lock():
     assert on_ranks(work, size=1) == [8]
 
 
-def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write():
-    dumps = []
+def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write(monkeypatch):
+    dumps, snapshots, take = [], [], Snapshots.take
+    monkeypatch.setattr(Snapshots, "take", lambda *args: snapshots.append(dumps[-1]) or take(*args))
     savers = [
         IntervalCheckpoint("ckpts", every_n_train_steps=2, every_n_epochs=1),
         BestCheckpoint("elsewhere", monitor="score", mode="max", save_top_k=-1),
@@ -309,6 +311,6 @@ def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write():
             model=Model([1, 2]),
             val_check_interval=2,
         )
-    assert dumps == [2, 4, 6, 8]
+    assert dumps == snapshots == [2, 4, 6, 8]
     assert len([each for each in seen if each[0] == "write" and bytes(each[2][:4]) == b"PK\3\4"]) == 4
     assert len(names()) + len(names("elsewhere")) == 9

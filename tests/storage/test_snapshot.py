@@ -2,6 +2,7 @@ import argparse
 import collections
 import dataclasses
 import io
+import weakref
 
 import numpy as np
 import psutil
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from lightning_ckpt_hooks import IntervalCheckpoint
-from lightning_ckpt_hooks.storage.snapshot import Snapshots
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver
+from lightning_ckpt_hooks.storage import buffers
+from lightning_ckpt_hooks.storage.snapshot import Snapshots, on_host
 from tests.kit import Model, at, fit, load
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -90,6 +92,77 @@ def test_buffers_are_reused_and_follow_changing_shapes(device):
     for shapes in [(50_000,), (2,)], [(2, 25_000)], [(3,), (70_000,), (1,)]:
         found = stored(snapshots, [torch.ones(shape, device=device) for shape in shapes])
         assert all(torch.equal(each, torch.ones(shape)) for each, shape in zip(found, shapes, strict=True))
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """Weak references to all buffers that get made."""
+    references, original = [], buffers.Buffer.__init__
+    monkeypatch.setattr(buffers.Buffer, "__init__", lambda b, *a: references.append(weakref.ref(b)) or original(b, *a))
+    return references
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_buffers_are_made_once_where_checkpoints_exports_and_earned_weights_take_turns(device, made):
+    class WithAdam(Model):
+        def configure_optimizers(self):
+            return torch.optim.Adam([self.count])
+
+    counts = []
+    savers = (
+        IntervalCheckpoint("ckpts", every_n_train_steps=3),
+        BestCheckpoint("ckpts", monitor="score", mode="max"),
+        SubmoduleSaver("ckpts", submodule="part"),
+    )
+    count = at("on_train_epoch_end", lambda trainer: counts.append(len(made)))
+    fit(*savers, count, model=WithAdam([1, 2, 0, 3, 0], ballast=50_000), accelerator=device)
+    assert counts[1:] == [len(made)] * 4
+    assert not any(each() for each in made)
+
+
+def test_buffers_never_hold_more_than_the_largest_snapshot(made):
+    snapshots, largest = Snapshots(), 0
+    for sizes in [9, 5], [5], [7, 7], [1, 2, 3], [20], [4, 4, 4, 4], []:
+        snapshots.take([torch.zeros(size, dtype=torch.uint8) for size in sizes])
+        largest = max(largest, sum(sizes))
+        assert sum(sizes) <= sum(each().size for each in made if each()) <= largest
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tensors_deep_in_other_objects_go_through_the_buffers_too(device):
+    def nested():
+        history = collections.defaultdict(list, loss=[torch.ones(2, device=device)])
+        return Box(torch.ones(1, device=device), [{"shadow": Box(torch.ones(3, device=device), [history])}])
+
+    def tensors(box):
+        inner = box.items[0]["shadow"]
+        return box.tensor, inner.tensor, inner.items[0]["loss"][0]
+
+    snapshots = Snapshots()
+    first, second = (tensors(snapshots.take(nested())[0]) for _ in range(2))
+    assert [(each.data_ptr(), True) for each in first] == [(each.data_ptr(), each.is_cpu) for each in second]
+
+
+class Forgetful:
+    def __init__(self):
+        self.kept, self.cache = torch.ones(2), torch.ones(1000)
+
+    def __getstate__(self):
+        return {"kept": self.kept, "sum": self.kept.sum()}
+
+
+def test_what_an_object_leaves_out_of_its_pickle_is_not_copied(made):
+    snapshots = Snapshots()
+    found = stored(snapshots, [Forgetful(), Forgetful()])
+    assert [(each.kept.tolist(), each.sum.item()) for each in found] == [([1, 1], 2)] * 2
+    assert max(each().size for each in made) == 8
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_that_are_moved_to_the_host_stay_tied(device):
+    tied = torch.ones(3, device=device)
+    moved = on_host({"a": tied, "b": tied.detach()})
+    assert (moved["a"].is_cpu, moved["a"].data_ptr(), moved["a"].tolist()) == (True, moved["b"].data_ptr(), [1, 1, 1])
 
 
 def test_many_small_tensors_are_copied_in_threads(monkeypatch):

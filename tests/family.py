@@ -1,0 +1,23 @@
+"""All 13 callbacks at once."""
+
+import lightning_ckpt_hooks as hooks
+from tests.kit import LIGHTNING
+
+
+def family(folder, submodule, every=50):
+    """They save at epoch ends only. The model must log "key0", and `folder` must hold its weights in start.pt."""
+    return [
+        hooks.IntervalCheckpoint(folder, train_time_interval="1h", save_final=False),
+        hooks.BestCheckpoint(folder, monitor="key0", mode="min", save_top_k=0),
+        hooks.SubmoduleSaver(folder, submodule=submodule, save_final=False),
+        hooks.SamplerEpochSetter(),
+        hooks.LogReducer(),
+        *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
+        hooks.PeriodicEvaluation(lambda module: 0, name="probe"),
+        hooks.EarlyStopper(monitor="key0", mode="min"),
+        type("Quiet", (hooks.BestStatsTracker,), {"_end": lambda *_: None})(monitor="key0", mode="min"),
+        type("Quiet", (hooks.LogPrinter,), {"_print": lambda *_: None})(every_n_train_steps=every),
+        hooks.TensorBoardStats(log_dir=f"{folder}/board", every_n_train_steps=every),
+        hooks.CheckpointLoader(f"{folder}/start.pt"),
+        hooks.FunctionHook(lambda *_: None, position="after_iter"),
+    ]
