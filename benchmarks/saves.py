@@ -16,9 +16,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from benchmarks.report import Figure, ms
-from lightning_ckpt_hooks import IntervalCheckpoint
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint
 from lightning_ckpt_hooks.storage.disk import Disk
-from tests.kit import trainer
+from tests.kit import at, trainer
 
 MB = 10**6
 SAVES = 6
@@ -39,6 +39,9 @@ class Heavy(L.LightningModule):
             hidden = self.layer(hidden).tanh()
         return hidden.sum()
 
+    def validation_step(self, batch, batch_idx):
+        self.log("score", float(self.global_step), batch_size=1)
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.layer.parameters(), 0.0)
 
@@ -56,9 +59,6 @@ class Clock(L.Callback):
         self.device, self.every, self.copies = device, every, copies
         self.stalls, self.save_starts, self.copy_times, self.batch_ends = [], [], [], []
         self.ended = self.buffers = None
-
-    def on_train_start(self, trainer, module):
-        self.started = now(self.device)
 
     def on_train_batch_end(self, trainer, module, *args):
         self.batch_ends.append(now(self.device))
@@ -122,8 +122,16 @@ def run(name, model, device, every, saves=SAVES, tail=None):
         callbacks, plugins = set_up(name, folder, every)
         steps = every * saves + (every - 1 if tail is None else tail)
         trainer(clock, *callbacks, plugins=plugins, accelerator=device, max_steps=steps).fit(model, range(10**6))
-        clock.total = now(device) - clock.started
     return clock
+
+
+def all_three(model, device, every, *others):
+    """The stall at an epoch's end where best, interval and `last.ckpt` are all due, with a validation of one batch."""
+    clock = Clock(device, every)
+    with tempfile.TemporaryDirectory() as folder:
+        savers = IntervalCheckpoint(folder, keep_last=1), BestCheckpoint(folder, monitor="score", mode="max")
+        trainer(clock, *savers, *others, accelerator=device, max_epochs=5).fit(model, range(every), range(1))
+    return median(clock.stalls[1:])
 
 
 def commit_times(model, device, every, saves=SAVES, tail=None):
@@ -168,8 +176,8 @@ def extra_memory(name, model, device, size, saves=3):
 
 def steps_for(seconds, model, device):
     """How many steps fill that time. Saves stand so far apart that one's write ends before the next."""
-    run("none", model, device, 10, 1)
-    return round(seconds / (min(run("none", model, device, 25, 1, tail=0).total for _ in range(3)) / 25))
+    ends = run("none", model, device, 100, 1, tail=0).batch_ends
+    return round(seconds / median(after - before for before, after in pairwise(ends)))
 
 
 def figures(device):
@@ -192,6 +200,11 @@ def figures(device):
         yield Figure(f"Time added to fit / {name}", added["ours"] / added[name], detail, 1)
     default = stalls["Lightning default"]
     yield Figure("Time until synced / Lightning's default save", synced / default, f"{ms(synced)} / {ms(default)}", 1.2)
+
+    stall = all_three(model, device, every)
+    yield Figure("Stall / plain copy: best, interval and last at once", stall / copy, f"{ms(stall)} / {ms(copy)}", 1.5)
+    stall = all_three(model, device, every, at("on_train_epoch_end", lambda trainer: None))
+    yield Figure("The same, with an on_train_epoch_end hook", stall / copy, f"{ms(stall)} / {ms(copy)}")
 
     if device == "cpu":  # On a GPU, Lightning moves the model between host and device around each fit.
         peak, kept = extra_memory("ours", model, device, 400 * MB)
