@@ -58,6 +58,7 @@ class Clock(L.Callback):
     def __init__(self, device, every, copies=False):
         self.device, self.every, self.copies = device, every, copies
         self.stalls, self.save_starts, self.copy_times, self.batch_ends = [], [], [], []
+        self.validations = []
         self.ended = self.buffers = None
 
     def on_train_batch_end(self, trainer, module, *args):
@@ -72,6 +73,10 @@ class Clock(L.Callback):
                 self.copy_times.append(now(self.device) - start)
             self.ended = now(self.device)
             self.save_starts.append(self.ended)
+
+    def on_validation_end(self, *args):
+        started, self.ended = self.ended, now(self.device)
+        self.validations.append(self.ended - started)
 
     def on_train_batch_start(self, *args):
         if self.ended:
@@ -126,12 +131,12 @@ def run(name, model, device, every, saves=SAVES, tail=None):
 
 
 def all_three(model, device, every, *others):
-    """The stall at an epoch's end where best, interval and `last.ckpt` are all due, with a validation of one batch."""
+    """At an epoch's end: an empty validation, then the stall where best, interval and `last.ckpt` are all due."""
     clock = Clock(device, every)
     with tempfile.TemporaryDirectory() as folder:
         savers = IntervalCheckpoint(folder, keep_last=1), BestCheckpoint(folder, monitor="score", mode="max")
-        trainer(clock, *savers, *others, accelerator=device, max_epochs=5).fit(model, range(every), range(1))
-    return median(clock.stalls[1:])
+        trainer(clock, *savers, *others, accelerator=device, max_epochs=SAVES).fit(model, range(every), range(1))
+    return median(clock.validations[1:]), median(clock.stalls[1:])
 
 
 def commit_times(model, device, every, saves=SAVES, tail=None):
@@ -201,10 +206,11 @@ def figures(device):
     default = stalls["Lightning default"]
     yield Figure("Time until synced / Lightning's default save", synced / default, f"{ms(synced)} / {ms(default)}", 1.2)
 
-    stall = all_three(model, device, every)
+    check, stall = all_three(model, device, every)
     yield Figure("Stall / plain copy: best, interval and last at once", stall / copy, f"{ms(stall)} / {ms(copy)}", 1.5)
-    stall = all_three(model, device, every, at("on_train_epoch_end", lambda trainer: None))
+    _, stall = all_three(model, device, every, at("on_train_epoch_end", lambda trainer: None))
     yield Figure("The same, with an on_train_epoch_end hook", stall / copy, f"{ms(stall)} / {ms(copy)}")
+    yield Figure("Checksum of the weights before a validation / plain copy", check / copy, f"{ms(check)} / {ms(copy)}")
 
     if device == "cpu":  # On a GPU, Lightning moves the model between host and device around each fit.
         peak, kept = extra_memory("ours", model, device, 400 * MB)
