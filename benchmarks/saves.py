@@ -74,9 +74,10 @@ class Clock(L.Callback):
             self.ended = now(self.device)
             self.save_starts.append(self.ended)
 
-    def on_validation_end(self, *args):
-        started, self.ended = self.ended, now(self.device)
-        self.validations.append(self.ended - started)
+    def on_validation_end(self, trainer, module):
+        if not trainer.sanity_checking:
+            started, self.ended = self.ended, now(self.device)
+            self.validations.append(self.ended - started)
 
     def on_train_batch_start(self, *args):
         if self.ended:
@@ -97,9 +98,13 @@ class TorchAsyncSave(L.Callback):
     def __init__(self, folder, every):
         self.folder, self.every, self.future = folder, every, None
 
+    def on_train_batch_start(self, trainer, *args):
+        """A wait for the save before is not counted as a stall."""
+        if (trainer.global_step + 1) % self.every == 0:
+            self.on_train_end()
+
     def on_train_batch_end(self, trainer, module, *args):
         if trainer.global_step % self.every == 0:
-            self.on_train_end()
             self.future = dcp.async_save(module.state_dict(), checkpoint_id=f"{self.folder}/{trainer.global_step}")
 
     def on_train_end(self, *args):
