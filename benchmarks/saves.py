@@ -228,6 +228,11 @@ def figures(device):
     small = median(run("ours", model, device, 2 * every, saves=5, tail=1).stalls[1:])
     yield Figure("Stall / plain copy, 3,200 tensors", small / copy, f"{ms(small)} / {ms(copy)}", 2.5)
 
+    if device == "cpu":  # `make gpu` has to end within eight minutes, whatever the disk.
+        yield from ten_times_the_size(device, every, synced)
+
+
+def ten_times_the_size(device, every, synced):
     model = Heavy(4000 * MB, 2560)
     clock, large_synced = commit_times(model, device, 6 * every, saves=3, tail=1)
     large = median(clock.stalls[1:])
@@ -236,7 +241,5 @@ def figures(device):
     yield Figure(
         "Time until synced at 4 GB / at 400 MB", large_synced / synced, f"{ms(large_synced)} / {ms(synced)}", 10
     )
-    if device == "cpu":
-        yield Figure(
-            "Extra peak memory / checkpoint at 4 GB", extra_memory("ours", model, device, 4000 * MB, 2)[0], "", 1.15
-        )
+    peak, _ = extra_memory("ours", model, device, 4000 * MB, 2)
+    yield Figure("Extra peak memory / checkpoint at 4 GB", peak, "", 1.15)
