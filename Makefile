@@ -10,12 +10,15 @@ BIN := .venv/bin
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Modules are compiled as they are imported, which is quicker than compiling all, provided that the result is kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
 	touch $@
 
 .venv/lightning-%/has-it: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
 	touch $@
 
 .PRECIOUS: .venv/has-% .venv/lightning-%/has-it
