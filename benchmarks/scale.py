@@ -15,19 +15,13 @@ from torch.utils.data import DataLoader
 
 from benchmarks.report import Figure, ms
 from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint, list_checkpoints
-from tests.kit import Crash, Model, at, crash, fit
+from tests.kit import Crash, Rising, at, crash, fit
 
 
 def timed(work):
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-class Rising(Model):
-    def training_step(self, batch, batch_idx):
-        self.log("score", float(self.global_step))
-        return -self.count
 
 
 def save(folder, count, *others):

@@ -48,6 +48,12 @@ def batches(count, size=1):
     return DataLoader(torch.zeros(count * size, 2), batch_size=size)
 
 
+class Rising(Model):
+    def training_step(self, batch, batch_idx):
+        self.log("score", float(self.global_step))
+        return -self.count
+
+
 def trainer(*callbacks, package=L, **options):
     defaults = {
         "accelerator": "cpu",

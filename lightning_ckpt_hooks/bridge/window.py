@@ -47,12 +47,11 @@ class Window(Transient):
 
 def _mean(logged: list[tuple[torch.Tensor | float, float]]) -> tuple[float, float]:
     values, weights = (floats(each) for each in zip(*logged, strict=True))
-    total = sum(weights)
-    return sum(value * weight for value, weight in zip(values, weights, strict=True)) / (total or 1), total
+    return _folded(list(zip(values, weights, strict=True)))
 
 
 def _folded(logged: list[tuple[Any, float]]) -> tuple[Any, float]:
-    """Like `_mean`, but the result stays where the values are, so that nothing waits for it."""
+    """The weighted mean and its weight. The mean stays where the values are, so that nothing waits for it."""
     total = sum(weight for _, weight in logged)
     return sum(_wide(value) * weight for value, weight in logged) / (total or 1), total
 

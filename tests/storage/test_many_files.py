@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.remote import Remote
-from tests.kit import ROOT, Model, at, fit, names
+from tests.kit import ROOT, Rising, at, fit, names
 from tests.ranks import on_ranks
 
 EACH_STEP = {"every_n_train_steps": 1, "background": False}
@@ -22,12 +22,6 @@ SAVERS = {
     "top k": lambda count: BestCheckpoint("ckpts", save_top_k=count, **RANKED),
     "top all": lambda count: BestCheckpoint("ckpts", save_top_k=-1, **RANKED),
 }
-
-
-class Rising(Model):
-    def training_step(self, batch, batch_idx):
-        self.log("score", float(self.global_step))
-        return -self.count
 
 
 @pytest.fixture(autouse=True)
