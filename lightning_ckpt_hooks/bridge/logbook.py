@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.utilities.data import _extract_batch_size
 
 from lightning_ckpt_hooks.bridge.compat import require
+from lightning_ckpt_hooks.bridge.lazy_sync import compute_synced
 from lightning_ckpt_hooks.bridge.patches import Patches
 from lightning_ckpt_hooks.distributed.fused import Share, Table, Total
 from lightning_ckpt_hooks.distributed.ranks import Ranks
@@ -150,6 +151,8 @@ class Logbook:
 
     def reduce_epoch(self, *, show: bool, complete: bool) -> dict[str, float]:
         """`complete` says that nothing more will be logged, so torchmetrics objects can be computed."""
+        if complete:
+            compute_synced(self.results)
         shares = {}
         for line, metric in self._live():
             key, weight = line.epoch_key, 1.0
@@ -159,8 +162,6 @@ class Logbook:
                 value = metric.value
                 if key.op == "ratio":
                     weight = metric.cumulated_batch_size if line.samples is None else line.samples
-            elif complete and key.loader == self.results.dataloader_idx:
-                value = self.results._get_cache(metric, False)
             else:
                 value = metric._computed
             if is_scalar(value):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ckpt_hooks.bridge import resolve
 from lightning_ckpt_hooks.bridge.compat import has_epoch_end_code, is_ours, overrides, require_support, stock
+from lightning_ckpt_hooks.bridge.lazy_sync import reads_finished
 from lightning_ckpt_hooks.bridge.loaders import Loaders
 from lightning_ckpt_hooks.bridge.metrics import Evaluation, Training
 from lightning_ckpt_hooks.bridge.patches import Patches, Transient
@@ -146,7 +147,8 @@ class Fit(Run):
 
     def stamp(self) -> dict[str, Any]:
         self._stamped = True
-        states = {key: state for key, hook in self._keyed() if (state := hook._state(self)) is not None}
+        with reads_finished(self.trainer, self.ranks):
+            states = {key: state for key, hook in self._keyed() if (state := hook._state(self)) is not None}
         own = {"run": self.id, "order": self.saving.next_order(), "seen": sorted(self.spelling.seen)}
         return {
             "format": record.FORMAT,

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
 
 from lightning_ckpt_hooks.bridge.base import OnRequest
+from lightning_ckpt_hooks.bridge.lazy_sync import reads_finished
 from lightning_ckpt_hooks.bridge.random_state import RandomState
 from lightning_ckpt_hooks.bridge.run import Fit
 from lightning_ckpt_hooks.bridge.weights import refuse_sharded
@@ -67,7 +68,8 @@ class PeriodicEvaluation(OnRequest):
         def work() -> dict[str, float]:
             return self._call(fit)
 
-        results = [fit.ranks.on_first(work)] if self._rank_zero_only else fit.ranks.on_each(work)
+        with reads_finished(fit.trainer, fit.ranks):
+            results = [fit.ranks.on_first(work)] if self._rank_zero_only else fit.ranks.on_each(work)
         names = dict.fromkeys(name for result in results for name in result)
         values = {name: fmean(result[name] for result in results if name in result) for name in names}
         if fit.ranks.first:
