@@ -362,7 +362,7 @@ def test_a_newer_format_is_refused_and_not_rewritten(where):
 
 @pytest.mark.parametrize("record", ["kept", "lost"])
 def test_a_folder_of_format_1_opens_whole(record):
-    shutil.copytree(ROOT / "tests/formats/1", "ckpts", copy_function=shutil.copy)
+    shutil.copytree(ROOT / "tests/formats/1/plain", "ckpts", copy_function=shutil.copy)
     if record == "lost":
         RECORD.unlink()
     assert [(each.step, each.score) for each in list_checkpoints("ckpts")] == [(8, 9), (9, None), (10, None)]

@@ -1,0 +1,60 @@
+"""Files that 0.1.0 stored, with format version 1."""
+
+import json
+import shutil
+
+import pytest
+
+from lightning_ckpt_hooks import IntervalCheckpoint
+from tests.formats.jobs import exact_job, shared_folder_job
+from tests.kit import LIGHTNING, ROOT, load, names, our_warnings
+from tests.ranks import on_ranks
+
+STORED = ROOT / "tests/formats/1"
+STEPS = {
+    "batch_ending": 5,
+    "validation_due": 6,
+    "validation_ending": 6,
+    "between_batches": 5,
+    "epoch_ending": 4,
+    "between_epochs": 4,
+}
+
+
+@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
+@pytest.mark.parametrize(("phase", "step"), STEPS.items())
+def test_a_two_rank_file_of_each_phase_resumes_bit_for_bit(phase, step):
+    path = STORED / f"phases/{phase}.ckpt"
+    assert load(path)["lightning_ckpt_hooks"]["callbacks"]["exact resume #1"]["phase"] == phase
+    monitors = phase != "validation_due"
+
+    def work(rank):
+        with our_warnings() as messages:
+            return exact_job(IntervalCheckpoint("ckpts"), monitors=monitors, seed=7, ckpt_path=path), messages
+
+    never_stopped = json.loads((STORED / "phases/never_stopped.json").read_text())
+    for (resumed, messages), straight in zip(on_ranks(work), never_stopped, strict=True):
+        assert (resumed["weight"], messages) == (straight["weight"], [])
+        assert resumed["best"] == (straight["best"] if monitors else None)
+        logs = resumed["logs"]
+        assert logs == straight["logs"][-len(logs) :]
+        assert [at for at, row in logs if "slope_step" in row] == list(range(step - (phase == "batch_ending"), 12))
+        # In `on_train_batch_end`, 0.1.0 had yet to call the function for that step.
+        assert resumed["calls"] == straight["calls"][2 * step - (phase == "batch_ending") :]
+
+
+def test_savers_that_share_a_folder_know_their_files_again():
+    shutil.copytree(STORED / "shared", "ckpts", copy_function=shutil.copy)
+    with our_warnings() as messages:
+        shared_folder_job("ckpts", 4)
+    assert messages == []
+    assert names() == [
+        "best.ckpt",
+        "epoch=3-step=16.ckpt",
+        "last.ckpt",
+        "light-epoch=2.ckpt",
+        "part-best.pt",
+        "part-epoch=3.pt",
+        "part-final.pt",
+        "step=16.ckpt",
+    ]
