@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from benchmarks.report import Figure, ms
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint
-from lightning_ckpt_hooks.storage.disk import Disk
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from tests.kit import at, trainer
 
 MB = 10**6
@@ -146,18 +146,18 @@ def all_three(model, device, every, *others):
 
 def commit_times(model, device, every, saves=SAVES, tail=None):
     """The stalls of our saves, and the time from the start of each until its file is synced and renamed."""
-    done, original = [], Disk.write
+    done, original = [], LocalStore.write
 
     def write(disk, name, fill):
         original(disk, name, fill)
         if name.endswith(".ckpt"):
             done.append(time.perf_counter())
 
-    Disk.write = write
+    LocalStore.write = write
     try:
         clock = run("ours", model, device, every, saves, tail)
     finally:
-        Disk.write = original
+        LocalStore.write = original
     return clock, median([end - start for start, end in zip(clock.save_starts, done, strict=True)][1:])
 
 

@@ -23,8 +23,8 @@ from lightning_ckpt_hooks.bridge import window
 from lightning_ckpt_hooks.bridge.run import Fit
 from lightning_ckpt_hooks.distributed.fused import floats
 from lightning_ckpt_hooks.distributed.ranks import gather_rows
-from lightning_ckpt_hooks.storage import buffers
-from lightning_ckpt_hooks.storage.snapshot import Snapshots
+from lightning_ckpt_hooks.storage.staging import buffers
+from lightning_ckpt_hooks.storage.staging.stager import Stager
 from tests.family import family
 from tests.kit import LIGHTNING, ListLogger, Model, at, batches, fit, load, our_warnings
 from tests.ranks import free_port
@@ -44,7 +44,7 @@ def refused(pin, memory):
 def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(monkeypatch, can_pin):
     if not can_pin:
         monkeypatch.setattr(buffers, "_pin", partial(refused, buffers._pin))
-    weights, snapshots = torch.zeros(50_000_000, device="cuda"), Snapshots()
+    weights, snapshots = torch.zeros(50_000_000, device="cuda"), Stager()
     torch.cuda.reset_peak_memory_stats()
     allocated = torch.cuda.memory_allocated()
     for step in range(3):

@@ -22,7 +22,7 @@ from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.record import KEY, Entry
+from lightning_ckpt_hooks.storage.metadata import KEY, FileMetadata
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -175,7 +175,7 @@ class Saver(Hook):
         self.dirpath = self._default_dirpath = root.rstrip("/") + "/checkpoints"
         return self.dirpath
 
-    def _inspect(self, folder: Folder) -> Entry | None:
+    def _inspect(self, folder: Folder) -> FileMetadata | None:
         """On rank 0, once the folder is open. Returns the file that `last.ckpt` should be, if any."""
 
     def _is_due(self, at: Occasion) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt_hooks.bridge.compat import both
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 
@@ -13,10 +13,12 @@ from lightning_ckpt_hooks.distributed.ranks import Ranks
 class Board(Transient):
     def __init__(self, trainer: Any, log_dir: str | None, ranks: Ranks) -> None:
         self._log_dir = log_dir
-        self._logger = next((e for e in trainer.loggers if isinstance(e, both("loggers.TensorBoardLogger"))), None)
-        self._active = ranks.first and not trainer.fast_dev_run
+        self._logger = next(
+            (e for e in trainer.loggers if isinstance(e, lightning_classes("loggers.TensorBoardLogger"))), None
+        )
+        self._active = ranks.is_global_zero and not trainer.fast_dev_run
         self._opened: Any = None
-        ranks.on_first(self._check)
+        ranks.on_rank_zero(self._check)
 
     def _check(self) -> None:
         if self._active and self._log_dir is None and self._logger is None:

@@ -68,7 +68,7 @@ def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callab
     return method
 
 
-def both(path: str) -> tuple[Any, ...]:
+def lightning_classes(path: str) -> tuple[Any, ...]:
     """A class from each package, such as "callbacks.EarlyStopping". Empty if this version lacks it."""
     module, _, name = path.rpartition(".")
     modules = (importlib.import_module(f"{package.__name__}.{module}") for package in PACKAGES)
@@ -83,9 +83,9 @@ def is_ours(callback: Any) -> bool:
     return hasattr(callback, "_join")
 
 
-def stock(callbacks: list[Any], *class_names: str) -> list[Any]:
+def builtin_callbacks(callbacks: list[Any], *class_names: str) -> list[Any]:
     """The callbacks of these Lightning classes that are not ours."""
-    classes = tuple(each for name in class_names for each in both(f"callbacks.{name}"))
+    classes = tuple(each for name in class_names for each in lightning_classes(f"callbacks.{name}"))
     return [each for each in callbacks if isinstance(each, classes) and not is_ours(each)]
 
 
@@ -97,7 +97,7 @@ def overrides(target: Any, hook: str) -> bool:
 
 def has_epoch_end_code(trainer: Any) -> bool:
     """Whether the end of a training epoch may still log a value or change the weights."""
-    passive = stock(trainer.callbacks, "ProgressBar", "Timer", "ModelCheckpoint", "EarlyStopping")
+    passive = builtin_callbacks(trainer.callbacks, "ProgressBar", "Timer", "ModelCheckpoint", "EarlyStopping")
     others = [each for each in trainer.callbacks if each not in passive]
     return any(overrides(each, "on_train_epoch_end") for each in (trainer.lightning_module, *others))
 
@@ -108,6 +108,6 @@ def hooks_of(callback: Any) -> list[str]:
 
 
 def in_lightning_order(callbacks: list[Any]) -> list[Any]:
-    for connector in both("trainer.connectors.callback_connector._CallbackConnector"):
+    for connector in lightning_classes("trainer.connectors.callback_connector._CallbackConnector"):
         callbacks = connector._reorder_callbacks(callbacks)
     return callbacks

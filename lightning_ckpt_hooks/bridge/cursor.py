@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tqdm import tqdm
 
 from lightning_ckpt_hooks.bridge import random_state
-from lightning_ckpt_hooks.bridge.compat import both
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.loaders import has_persistent_workers, parts
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.bridge.random_state import RandomState
@@ -119,7 +119,7 @@ def set_warm(loader: Any, warm: bool) -> None:
 
 def _is_stateful(loader: Any) -> bool:
     # Lightning's wrapper draws a new order at each `iter`, and torchdata calls that more often on load.
-    wrapper = both("trainer.connectors.data_connector.DistributedSamplerWrapper")
+    wrapper = lightning_classes("trainer.connectors.data_connector.DistributedSamplerWrapper")
     wrapped = isinstance(loader, DataLoader) and any(isinstance(each, wrapper) for each in parts(loader))
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") and not wrapped
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt_hooks.bridge.compat import stock
+from lightning_ckpt_hooks.bridge.compat import builtin_callbacks
 from lightning_ckpt_hooks.bridge.logbook import Key, Logbook, is_scalar
 from lightning_ckpt_hooks.bridge.patches import Patches
 from lightning_ckpt_hooks.distributed.fused import Total
@@ -126,9 +126,9 @@ class Training:
         patches.after(self._connector, "epoch_end_reached", self._before_epoch_hooks)
         if trainer.progress_bar_callback:
             patches.around(trainer.progress_bar_callback, "get_metrics", self._unseen)
-        for monitor in stock(trainer.callbacks, "LearningRateMonitor"):
+        for monitor in builtin_callbacks(trainer.callbacks, "LearningRateMonitor"):
             patches.around(monitor, "_extract_stats", self._unseen)  # It gets `callback_metrics` only to add to it.
-        for saver in stock(trainer.callbacks, "ModelCheckpoint"):
+        for saver in builtin_callbacks(trainer.callbacks, "ModelCheckpoint"):
             patches.around(saver, "on_train_batch_end", partial(self._before_stock_saver, saver))
 
     def _see_read(self, original: Any, on_step: bool) -> Any:

@@ -8,15 +8,15 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.compat import is_ours, stock, wrap_class
+from lightning_ckpt_hooks.bridge.compat import builtin_callbacks, is_ours, wrap_class
 from lightning_ckpt_hooks.bridge.saving import is_delegated
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.catalog import Choice, Located
-from lightning_ckpt_hooks.storage.disk import Disk
-from lightning_ckpt_hooks.storage.examine import require_intact
-from lightning_ckpt_hooks.storage.places import place_of, split
+from lightning_ckpt_hooks.storage.formats.examine import require_intact
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 
 
 @dataclass
@@ -51,7 +51,7 @@ def agree(trainer: Any, ranks: Ranks) -> tuple[bool, set[str]]:
                 f"The ranks would load different checkpoints: rank 0 found {reports[0][1]}, and rank {rank} "
                 f"found {path}. All ranks must see the same folder."
             )
-    if ranks.first:
+    if ranks.is_global_zero:
         outcome.choice.warn()
         if outcome.notice:
             warn(outcome.notice)
@@ -90,23 +90,27 @@ def _callbacks(trainer: Any) -> list[Any]:
 
 
 def _locate(path: Any) -> Located | None:
-    place, name = split(path)
-    stat = place.stat(name)
-    entry = catalog.entry_for(place, name, stat) if stat else None
-    return (place, entry) if entry else None
+    store, name = split(path)
+    stat = store.stat(name)
+    entry = catalog.entry_for(store, name, stat) if stat else None
+    return (store, entry) if entry else None
 
 
 def _last(trainer: Any, savers: list[Any], callbacks: list[Any], *, resumable: bool) -> _Outcome:
-    places = {place.identity: place for place in (place_of(saver._dirpath_in(trainer)) for saver in savers)}
+    stores = {store.identity: store for store in (store_at(saver._dirpath_in(trainer)) for saver in savers)}
     found = {
-        place.path(entry.name): (place, entry) for place in places.values() for entry in catalog.scan(place).values()
+        store.path(entry.name): (store, entry) for store in stores.values() for entry in catalog.scan(store).values()
     }
-    others = [each.ckpt_path for each in stock(callbacks, "OnExceptionCheckpoint")]
-    others += [path for each in stock(callbacks, "ModelCheckpoint") for path in each._find_last_checkpoints(trainer)]
+    others = [each.ckpt_path for each in builtin_callbacks(callbacks, "OnExceptionCheckpoint")]
+    others += [
+        path
+        for each in builtin_callbacks(callbacks, "ModelCheckpoint")
+        for path in each._find_last_checkpoints(trainer)
+    ]
     found.update({path: located for path in others if path not in found and (located := _locate(path))})
     choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable))
     outcome = _Outcome(choice.path, choice)
-    folders = " and ".join(place.url for place in places.values())
+    folders = " and ".join(store.url for store in stores.values())
     if choice.path is None and not resumable:
         raise ValueError(f'`ckpt_path="last"` found no checkpoint in {folders}.')
     if choice.path is None and any(entry.is_checkpoint for _, entry in found.values()):
@@ -117,17 +121,17 @@ def _last(trainer: Any, savers: list[Any], callbacks: list[Any], *, resumable: b
 def _best(trainer: Any, savers: list[Any], callbacks: list[Any]) -> _Outcome:
     ranking = [saver for saver in savers if saver.monitor]
     if not ranking:
-        for other in stock(callbacks, "ModelCheckpoint"):
+        for other in builtin_callbacks(callbacks, "ModelCheckpoint"):
             if other.monitor and other.best_model_path:
                 return _Outcome(other.best_model_path)
         return _last(trainer, savers, callbacks, resumable=False)  # As in Lightning, without a monitor.
     saver = ranking[0]
-    place = place_of(saver._dirpath_in(trainer))
-    entries = [each for each in catalog.scan(place).values() if each.mode in (None, saver.mode)]
-    choice = catalog.choose_best(place, entries, saver.monitor, saver._run_id)
+    store = store_at(saver._dirpath_in(trainer))
+    entries = [each for each in catalog.scan(store).values() if each.mode in (None, saver.mode)]
+    choice = catalog.choose_best(store, entries, saver.monitor, saver._run_id)
     if choice.found is None:
         cause = "`fast_dev_run` saves none" if trainer.fast_dev_run else "this run has saved none"
-        raise ValueError(f'`ckpt_path="best"` found no checkpoint ranked by {saver.monitor!r} in {place.url}: {cause}.')
+        raise ValueError(f'`ckpt_path="best"` found no checkpoint ranked by {saver.monitor!r} in {store.url}: {cause}.')
     saver._show_best(choice.path, choice.found[1].score)
     return _Outcome(choice.path, choice)
 
@@ -136,23 +140,23 @@ def _check(trainer: Any, path: Any) -> Choice:
     """Verify a file that was asked for by name, if it is in a format that we can verify."""
     if str(path).startswith(("http://", "https://")):
         return Choice()
-    place, name = split(path)
-    stat = place.stat(name)
+    store, name = split(path)
+    stat = store.stat(name)
     if stat is None or stat.is_folder:
         return Choice()
-    with place.open(name) as stream:
+    with store.open(name) as stream:
         if is_delegated(trainer) and stream.read(2) != b"PK":  # A plugin's own format.
             return Choice()
-    require_intact(place, name)
+    require_intact(store, name)
     return Choice(_locate(path))
 
 
 def _save_apart(original: Any, trainer: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
     """Lightning may write into an existing file, which would change it under its other names too."""
     if trainer.is_global_zero and any(is_ours(each) and each._is_checkpoint for each in trainer.callbacks):
-        place, name = split(filepath)
-        if isinstance(place, Disk):
-            place.detach(name)
+        store, name = split(filepath)
+        if isinstance(store, LocalStore):
+            store.detach(name)
     original(trainer, filepath, *args, **kwargs)
 
 

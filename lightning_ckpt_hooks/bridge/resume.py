@@ -7,7 +7,7 @@ import lightning
 import torch
 
 from lightning_ckpt_hooks.bridge import gradients, random_state, running_metrics
-from lightning_ckpt_hooks.bridge.compat import require, stock
+from lightning_ckpt_hooks.bridge.compat import builtin_callbacks, require
 from lightning_ckpt_hooks.bridge.cursor import DrawWatch, is_warm, set_warm
 from lightning_ckpt_hooks.bridge.module_state import ModuleState
 from lightning_ckpt_hooks.bridge.patches import Transient
@@ -116,7 +116,7 @@ class Resumer(Transient):
                 "shape": self._data.shape(),
             }
         # A signal handler may save while the ranks are at different points, so all must take part.
-        ranks = self._fit.ranks.gather_on_first(own)
+        ranks = self._fit.ranks.gather_on_rank_zero(own)
         if own is None or None in ranks:
             return {"phase": "unstarted" if mark.phase == "unstarted" else "inside"}
         return {
@@ -138,7 +138,7 @@ class Resumer(Transient):
             self._data.built = next((own["built"] for own in saved["ranks"][self._fit.ranks.rank :]), "")
             checkpoint["loops"]["fit_loop"] = copy.deepcopy(saved["loops"])
             checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)  # That is rank 0's.
-        elif self._fit.ranks.first and not (saved and saved["phase"] == "unstarted"):
+        elif self._fit.ranks.is_global_zero and not (saved and saved["phase"] == "unstarted"):
             why = "was saved in the middle of a batch" if saved else "holds no ExactResume state"
             warn(f"{self._fit.resumed} {why}, so training goes on as in stock Lightning, not bit for bit.")
 
@@ -146,7 +146,7 @@ class Resumer(Transient):
         self._gradients = gradients.PendingGradients(self._trainer)
         self._module = ModuleState(self._trainer)
         self._buckets = gradients.Buckets(self._trainer)
-        stoppers = stock(self._trainer.callbacks, "EarlyStopping")
+        stoppers = builtin_callbacks(self._trainer.callbacks, "EarlyStopping")
         if self._saved and self._saved["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):
             self._trainer.should_stop = True  # Stock EarlyStopping would let a finished job train on.
         if self._saved and self._saved["phase"] == "epoch_ending" and self._fit.position.finished:
@@ -205,7 +205,7 @@ class Resumer(Transient):
             with self._watches[-1].watching(loader, warm):
                 set_warm(loader, warm)
         self._fit_loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch = own["reloads"]
-        if stock(trainer.callbacks, "GradientAccumulationScheduler"):
+        if builtin_callbacks(trainer.callbacks, "GradientAccumulationScheduler"):
             trainer.accumulate_grad_batches = saved["accumulation"]
         fresh = self._data.random_state().get()
         self._data.restore(saved, own, moved=any(self._fit.ranks.gather(bool(changes))))
@@ -276,7 +276,7 @@ class Resumer(Transient):
         reasons = list(dict.fromkeys(each for theirs in self._fit.ranks.gather(reasons) for each in theirs))
         if _WORKERS_DRAW in reasons:
             self._watches = []
-        if reasons and self._fit.ranks.first:
+        if reasons and self._fit.ranks.is_global_zero:
             warn(f"ExactResume cannot go on bit for bit: {'; '.join(reasons)}.")
 
     def _report_late(self) -> None:

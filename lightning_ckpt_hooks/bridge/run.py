@@ -12,7 +12,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_ckpt_hooks.bridge import resolve
-from lightning_ckpt_hooks.bridge.compat import has_epoch_end_code, is_ours, overrides, require_support, stock
+from lightning_ckpt_hooks.bridge.compat import (
+    builtin_callbacks,
+    has_epoch_end_code,
+    is_ours,
+    overrides,
+    require_support,
+)
 from lightning_ckpt_hooks.bridge.lazy_sync import reads_finished
 from lightning_ckpt_hooks.bridge.loaders import Loaders
 from lightning_ckpt_hooks.bridge.metrics import Evaluation, Training
@@ -27,7 +33,7 @@ from lightning_ckpt_hooks.bridge.wishes import Occasion
 from lightning_ckpt_hooks.distributed.ranks import Ranks, initialized
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.schedule import Moment
-from lightning_ckpt_hooks.storage import record
+from lightning_ckpt_hooks.storage import metadata
 
 if TYPE_CHECKING:
     from lightning_ckpt_hooks.bridge.base import Hook
@@ -129,7 +135,7 @@ class Fit(Run):
         patches.before(loop.val_loop, "_on_evaluation_end", self._end_validation)
         patches.around(trainer.fit_loop, "on_advance_end", self._end_epoch)
         # Before stock monitors: they need global values, and their files need our callbacks' new state.
-        for monitor in stock(trainer.callbacks, "EarlyStopping", "Checkpoint")[:1]:
+        for monitor in builtin_callbacks(trainer.callbacks, "EarlyStopping", "Checkpoint")[:1]:
             patches.before(monitor, "on_train_epoch_end", self._judge_epoch)
         patches.before(trainer._logger_connector, "on_epoch_end", self._after_epoch_hooks)
         patches.around(trainer.fit_loop, "on_run_end", self._end)
@@ -151,7 +157,7 @@ class Fit(Run):
             states = {key: state for key, hook in self._keyed() if (state := hook._state(self)) is not None}
         own = {"run": self.id, "order": self.saving.next_order(), "seen": sorted(self.spelling.seen)}
         return {
-            "format": record.FORMAT,
+            "format": metadata.FORMAT,
             **own,
             "validated": sorted(self._validated),
             "latest": dict(self.latest),
@@ -161,8 +167,8 @@ class Fit(Run):
     def load(self, checkpoint: dict[str, Any], source: str) -> None:
         if self._stamped:  # The Tuner goes back to a checkpoint that it has just made.
             return
-        stamp = checkpoint.get(record.KEY, {})
-        record.require_known_format(stamp, source)
+        stamp = checkpoint.get(metadata.KEY, {})
+        metadata.require_known_format(stamp, source)
         self.resumed = source
         self.id = stamp.get("run", self.id)
         self.spelling.seen.update(stamp.get("seen", ()))
@@ -296,7 +302,7 @@ class Fit(Run):
         for hook in self._monitors:
             assert hook._monitor is not None
             problem = self.spelling.problem(type(hook).__name__, hook._monitor.name)
-            if problem and self.ranks.first and self.writes:
+            if problem and self.ranks.is_global_zero and self.writes:
                 warn(problem)
         for hook in self.hooks:
             hook._end(self)

@@ -12,17 +12,17 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_ckpt_hooks.bridge.compat import both, stock
+from lightning_ckpt_hooks.bridge.compat import builtin_callbacks, lightning_classes
 from lightning_ckpt_hooks.bridge.weights import Fingerprint, validated_weights
 from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish, outputs_for, without_optimizer
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.naming import free_name, versions
-from lightning_ckpt_hooks.storage.examine import description
+from lightning_ckpt_hooks.storage.commit import Output, Target, Write, commit
 from lightning_ckpt_hooks.storage.folder import Folder, with_context
-from lightning_ckpt_hooks.storage.places import place_of
-from lightning_ckpt_hooks.storage.record import KEY, Entry
-from lightning_ckpt_hooks.storage.snapshot import Snapshots, on_host
-from lightning_ckpt_hooks.storage.writer import Output, Target, Write, commit
+from lightning_ckpt_hooks.storage.formats.examine import description
+from lightning_ckpt_hooks.storage.metadata import KEY, FileMetadata
+from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
+from lightning_ckpt_hooks.storage.stores.locate import store_at
 
 if TYPE_CHECKING:
     from lightning_ckpt_hooks.bridge.base import Saver
@@ -32,8 +32,10 @@ if TYPE_CHECKING:
 def is_delegated(trainer: Any) -> bool:
     """Whether the strategy or a `CheckpointIO` plugin has its own way to write a checkpoint."""
     strategy = trainer.strategy
-    plain_strategy = any(type(strategy).save_checkpoint is each.save_checkpoint for each in both("strategies.Strategy"))  # type: ignore[attr-defined]
-    return not plain_strategy or type(strategy.checkpoint_io) not in both("plugins.io.TorchCheckpointIO")
+    plain_strategy = any(
+        type(strategy).save_checkpoint is each.save_checkpoint for each in lightning_classes("strategies.Strategy")
+    )  # type: ignore[attr-defined]
+    return not plain_strategy or type(strategy.checkpoint_io) not in lightning_classes("plugins.io.TorchCheckpointIO")
 
 
 class Saving:
@@ -43,12 +45,12 @@ class Saving:
         self._savers = sorted(savers, key=lambda saver: saver._commit_order)
         self.delegated = is_delegated(run.trainer)
         self._folders: dict[Saver, Folder] = {}
-        self._snapshots = Snapshots()
+        self._snapshots = Stager()
         self._write: Write | None = None
         self._writing_for: list[Saver] = []
         self._earned: tuple[dict[str, Any], Fingerprint] | None = None
         self._order = 0
-        asynchronous = isinstance(run.trainer.strategy.checkpoint_io, both("plugins.io.AsyncCheckpointIO"))
+        asynchronous = isinstance(run.trainer.strategy.checkpoint_io, lightning_classes("plugins.io.AsyncCheckpointIO"))
         if asynchronous and any(saver._is_checkpoint for saver in savers):
             raise ValueError(
                 "AsyncCheckpointIO does not say when a file is whole, so older ones could not be deleted "
@@ -56,9 +58,9 @@ class Saving:
             )
 
     def open(self, *, read_only: bool) -> None:
-        places = {saver: place_of(saver._dirpath_in(self._trainer)) for saver in self._savers}
-        folders = {place.identity: Folder(place, self._run.id) for place in places.values()}
-        self._folders = {saver: folders[place.identity] for saver, place in places.items()}
+        stores = {saver: store_at(saver._dirpath_in(self._trainer)) for saver in self._savers}
+        folders = {store.identity: Folder(store, self._run.id) for store in stores.values()}
+        self._folders = {saver: folders[store.identity] for saver, store in stores.items()}
         claims = {
             saver: [(folder, saver._kind, path) for path in saver._paths] for saver, folder in self._folders.items()
         }
@@ -69,7 +71,7 @@ class Saving:
             saver._owner = saver._kind if alone else f"{saver._kind} {saver._arguments}"
         if len({(folder, saver._owner, saver._paths) for saver, folder in self._folders.items()}) < len(self._savers):
             raise ValueError("Two savers have the same folder and the same arguments. Remove one.")
-        self._ranks.on_first(partial(self._open, read_only))
+        self._ranks.on_rank_zero(partial(self._open, read_only))
         self._publish()
 
     def _open(self, read_only: bool) -> None:
@@ -78,7 +80,7 @@ class Saving:
             (folder.look if read_only else folder.open)(self._run.damaged)
             self._order = max([self._order, *(entry.order for entry in folder.entries.values())])
             if folder.entries and self._trainer.global_step == 0 and not self._run.resumed:
-                used.append(folder.place.url)
+                used.append(folder.store.url)
         if read_only:
             return
         if used:
@@ -98,7 +100,7 @@ class Saving:
         except Exception as error:
             warn(str(error))  # The exception that ends the run is another one.
         finally:
-            self._snapshots, self._earned = Snapshots(), None
+            self._snapshots, self._earned = Stager(), None
             for folder in self._folders.values():
                 folder.close()
 
@@ -128,7 +130,7 @@ class Saving:
 
     def _together(self, work: Callable[[], Any]) -> Any:
         try:
-            return self._ranks.on_first(work)
+            return self._ranks.on_rank_zero(work)
         except Exception:
             self.wait()
             self._roll_back()
@@ -149,12 +151,12 @@ class Saving:
                 logger.after_save_checkpoint(weakref.proxy(saver))
 
     def _roll_back(self) -> None:
-        for saver, folder in self._folders.items() if self._ranks.first else ():
+        for saver, folder in self._folders.items() if self._ranks.is_global_zero else ():
             folder.roll_back()
             saver._show(saver._view(folder))
 
     def _publish(self) -> None:
-        views = [saver._view(folder) for saver, folder in self._folders.items()] if self._ranks.first else []
+        views = [saver._view(folder) for saver, folder in self._folders.items()] if self._ranks.is_global_zero else []
         for saver, view in zip(self._folders, self._ranks.broadcast(views), strict=True):
             saver._show(view)
         for folder in self._folders.values():
@@ -169,7 +171,7 @@ class Saving:
 
     def keep_earned_weights(self, at: Occasion) -> None:
         """A winning score is saved after the epoch's last hooks. Keep its weights, in case those change them."""
-        if self._ranks.first and not self.delegated and any(wish.early for _, wish in self._wishes(at)):
+        if self._ranks.is_global_zero and not self.delegated and any(wish.early for _, wish in self._wishes(at)):
             self.wait()
             weights = validated_weights(self._trainer)
             snapshot, ready = self._snapshots.take(weights)
@@ -204,10 +206,10 @@ class Saving:
         self._collect()  # One write at a time: a slow disk makes training wait, and memory stays flat.
         if earned and not earned[1].matches(Fingerprint(validated_weights(self._trainer).values())):
             self._earned = copy.deepcopy(earned[0]), earned[1]  # Out of the buffers, which are needed again.
-        base = Entry("", at.epoch, at.step, self.next_order(), self._run.id)
+        base = FileMetadata("", at.epoch, at.step, self.next_order(), self._run.id)
         return [(saver, wish, self._target(self._folders[saver], wish, base)) for saver, wish in wishes]
 
-    def _target(self, folder: Folder, wish: Wish, base: Entry) -> Target:
+    def _target(self, folder: Folder, wish: Wish, base: FileMetadata) -> Target:
         delegated = self.delegated and not wish.select
         # We cannot know that a plugin replaces a file in one act.
         name = free_name(
@@ -225,8 +227,8 @@ class Saving:
 
     def _spare_last_names(self, folder: Folder) -> Any:
         """None where a stock `ModelCheckpoint` writes `last.ckpt`: it would write through our link."""
-        for other in stock(self._trainer.callbacks, "ModelCheckpoint"):
-            if other.save_last and other.dirpath and place_of(other.dirpath).identity == folder.place.identity:
+        for other in builtin_callbacks(self._trainer.callbacks, "ModelCheckpoint"):
+            if other.save_last and other.dirpath and store_at(other.dirpath).identity == folder.store.identity:
                 return None
         return versions("last", ".ckpt")
 

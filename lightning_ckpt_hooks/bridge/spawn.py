@@ -9,7 +9,7 @@ from typing import Any
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_ckpt_hooks.bridge.compat import is_ours, package_of, wrap_class
-from lightning_ckpt_hooks.storage.record import KEY
+from lightning_ckpt_hooks.storage.metadata import KEY
 
 
 def _hooks(trainer: Any) -> list[Any]:

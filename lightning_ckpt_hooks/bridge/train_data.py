@@ -109,7 +109,7 @@ class TrainData:
                 cursor.go_to_epoch_start(mark, warm=any(own["warm"][index : index + 1]))
             return
         for cursor, mark in zip(self.cursors, marks, strict=True):
-            cursor.go_to(mark, replay=self._replay, show_progress=self._fit.ranks.first)
+            cursor.go_to(mark, replay=self._replay, show_progress=self._fit.ranks.is_global_zero)
         vars(self._fit_loop._combined_loader._iterator).update(copy.deepcopy(data["iterator"]))
         fetcher.fetched, fetcher.done = data["fetched"], False
         if self._prefetches():

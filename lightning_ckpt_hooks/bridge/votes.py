@@ -61,6 +61,6 @@ class Votes:
             self._signals.run_requeue(self._requeue)
             self._requeue = 0
         if self.signal:
-            if self._ranks.first:
+            if self._ranks.is_global_zero:
                 log.info(f"{signal.Signals(self.signal).name}: step {step} is saved. Exiting.")
             self._signals.exit(self.signal, lambda: self._ranks.any(True))

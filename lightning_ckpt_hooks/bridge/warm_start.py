@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_ckpt_hooks.bridge.compat import stock
+from lightning_ckpt_hooks.bridge.compat import builtin_callbacks
 from lightning_ckpt_hooks.bridge.weights import find_submodule, plain_key
 from lightning_ckpt_hooks.messages import listed
-from lightning_ckpt_hooks.storage.weights import under, without_compile
+from lightning_ckpt_hooks.storage.formats.weights import under, without_compile
 
 
 def load_weights(root: nn.Module, path: str | None, weights: dict[str, Any], source: str, *, strict: bool) -> str:
@@ -37,7 +37,7 @@ def load_weights(root: nn.Module, path: str | None, weights: dict[str, Any], sou
 
 def refresh_averages(trainer: Any) -> None:
     """`WeightAveraging` has copied the module at set-up, and validates that copy until its first update."""
-    for averaging in stock(trainer.callbacks, "WeightAveraging"):
+    for averaging in builtin_callbacks(trainer.callbacks, "WeightAveraging"):
         averaging._average_model.module.load_state_dict(trainer.lightning_module.state_dict())
 
 
@@ -73,7 +73,9 @@ def load_training_state(trainer: Any, content: dict[str, Any]) -> None:
         config.scheduler.load_state_dict(state)
     if (precision := type(trainer.precision_plugin).__qualname__) in content:
         trainer.precision_plugin.load_state_dict(content[precision])
-    for averaging in stock(trainer.callbacks, "WeightAveraging") if "current_model_state" in content else ():
+    for averaging in (
+        builtin_callbacks(trainer.callbacks, "WeightAveraging") if "current_model_state" in content else ()
+    ):
         averaging.on_load_checkpoint(trainer, trainer.lightning_module, content)
     if "loops" in content:
         trainer.fit_loop.load_state_dict(content["loops"]["fit_loop"])

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_ckpt_hooks.bridge.compat import both, stock
+from lightning_ckpt_hooks.bridge.compat import builtin_callbacks, lightning_classes
 from lightning_ckpt_hooks.distributed.fused import floats
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 
 
 def is_sharded(trainer: Any) -> bool:
     names = "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"
-    return isinstance(trainer.strategy, tuple(each for name in names for each in both(f"strategies.{name}")))
+    return isinstance(
+        trainer.strategy, tuple(each for name in names for each in lightning_classes(f"strategies.{name}"))
+    )
 
 
 def refuse_sharded(trainer: Any, what: str) -> None:
@@ -25,7 +27,7 @@ def refuse_sharded(trainer: Any, what: str) -> None:
 def validated_weights(trainer: Any) -> dict[str, Any]:
     """The state dict that validation runs on: the average, where `WeightAveraging` keeps one."""
     module = trainer.lightning_module
-    for averaging in stock(trainer.callbacks, "WeightAveraging"):
+    for averaging in builtin_callbacks(trainer.callbacks, "WeightAveraging"):
         if averaging._average_model is not None:  # It has no public accessor.
             module = averaging._average_model.module
     weights: dict[str, Any] = module.state_dict()

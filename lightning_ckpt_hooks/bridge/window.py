@@ -22,7 +22,7 @@ class Window(Transient):
         self._results = fit.training.book.results
         self._table: Table[str] = Table(fit.ranks)
         self._logged: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-        for name, (mean, weight) in (state or {}).items() if fit.ranks.first else ():
+        for name, (mean, weight) in (state or {}).items() if fit.ranks.is_global_zero else ():
             self._logged[name].append((mean, weight))
         fit.training.book.listeners.append(self._add)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_ckpt_hooks.policy.scores import Monitor
-from lightning_ckpt_hooks.storage.record import Entry
-from lightning_ckpt_hooks.storage.writer import Output, Target
+from lightning_ckpt_hooks.storage.commit import Output, Target
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Wish:
     owner: str
     stem: str
     suffix: str = ".ckpt"
-    obsolete: list[Entry] = field(default_factory=list)
+    obsolete: list[FileMetadata] = field(default_factory=list)
     monitor: Monitor | None = None
     score: float | None = None
     early: bool = False

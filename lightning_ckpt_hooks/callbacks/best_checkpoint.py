@@ -111,8 +111,8 @@ class BestCheckpoint(CheckpointSaver):
                 break
             scores[entry.name] = None
         return {
-            "_scores": {folder.place.path(name): scores[name] for name in sorted(scores)},
-            "_best_path": folder.place.path(best.name) if best else "",
+            "_scores": {folder.store.path(name): scores[name] for name in sorted(scores)},
+            "_best_path": folder.store.path(best.name) if best else "",
             "_best_epoch": best.epoch if best else None,
             "_newest_score": owned.newest.score if owned.newest else None,
         }
@@ -125,6 +125,6 @@ class BestCheckpoint(CheckpointSaver):
         super()._show({**view, "_scores": self._scores})
 
     def _end(self, fit: Fit) -> None:
-        if self._best_path and fit.ranks.first:
+        if self._best_path and fit.ranks.is_global_zero:
             score = self._scores[self._best_path]
             log.info(f"Best {self.monitor}: {score:.6g} at epoch {self._best_epoch}, in {self._best_path}")

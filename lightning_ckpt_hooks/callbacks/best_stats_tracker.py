@@ -11,7 +11,7 @@ from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Moment
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.storage.folder import with_context
-from lightning_ckpt_hooks.storage.places import split
+from lightning_ckpt_hooks.storage.stores.locate import split
 
 
 class BestStatsTracker(Hook):
@@ -58,7 +58,7 @@ class BestStatsTracker(Hook):
         if fit.position.finished:
             self._report(fit, write=False)
         elif self._path and fit.writes:
-            fit.ranks.on_first(lambda: self._write(None))
+            fit.ranks.on_rank_zero(lambda: self._write(None))
 
     def _on(self, fit: Fit, moment: Moment) -> None:
         name = self._monitor.name
@@ -74,27 +74,27 @@ class BestStatsTracker(Hook):
 
     def _end(self, fit: Fit) -> None:
         for name in self._also:
-            if (problem := fit.spelling.problem("BestStatsTracker also", name)) and fit.ranks.first:
+            if (problem := fit.spelling.problem("BestStatsTracker also", name)) and fit.ranks.is_global_zero:
                 warn(problem)
         self._report(fit, write=fit.writes)
 
     def _report(self, fit: Fit, *, write: bool) -> None:
         stats = {"best": _valid_json(self.best), "latest": _valid_json(self.latest)}
         line = json.dumps({"monitor": self._monitor.name, "mode": self._monitor.mode, **stats})
-        if fit.ranks.first:
+        if fit.ranks.is_global_zero:
             show(line)
         if self._path and write:
-            fit.ranks.on_first(lambda: self._write(line))
+            fit.ranks.on_rank_zero(lambda: self._write(line))
 
     def _write(self, line: str | None) -> None:
         """Without a line, only find out whether the folder can be written to."""
-        place, name = split(str(self._path))
+        store, name = split(str(self._path))
         try:
             if line is None:
-                place.write(f".{name}.probe", lambda stream: None)
-                place.remove(f".{name}.probe")
+                store.write(f".{name}.probe", lambda stream: None)
+                store.remove(f".{name}.probe")
             else:
-                place.write(name, lambda stream: stream.write(f"{line}\n".encode()))
+                store.write(name, lambda stream: stream.write(f"{line}\n".encode()))
         except OSError as error:
             raise with_context(error, f"Cannot write {self._path}") from error
 

@@ -9,7 +9,7 @@ from lightning_ckpt_hooks.bridge.run import Fit, Run
 from lightning_ckpt_hooks.bridge.weights import refuse_sharded
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.storage.weights import load, state_dict_in
+from lightning_ckpt_hooks.storage.formats.weights import load, state_dict_in
 
 
 class CheckpointLoader(Hook):
@@ -45,7 +45,7 @@ class CheckpointLoader(Hook):
         if not (self._wanted and isinstance(fit := self._run, Fit)):
             return
         mismatch = fit.ranks.on_each(lambda: self._load(fit))[0]
-        if fit.ranks.first:
+        if fit.ranks.is_global_zero:
             log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
             if mismatch:
                 warn(f"{self._path} was loaded in part. {mismatch}")

@@ -58,7 +58,7 @@ class EarlyStopper(Hook):
         patience = self._patience
         if patience.spent and fit.position.can_stop and not fit.trainer.should_stop:
             fit.trainer.should_stop = True
-            if fit.ranks.first:
+            if fit.ranks.is_global_zero:
                 best = "no finite value" if patience.best is None else f"best {patience.best:.6g}"
                 bar = "" if patience.baseline is None else f", baseline {patience.baseline:.6g}"
                 log.info(f"Stopping early: {self._monitor.name} made no gain in {patience.wait} checks ({best}{bar}).")

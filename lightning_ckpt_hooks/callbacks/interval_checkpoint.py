@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
 from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.record import LAST, Entry
+from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 
 _DEFAULT_NAME = Template("{epoch}-{step}")
 _TIME_IS_UP = 2
@@ -121,13 +121,13 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
     def _served(self, at: Occasion) -> None:
         self._due, self._granted = False, self._granted and not at.stepped
 
-    def _inspect(self, folder: Folder) -> Entry | None:
+    def _inspect(self, folder: Folder) -> FileMetadata | None:
         return folder.owned(self._owner).newest
 
     def _view(self, folder: Folder) -> dict[str, Any]:
         newest = folder.owned(self._owner).newest
-        path = folder.place.path(newest.name) if newest else ""
-        last = folder.place.path(LAST) if newest else ""
+        path = folder.store.path(newest.name) if newest else ""
+        last = folder.store.path(LAST) if newest else ""
         return {"_best_path": path, "last_model_path": last, "_scores": {path: None} if newest else {}}
 
     @property

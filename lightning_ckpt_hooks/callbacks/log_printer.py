@@ -49,7 +49,7 @@ class LogPrinter(OnRequest, WithWindow):
         return "time left unknown" if math.isinf(left) else f"{timedelta(seconds=round(pace * left))} left"
 
     def _print(self, fit: Fit, moment: Moment, *fields: str) -> None:
-        if fit.ranks.first:
+        if fit.ranks.is_global_zero:
             total = fit.position.total_epochs
             epoch = f"epoch {moment.epoch}" + (f"/{total}" if total else "")
             show(" | ".join(filter(None, (epoch, f"step {moment.step}", *fields))))

@@ -69,10 +69,10 @@ class PeriodicEvaluation(OnRequest):
             return self._call(fit)
 
         with reads_finished(fit.trainer, fit.ranks):
-            results = [fit.ranks.on_first(work)] if self._rank_zero_only else fit.ranks.on_each(work)
+            results = [fit.ranks.on_rank_zero(work)] if self._rank_zero_only else fit.ranks.on_each(work)
         names = dict.fromkeys(name for result in results for name in result)
         values = {name: fmean(result[name] for result in results if name in result) for name in names}
-        if fit.ranks.first:
+        if fit.ranks.is_global_zero:
             figures = ", ".join(f"{name}={value:.6g}" for name, value in values.items())
             log.info(f"Evaluation at epoch {fit.trainer.current_epoch}, step {fit.trainer.global_step}: {figures}")
         fit.report(self._name, values)

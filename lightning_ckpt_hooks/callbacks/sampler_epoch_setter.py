@@ -50,7 +50,7 @@ class SamplerEpochSetter(Hook):
         for part in parts(*loaders):
             if _takes_epoch(part):
                 part.set_epoch(epoch)
-            if has_persistent_workers(part) and not self._warned and self._run.ranks.first:
+            if has_persistent_workers(part) and not self._warned and self._run.ranks.is_global_zero:
                 blind = [each for each in parts(part.dataset) if _takes_epoch(each) and not _shares_memory(each)]
                 if blind:
                     self._warned = True

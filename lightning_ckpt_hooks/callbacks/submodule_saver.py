@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every, Moment
 from lightning_ckpt_hooks.policy.scores import Candidate, Monitor
 from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.serialize import require_dense_tensors
+from lightning_ckpt_hooks.storage.formats.serialize import require_dense_tensors
 from lightning_ckpt_hooks.storage.series import Series
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import lightning_ckpt_hooks
-from lightning_ckpt_hooks.bridge.compat import both
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.config import files, foreign
 from lightning_ckpt_hooks.config.calling import as_number, as_truth, call
 from lightning_ckpt_hooks.messages import did_you_mean, listed
@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.policy import arguments
 
 C = TypeVar("C", bound=type)
 _DEFAULT_PRIORITY = 100
-_CALLBACK = both("callbacks.Callback")
+_CALLBACK = lightning_classes("callbacks.Callback")
 _SECTIONS = "callbacks", "hooks", "hook"
 
 _types: dict[str, Callable[..., Any]] = {

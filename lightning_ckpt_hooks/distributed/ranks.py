@@ -41,7 +41,7 @@ class Ranks:
     def __init__(self, size: int, timeout: timedelta | None = None) -> None:
         self.size = size
         self.rank = dist.get_rank() if size > 1 else 0
-        self.first = self.rank == 0
+        self.is_global_zero = self.rank == 0
         if size > 1:
             if dist.group.WORLD not in _side_groups:
                 _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
@@ -73,23 +73,23 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def gather_on_first(self, value: T) -> list[T]:
+    def gather_on_rank_zero(self, value: T) -> list[T]:
         """Like `gather`, for large values: the other ranks get an empty list."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if self.first else []
+        values: list[Any] = [None] * self.size if self.is_global_zero else []
         dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
     def broadcast(self, value: T) -> T:
-        box = [value if self.first else None]
+        box = [value if self.is_global_zero else None]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
-        return value if self.first else box[0]  # type: ignore[return-value]
+        return value if self.is_global_zero else box[0]  # type: ignore[return-value]
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or raises its error."""
-        return self._share(work if self.first else None, lambda own: [self.broadcast(own)])[0]
+        return self._share(work if self.is_global_zero else None, lambda own: [self.broadcast(own)])[0]
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on all ranks. Every rank gets all results, or raises if any failed."""

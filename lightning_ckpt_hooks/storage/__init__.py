@@ -1,1 +1,1 @@
-"""Snapshot, write, commit, verify and list. Only `snapshot`, `serialize` and `weights` import torch."""
+"""Stage, write, commit, verify and list. Listing and verifying do not import torch."""

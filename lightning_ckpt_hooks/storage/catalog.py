@@ -5,51 +5,51 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
-from lightning_ckpt_hooks.storage import record
-from lightning_ckpt_hooks.storage.examine import describe, verify
-from lightning_ckpt_hooks.storage.files import SUFFIXES, Stat
-from lightning_ckpt_hooks.storage.places import Place, place_of
-from lightning_ckpt_hooks.storage.record import LAST, Entry
-from lightning_ckpt_hooks.storage.seal import Damaged
+from lightning_ckpt_hooks.storage import manifest
+from lightning_ckpt_hooks.storage.formats.examine import describe, verify
+from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Stat, Store
+from lightning_ckpt_hooks.storage.stores.locate import store_at
 
-Located = tuple[Place, Entry]
+Located = tuple[Store, FileMetadata]
 
 
-def scan(place: Place) -> dict[str, Entry]:
-    """The files that are there now, oldest first. Only those that the record lacks are opened."""
-    recorded = record.read(place)
+def scan(store: Store) -> dict[str, FileMetadata]:
+    """The files that are there now, oldest first. Only those that the manifest lacks are opened."""
+    recorded = manifest.read(store)
     found = (
-        entry_for(place, name, stat, recorded.get(name))
-        for name, stat in place.list().items()
+        entry_for(store, name, stat, recorded.get(name))
+        for name, stat in store.list().items()
         if name.endswith(SUFFIXES) and not name.startswith(".")
     )
     return {entry.name: entry for entry in sorted(filter(None, found), key=age_rank)}
 
 
-def entry_for(place: Place, name: str, stat: Stat, recorded: Entry | None = None) -> Entry | None:
+def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None = None) -> FileMetadata | None:
     if recorded and recorded.version == stat.version:
         return recorded
     try:
-        entry = describe(place, name, stat)
+        entry = describe(store, name, stat)
         if entry and recorded and recorded.damaged:
-            verify(place, entry)  # It has changed, but that may be a copy and not a repair.
+            verify(store, entry)  # It has changed, but that may be a copy and not a repair.
         return entry
     except FileNotFoundError:  # A live run has just pruned it.
         return None
     except Damaged:
         if recorded and recorded.delegated and recorded.size == stat.size:
             return replace(recorded, version=stat.version)
-        entry = replace(recorded or Entry(name), damaged=True, size=stat.size, version=stat.version)
+        entry = replace(recorded or FileMetadata(name), damaged=True, size=stat.size, version=stat.version)
         return entry if recorded or entry.is_checkpoint else None
 
 
-def age_rank(entry: Entry) -> tuple[object, ...]:
+def age_rank(entry: FileMetadata) -> tuple[object, ...]:
     """Sorts the newest last. Of one save's names, the one that a user would expect comes last."""
     is_named, is_ours = entry.name != LAST, entry.owner is not None
     return entry.order, entry.step, entry.epoch, is_named, is_ours, entry.monitor is None, entry.name
 
 
-def checkpoints(entries: Iterable[Entry]) -> list[Entry]:
+def checkpoints(entries: Iterable[FileMetadata]) -> list[FileMetadata]:
     """The checkpoints, with `last.ckpt` only where no other file holds its step."""
     found = [entry for entry in entries if entry.is_checkpoint]
     named = {(entry.order, entry.step) for entry in found if entry.name != LAST}
@@ -76,15 +76,15 @@ class Choice:
 def first_intact(candidates: Iterable[Located]) -> Choice:
     """Verify the candidates in turn. It is an error if there are some, and all are damaged."""
     choice = Choice()
-    for place, entry in candidates:
+    for store, entry in candidates:
         try:
-            verify(place, entry)
+            verify(store, entry)
             if entry.step < 0:
                 raise Damaged("it cannot be read as a Lightning checkpoint")
         except Damaged as error:
-            choice.skipped[place.path(entry.name)] = str(error)
+            choice.skipped[store.path(entry.name)] = str(error)
         else:
-            choice.found = place, entry
+            choice.found = store, entry
             return choice
     if choice.skipped:
         faults = "".join(f"\n  {path}: {reason}" for path, reason in choice.skipped.items())
@@ -98,14 +98,16 @@ def first_intact(candidates: Iterable[Located]) -> Choice:
 def newest_first(located: Iterable[Located], *, resumable: bool) -> list[Located]:
     """Files too damaged to tell their age come first: any of them may have been the newest."""
     usable = [
-        (place, entry)
-        for place, entry in located
+        (store, entry)
+        for store, entry in located
         if entry.is_checkpoint and (entry.resumable or not resumable or entry.step < 0)
     ]
     return sorted(usable, key=lambda each: (each[1].step < 0, age_rank(each[1])), reverse=True)
 
 
-def best_first(entries: Iterable[Entry], monitor: str | None = None, run: str | None = None) -> list[Entry]:
+def best_first(
+    entries: Iterable[FileMetadata], monitor: str | None = None, run: str | None = None
+) -> list[FileMetadata]:
     """The scored checkpoints of one run: `run`, or else the newest that has any."""
     scored = [entry for entry in entries if entry.is_checkpoint and entry.score is not None]
     matching = [each for each in scored if monitor in (None, each.monitor) and run in (None, each.run)]
@@ -119,7 +121,7 @@ def best_first(entries: Iterable[Entry], monitor: str | None = None, run: str | 
     return sorted(matching, key=lambda e: (sign * (e.score or 0), age * e.order, e.owner is None))
 
 
-def require_monitor(entries: Iterable[Entry], monitor: str | None, where: str) -> None:
+def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where: str) -> None:
     known = sorted({entry.monitor for entry in entries if entry.monitor and entry.is_checkpoint})
     if monitor is not None and known and monitor not in known:
         raise ValueError(
@@ -128,10 +130,10 @@ def require_monitor(entries: Iterable[Entry], monitor: str | None, where: str) -
         )
 
 
-def choose_best(place: Place, entries: Iterable[Entry], monitor: str | None, run: str | None = None) -> Choice:
+def choose_best(store: Store, entries: Iterable[FileMetadata], monitor: str | None, run: str | None = None) -> Choice:
     entries = list(entries)
     unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
-    return first_intact((place, entry) for entry in unknown + best_first(entries, monitor, run))
+    return first_intact((store, entry) for entry in unknown + best_first(entries, monitor, run))
 
 
 @dataclass(frozen=True)
@@ -150,10 +152,10 @@ class CheckpointInfo:
         return self.path
 
     @classmethod
-    def of(cls, place: Place, entry: Entry) -> "CheckpointInfo":
+    def of(cls, store: Store, entry: FileMetadata) -> "CheckpointInfo":
         epoch, step = (entry.epoch, entry.step) if entry.step >= 0 else (None, None)
         resumable = entry.resumable and not entry.damaged
-        return cls(place.path(entry.name), epoch, step, entry.monitor, entry.score, entry.size, resumable)
+        return cls(store.path(entry.name), epoch, step, entry.monitor, entry.score, entry.size, resumable)
 
 
 def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
@@ -162,8 +164,8 @@ def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
     >>> list_checkpoints("no/such/folder")
     []
     """
-    place = place_of(dirpath)
-    return [CheckpointInfo.of(place, entry) for entry in checkpoints(scan(place).values())]
+    store = store_at(dirpath)
+    return [CheckpointInfo.of(store, entry) for entry in checkpoints(scan(store).values())]
 
 
 def latest_checkpoint(dirpath: str | os.PathLike[str]) -> str | None:
@@ -171,8 +173,8 @@ def latest_checkpoint(dirpath: str | os.PathLike[str]) -> str | None:
 
     A damaged file is skipped with a warning. If all are damaged, that is a RuntimeError.
     """
-    place = place_of(dirpath)
-    choice = first_intact(newest_first(((place, e) for e in scan(place).values()), resumable=True))
+    store = store_at(dirpath)
+    choice = first_intact(newest_first(((store, e) for e in scan(store).values()), resumable=True))
     choice.warn()
     return choice.path
 
@@ -182,9 +184,9 @@ def best_checkpoint(dirpath: str | os.PathLike[str], monitor: str | None = None)
 
     `monitor` is needed only where that run ranked files by several metrics.
     """
-    place = place_of(dirpath)
-    entries = scan(place).values()
-    require_monitor(entries, monitor, place.url)
-    choice = choose_best(place, entries, monitor)
+    store = store_at(dirpath)
+    entries = scan(store).values()
+    require_monitor(entries, monitor, store.url)
+    choice = choose_best(store, entries, monitor)
     choice.warn()
     return choice.path

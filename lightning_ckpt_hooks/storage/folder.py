@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage.catalog import age_rank, entry_for, scan
-from lightning_ckpt_hooks.storage.disk import Disk
-from lightning_ckpt_hooks.storage.examine import verify
-from lightning_ckpt_hooks.storage.lock import Lock
-from lightning_ckpt_hooks.storage.places import Place
-from lightning_ckpt_hooks.storage.record import LAST, Entry, Record
-from lightning_ckpt_hooks.storage.seal import Damaged
+from lightning_ckpt_hooks.storage.formats.examine import verify
+from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.manifest import Manifest
+from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.storage.series import Series
+from lightning_ckpt_hooks.storage.stores.base import Store
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.storage.stores.lock import Lock
 
 
 class Folder:
@@ -23,27 +24,27 @@ class Folder:
     in flight. The *committed* view (`record`, `point_last`, `prune`) belongs to whoever is writing.
     """
 
-    def __init__(self, place: Place, run: str) -> None:
-        self.place = place
+    def __init__(self, store: Store, run: str) -> None:
+        self.store = store
         self.run = run
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, FileMetadata] = {}
         self._planned: dict[str, Series] = defaultdict(Series)
         self._lock: Lock | None = None
-        self._record: Record | None = None
+        self._manifest: Manifest | None = None
         self._spare_last: str | None = None
         """The version of a `last.ckpt` that may be replaced, even once its twin has been."""
 
     def look(self, damaged: Collection[str] = ()) -> None:
         """Read the folder, changing nothing. The files at the `damaged` paths stop being ours."""
         self.entries = {
-            name: replace(entry, damaged=True) if self.place.path(name) in damaged else entry
-            for name, entry in scan(self.place).items()
+            name: replace(entry, damaged=True) if self.store.path(name) in damaged else entry
+            for name, entry in scan(self.store).items()
         }
         self.roll_back()
 
     def roll_back(self) -> None:
         """Forget what was planned and not committed."""
-        committed: dict[str, list[Entry]] = {owner: [] for owner in self._planned}
+        committed: dict[str, list[FileMetadata]] = {owner: [] for owner in self._planned}
         for entry in sorted(self.entries.values(), key=age_rank):
             if entry.owner and entry.run == self.run and not entry.damaged:
                 committed.setdefault(entry.owner, []).append(entry)
@@ -51,24 +52,24 @@ class Folder:
             self._planned[owner].reset(entries)
 
     def open(self, damaged: Collection[str] = ()) -> None:
-        """Lock the folder, clear what a killed run left, and write the record anew."""
+        """Lock the folder, clear what a killed run left, and write the manifest anew."""
         try:
-            self.place.create()
-            if isinstance(self.place, Disk):
-                self._lock = Lock(self.place)
+            self.store.create()
+            if isinstance(self.store, LocalStore):
+                self._lock = Lock(self.store)
             self.look(damaged)
-            self.place.clear_leftovers()
+            self.store.clear_leftovers()
             if LAST in self.entries and not self._last_is_only_copy():
                 self._spare_last = self.entries[LAST].version
-            self._record = Record(self.place, self.entries.values())
+            self._manifest = Manifest(self.store, self.entries.values())
         except OSError as error:
-            raise with_context(error, f"Cannot save to {self.place.url}") from error
+            raise with_context(error, f"Cannot save to {self.store.url}") from error
 
     def close(self) -> None:
         try:
-            with suppress(Exception):  # Readers make up for a record that is behind.
-                if self._record:
-                    self._record.flush()
+            with suppress(Exception):  # Readers make up for a manifest that is behind.
+                if self._manifest:
+                    self._manifest.flush()
         finally:
             if self._lock:
                 self._lock.release()
@@ -81,83 +82,83 @@ class Folder:
         for series in self._planned.values():
             series.changed.clear()
 
-    def exists(self, entry: Entry) -> bool:
+    def exists(self, entry: FileMetadata) -> bool:
         """False for a file that was deleted by hand. Asking a server would hold training up."""
         committed = self.entries.get(entry.name)
         if committed is None or committed.order != entry.order or entry.delegated:
             return True
-        return not isinstance(self.place, Disk) or self.place.stat(entry.name) is not None
+        return not isinstance(self.store, LocalStore) or self.store.stat(entry.name) is not None
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: FileMetadata) -> bool:
         """Verify a file. A damaged one stops being ours, so that it is neither counted nor deleted."""
         try:
-            verify(self.place, entry)
+            verify(self.store, entry)
         except Damaged as error:
-            warn(f"{self.place.path(entry.name)} is damaged: {error}. It is kept, but no longer ranked.")
+            warn(f"{self.store.path(entry.name)} is damaged: {error}. It is kept, but no longer ranked.")
             self.owned(str(entry.owner)).discard(entry.name)
             self.entries[entry.name] = replace(entry, damaged=True)
-            if self._record:
-                self._record.add(self.entries[entry.name])
+            if self._manifest:
+                self._manifest.add(self.entries[entry.name])
             return False
         return True
 
-    def is_free(self, name: str, replaceable: Collection[Entry]) -> bool:
+    def is_free(self, name: str, replaceable: Collection[FileMetadata]) -> bool:
         """Whether a name is unused, or its file is ours and is let go. No write may be in flight."""
         planned = next((each.by_name[name] for each in self._planned.values() if name in each.by_name), None)
         if planned and planned not in replaceable:
             return False
-        stat, known = self.place.stat(name), self.entries.get(name)
+        stat, known = self.store.stat(name), self.entries.get(name)
         return stat is None or bool(planned and known and known.version == stat.version)
 
-    def record(self, entry: Entry) -> None:
-        assert self._record is not None
-        if stat := self.place.stat(entry.name):
+    def record(self, entry: FileMetadata) -> None:
+        assert self._manifest is not None
+        if stat := self.store.stat(entry.name):
             entry = replace(entry, size=stat.size, version=stat.version)
         self.entries[entry.name] = entry
-        self._record.add(entry)
+        self._manifest.add(entry)
 
-    def point_last(self, entry: Entry, spare_names: Iterable[str]) -> None:
+    def point_last(self, entry: FileMetadata, spare_names: Iterable[str]) -> None:
         """Make `last.ckpt` this file. If it is the only copy of something, that moves to a spare name."""
-        stat = self.place.stat(entry.name)
-        if stat is None or (stat.is_folder and not isinstance(self.place, Disk)):
+        stat = self.store.stat(entry.name)
+        if stat is None or (stat.is_folder and not isinstance(self.store, LocalStore)):
             return  # A plugin keeps it elsewhere, or it is too many objects to copy in one act.
-        last = self.place.stat(LAST)
+        last = self.store.stat(LAST)
         if last and last.version != self._spare_last and self._last_is_only_copy():
-            self.place.rename(LAST, next(name for name in spare_names if not self.place.stat(name)))
-        self.place.duplicate(LAST, self.place, entry.name, pointer=True)
+            self.store.rename(LAST, next(name for name in spare_names if not self.store.stat(name)))
+        self.store.duplicate(LAST, self.store, entry.name, pointer=True)
         self.record(replace(entry, name=LAST, owner=None))
         self._spare_last = self.entries[LAST].version
 
-    def repair_last(self, entry: Entry, spare_names: Iterable[str] | None) -> None:
+    def repair_last(self, entry: FileMetadata, spare_names: Iterable[str] | None) -> None:
         """After a kill or a deletion by hand, `last.ckpt` may be missing or behind."""
         last = self.entries.get(LAST)
         if spare_names is not None and (last is None or (last.run == self.run and last.order < entry.order)):
             self.point_last(entry, spare_names)
 
     def _last_is_only_copy(self) -> bool:
-        stat = self.place.stat(LAST)
-        if stat is None or self.place.is_pointer(LAST):
+        stat = self.store.stat(LAST)
+        if stat is None or self.store.is_pointer(LAST):
             return False
-        last = entry_for(self.place, LAST, stat, self.entries.get(LAST))
+        last = entry_for(self.store, LAST, stat, self.entries.get(LAST))
         if last is None or last.damaged or not last.order:
             return True
         twins = (each for each in reversed(self.entries.values()) if each.order == last.order)
         return not any(
-            twin.name != LAST and twin.size == last.size and not twin.damaged and self.place.stat(twin.name)
+            twin.name != LAST and twin.size == last.size and not twin.damaged and self.store.stat(twin.name)
             for twin in twins
         )
 
-    def prune(self, entry: Entry, remove: Callable[[str], None] | None = None) -> None:
+    def prune(self, entry: FileMetadata, remove: Callable[[str], None] | None = None) -> None:
         """Delete a file of ours, unless someone has put other content under its name."""
-        assert self._record is not None
-        stat, known = self.place.stat(entry.name), self.entries.get(entry.name)
+        assert self._manifest is not None
+        stat, known = self.store.stat(entry.name), self.entries.get(entry.name)
         if stat is None or (known and known.version == stat.version):
             if remove:
-                remove(self.place.path(entry.name))
+                remove(self.store.path(entry.name))
             else:
-                self.place.remove(entry.name)
+                self.store.remove(entry.name)
             self.entries.pop(entry.name, None)
-            self._record.drop(entry.name)
+            self._manifest.drop(entry.name)
 
 
 def with_context(error: Exception, context: str) -> Exception:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
-from lightning_ckpt_hooks.storage.record import Entry
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
-SortKey = Callable[[Entry], Any]
+SortKey = Callable[[FileMetadata], Any]
 _age: SortKey = attrgetter("order")
 
 
@@ -15,38 +15,38 @@ class Series:
     """The lists that this hands out are its own: read them, and do not keep or change them."""
 
     def __init__(self) -> None:
-        self.by_age: list[Entry] = []
+        self.by_age: list[FileMetadata] = []
         """Oldest first."""
-        self.by_name: dict[str, Entry] = {}
+        self.by_name: dict[str, FileMetadata] = {}
         self.changed: set[str] = set()
         """The names that came or went since this set was last cleared."""
         self.extended = False
         """A file has been planned since the folder was read."""
-        self._by_epoch: dict[int, dict[int, list[Entry]]] = {}
-        self._sorted: dict[SortKey, list[Entry]] = {_age: self.by_age}
+        self._by_epoch: dict[int, dict[int, list[FileMetadata]]] = {}
+        self._sorted: dict[SortKey, list[FileMetadata]] = {_age: self.by_age}
 
     @property
-    def newest(self) -> Entry | None:
+    def newest(self) -> FileMetadata | None:
         return self.by_age[-1] if self.by_age else None
 
-    def sorted_by(self, key: SortKey) -> list[Entry]:
+    def sorted_by(self, key: SortKey) -> list[FileMetadata]:
         """Sorted at the first call with this key, and kept in order from then on."""
         if key not in self._sorted:
             self._sorted[key] = sorted(self.by_age, key=key)
         return self._sorted[key]
 
-    def at(self, epoch: int, step: int | None = None) -> list[Entry]:
+    def at(self, epoch: int, step: int | None = None) -> list[FileMetadata]:
         steps = self._by_epoch.get(epoch, {})
         return [entry for each in (steps if step is None else [step]) for entry in steps.get(each, ())]
 
-    def without(self, entries: list[Entry]) -> list[Entry]:
+    def without(self, entries: list[FileMetadata]) -> list[FileMetadata]:
         """The others, oldest first."""
         others = self.by_age.copy() if entries else self.by_age
         for entry in entries:
             _remove(others, entry, _age)
         return others
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: FileMetadata) -> None:
         self.discard(entry.name)
         self.by_name[entry.name] = entry
         self._by_epoch.setdefault(entry.epoch, {}).setdefault(entry.step, []).append(entry)
@@ -68,7 +68,7 @@ class Series:
             _remove(entries, entry, key)
         self.changed.add(name)
 
-    def reset(self, entries: Iterable[Entry]) -> None:
+    def reset(self, entries: Iterable[FileMetadata]) -> None:
         for name in list(self.by_name):
             self.discard(name)
         for entry in entries:
@@ -76,5 +76,5 @@ class Series:
         self.extended = False
 
 
-def _remove(entries: list[Entry], entry: Entry, key: SortKey) -> None:
+def _remove(entries: list[FileMetadata], entry: FileMetadata, key: SortKey) -> None:
     del entries[entries.index(entry, bisect_left(entries, key(entry), key=key))]

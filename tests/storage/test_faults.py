@@ -22,8 +22,8 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage import disk
-from lightning_ckpt_hooks.storage.snapshot import Snapshots
+from lightning_ckpt_hooks.storage.staging.stager import Stager
+from lightning_ckpt_hooks.storage.stores import local
 from tests.kit import (
     Crash,
     Model,
@@ -40,7 +40,7 @@ from tests.kit import (
 )
 from tests.ranks import launch, on_ranks
 
-STAGES = [(disk._Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
+STAGES = [(local._Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
 
 
 @contextmanager
@@ -298,8 +298,8 @@ def test_the_workers_of_a_killed_run_do_not_keep_its_lock():
 
 
 def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write(monkeypatch):
-    dumps, snapshots, take = [], [], Snapshots.take
-    monkeypatch.setattr(Snapshots, "take", lambda *args: snapshots.append(dumps[-1]) or take(*args))
+    dumps, snapshots, take = [], [], Stager.take
+    monkeypatch.setattr(Stager, "take", lambda *args: snapshots.append(dumps[-1]) or take(*args))
     savers = [
         IntervalCheckpoint("ckpts", every_n_train_steps=2, every_n_epochs=1),
         BestCheckpoint("elsewhere", monitor="score", mode="max", save_top_k=-1),

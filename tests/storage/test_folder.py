@@ -23,11 +23,11 @@ from lightning_ckpt_hooks import (
     latest_checkpoint,
     list_checkpoints,
 )
-from lightning_ckpt_hooks.storage.disk import Disk
-from lightning_ckpt_hooks.storage.examine import verify
-from lightning_ckpt_hooks.storage.record import Entry
-from lightning_ckpt_hooks.storage.seal import Damaged
-from lightning_ckpt_hooks.storage.serialize import serialize
+from lightning_ckpt_hooks.storage.formats.examine import verify
+from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.formats.serialize import serialize
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from tests.kit import (
     LIGHTNING,
     ROOT,
@@ -113,7 +113,7 @@ def test_every_flipped_bit_and_every_cut_is_found():
     for data in (*flips, *(whole[:n] for n in range(len(whole)))):
         Path("x.ckpt").write_bytes(data)
         with pytest.raises(Damaged):
-            verify(Disk("."), Entry("x.ckpt"))
+            verify(LocalStore("."), FileMetadata("x.ckpt"))
 
 
 def test_no_flipped_bit_in_a_stock_file_loads_other_weights():
@@ -125,7 +125,7 @@ def test_no_flipped_bit_in_a_stock_file_loads_other_weights():
             Path("x.ckpt").write_bytes(whole)
             flip_bit("x.ckpt", offset, bit)
             try:
-                verify(Disk("."), Entry("x.ckpt"))
+                verify(LocalStore("."), FileMetadata("x.ckpt"))
                 loaded = load("x.ckpt")
             except (Damaged, RuntimeError, pickle.UnpicklingError):
                 continue

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
 from lightning_ckpt_hooks.storage import catalog
-from lightning_ckpt_hooks.storage.remote import Remote
+from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
 from tests.kit import ROOT, Rising, at, fit, names
 from tests.ranks import on_ranks
 
@@ -83,14 +83,14 @@ def test_ranks_are_sent_the_changes_to_the_ranking_and_all_know_the_whole():
 
 
 def test_object_storage_does_not_get_the_whole_record_at_each_save(tmp_path, monkeypatch):
-    url, written, behind, write = f"memory://{tmp_path.name}", [], [], Remote.write
+    url, written, behind, write = f"memory://{tmp_path.name}", [], [], FsspecStore.write
 
     def counted(place, name, fill):
         write(place, name, fill)
         if name.endswith(".jsonl"):
             written.append(fsspec.filesystem("memory").cat(place.path(name)).count(b"\n"))
 
-    monkeypatch.setattr(Remote, "write", counted)
+    monkeypatch.setattr(FsspecStore, "write", counted)
     look = at("on_train_batch_start", lambda trainer: behind.extend(list_checkpoints(url)), 298)
     fit(IntervalCheckpoint(url, **EACH_STEP), look, train=999, max_steps=300)
     assert sum(written) < 300 * 2 * 66  # Two names a save. Whole, it would be 300 * 2 * 150.

@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver
-from lightning_ckpt_hooks.storage import buffers
-from lightning_ckpt_hooks.storage.snapshot import Snapshots, on_host
+from lightning_ckpt_hooks.storage.staging import buffers
+from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
 from tests.kit import Model, at, fit, load
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -65,7 +65,7 @@ def kinds(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_kind_of_tensor_survives(device):
-    snapshots = Snapshots()
+    snapshots = Stager()
     for _ in range(2):
         found, expected = stored(snapshots, kinds(device)), kinds(device)
         for name, tensor in expected.items():
@@ -79,14 +79,14 @@ def test_every_kind_of_tensor_survives(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_tied_weights_and_views_stay_shared(device):
     whole = torch.arange(12.0, device=device).view(3, 4)
-    found = stored(Snapshots(), [whole, whole.detach(), whole.t(), whole[1:, ::2]])
+    found = stored(Stager(), [whole, whole.detach(), whole.t(), whole[1:, ::2]])
     assert len({each.untyped_storage().data_ptr() for each in found}) == 1
     assert [each.tolist() for each in found[2:]] == [torch.arange(12.0).view(3, 4).t().tolist(), [[4, 6], [8, 10]]]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_buffers_are_reused_and_follow_changing_shapes(device):
-    snapshots = Snapshots()
+    snapshots = Stager()
     first, second = (snapshots.take([torch.rand(50_000, device=device)])[0][0].data_ptr() for _ in range(2))
     assert first == second
     for shapes in [(50_000,), (2,)], [(2, 25_000)], [(3,), (70_000,), (1,)]:
@@ -121,7 +121,7 @@ def test_buffers_are_made_once_where_checkpoints_exports_and_earned_weights_take
 
 
 def test_buffers_never_hold_more_than_the_largest_snapshot(made):
-    snapshots, largest = Snapshots(), 0
+    snapshots, largest = Stager(), 0
     for sizes in [9, 5], [5], [7, 7], [1, 2, 3], [20], [4, 4, 4, 4], []:
         snapshots.take([torch.zeros(size, dtype=torch.uint8) for size in sizes])
         largest = max(largest, sum(sizes))
@@ -138,7 +138,7 @@ def test_tensors_deep_in_other_objects_go_through_the_buffers_too(device):
         inner = box.items[0]["shadow"]
         return box.tensor, inner.tensor, inner.items[0]["loss"][0]
 
-    snapshots = Snapshots()
+    snapshots = Stager()
     first, second = (tensors(snapshots.take(nested())[0]) for _ in range(2))
     assert [(each.data_ptr(), True) for each in first] == [(each.data_ptr(), each.is_cpu) for each in second]
 
@@ -152,7 +152,7 @@ class Forgetful:
 
 
 def test_what_an_object_leaves_out_of_its_pickle_is_not_copied(made):
-    snapshots = Snapshots()
+    snapshots = Stager()
     found = stored(snapshots, [Forgetful(), Forgetful()])
     assert [(each.kept.tolist(), each.sum.item()) for each in found] == [([1, 1], 2)] * 2
     assert max(each().size for each in made) == 8
@@ -167,7 +167,7 @@ def test_weights_that_are_moved_to_the_host_stay_tied(device):
 
 def test_many_small_tensors_are_copied_in_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    found = stored(Snapshots(), [torch.full((3,), n, dtype=[torch.int64, torch.float32][n % 2]) for n in range(1000)])
+    found = stored(Stager(), [torch.full((3,), n, dtype=[torch.int64, torch.float32][n % 2]) for n in range(1000)])
     assert [each.tolist() for each in found] == [[n] * 3 for n in range(1000)]
 
 
@@ -181,7 +181,7 @@ def test_other_objects_are_copied_and_keep_their_type():
         "others": [np.ones(2), argparse.Namespace(a=[1]), collections.Counter("aa"), {1}],
     }
     data["self"] = data
-    snapshot, _ = Snapshots().take(data)
+    snapshot, _ = Stager().take(data)
     data["box"].items.append(2), data["box"].tensor.zero_(), data["others"][0].fill(0), data["others"][1].a.clear()
     assert (snapshot["box"].items, snapshot["box"].tensor, snapshot["others"][0].sum()) == ([1], 1, 2)
     assert snapshot["others"][1:] == [argparse.Namespace(a=[1]), {"a": 2}, {1}]

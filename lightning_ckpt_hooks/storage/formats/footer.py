@@ -1,4 +1,4 @@
-"""The seal at the end of a file: its description, and a checksum of every byte before.
+"""The footer at the end of a file: its description, and a checksum of every byte before.
 
 A `torch.save` file is a zip. The zip's own checksums leave out headers and padding, so ours covers the
 whole file. It stands in the zip's comment, which torch and all zip tools pass over.
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
-from lightning_ckpt_hooks.storage import record
+from lightning_ckpt_hooks.storage import metadata
 
 CHUNK = 4 << 20
 _OPEN, _CLOSE = b"\0ckpt-hooks\1", b"\2ckpt-hooks\0"
@@ -22,7 +22,7 @@ class Damaged(Exception):
     """A file is not what was written. The message says how."""
 
 
-class Sealer:
+class ChecksumWriter:
     """A stream for `torch.save`. It joins small writes, which each cost the GIL, and splits large ones."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -49,10 +49,10 @@ class Sealer:
         return len(view)
 
     def flush(self) -> None:
-        """torch asks for this method. `seal` sends what is left."""
+        """torch asks for this method. `finish` sends what is left."""
 
-    def seal(self, description: dict[str, Any]) -> None:
-        comment = _OPEN + record.encode(description)
+    def finish(self, description: dict[str, Any]) -> None:
+        comment = _OPEN + metadata.encode(description)
         self._send(self._pending[:-2] + struct.pack("<H", len(comment) + _TAIL) + comment)
         self._send(b"%08x" % self._crc + _CLOSE)
 
@@ -66,7 +66,7 @@ class Sealer:
 
 
 def read(stream: IO[bytes]) -> dict[str, Any] | None:
-    """The description in a file's seal, or None if it has no seal."""
+    """The description in a file's footer, or None if it has no footer."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(max(0, size - _MAX_COMMENT))
     tail = stream.read()
@@ -74,15 +74,15 @@ def read(stream: IO[bytes]) -> dict[str, Any] | None:
         # Only the zip's comment counts: a tensor may hold any bytes.
         end_record = tail[tail.rfind(b"PK\5\6") :]
         if len(end_record) >= 22 and end_record[20:22] != b"\0\0" and end_record[22:23] in (b"", _OPEN[:1]):
-            raise Damaged("its seal is broken")
+            raise Damaged("its footer is broken")
         return None
     _, opened, rest = tail.rpartition(_OPEN)
     try:
         if not opened:
             raise ValueError
-        return record.decode(rest[:-_TAIL])
+        return metadata.decode(rest[:-_TAIL])
     except ValueError:
-        raise Damaged("its seal is broken") from None
+        raise Damaged("its footer is broken") from None
 
 
 def check(stream: IO[bytes], progress: Callable[[int], object]) -> None:

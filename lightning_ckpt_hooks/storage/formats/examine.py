@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
 
-from lightning_ckpt_hooks.storage import record, seal
-from lightning_ckpt_hooks.storage.files import Stat
-from lightning_ckpt_hooks.storage.places import Place, place_of
-from lightning_ckpt_hooks.storage.record import Entry
-from lightning_ckpt_hooks.storage.seal import Damaged
+from lightning_ckpt_hooks.storage import metadata
+from lightning_ckpt_hooks.storage.formats import footer
+from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.stores.base import Stat, Store
+from lightning_ckpt_hooks.storage.stores.locate import store_at
 
 _SHARED = ("epoch", "step", "order", "run", "resumable", "delegated")
 _SCORE = ("monitor", "mode", "ties", "score")
@@ -32,26 +33,26 @@ def is_safetensors(name: str) -> bool:
     return name.partition("?")[0].endswith(".safetensors")  # A URL may have a query.
 
 
-def description(entries: list[Entry]) -> dict[str, Any]:
+def description(entries: list[FileMetadata]) -> dict[str, Any]:
     """What a file says of itself, when it is stored under the names of these entries."""
     names = {each.name: {key: getattr(each, key) for key in ("owner", *_SCORE)} for each in entries}
-    return {"format": record.FORMAT, **{key: getattr(entries[0], key) for key in _SHARED}, "names": names}
+    return {"format": metadata.FORMAT, **{key: getattr(entries[0], key) for key in _SHARED}, "names": names}
 
 
-def describe(place: Place, name: str, stat: Stat) -> Entry | None:
+def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
     """The entry for a file, from its content. None if it is neither ours nor a Lightning checkpoint."""
-    blank = Entry(name, size=stat.size, version=stat.version)
+    blank = FileMetadata(name, size=stat.size, version=stat.version)
     own: dict[str, Any] | None = None
     if stat.is_folder:
-        place, name = _head_of_shards(place, name)
-    with _reading(place, name) as stream:
+        store, name = _head_of_shards(store, name)
+    with _reading(store, name) as stream:
         if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
             return None
-        own = _safetensors_note(stream) if name.endswith(".safetensors") else seal.read(stream)
+        own = _safetensors_note(stream) if name.endswith(".safetensors") else footer.read(stream)
         checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
-        stamp = checkpoint.get(record.KEY, {})
-        record.require_known_format(stamp, place.path(name))
+        stamp = checkpoint.get(metadata.KEY, {})
+        metadata.require_known_format(stamp, store.path(name))
         own = stamp.get("file")
         if own is None:
             return replace(
@@ -64,7 +65,7 @@ def describe(place: Place, name: str, stat: Stat) -> Entry | None:
             )
     if own is None:
         return None
-    record.require_known_format(own, place.path(name))
+    metadata.require_known_format(own, store.path(name))
     claim = own["names"].get(blank.name)
     if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
         scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
@@ -72,44 +73,44 @@ def describe(place: Place, name: str, stat: Stat) -> Entry | None:
     return replace(blank, **{key: own[key] for key in _SHARED}, **claim)
 
 
-def verify(place: Place, entry: Entry, progress: Callable[[int], object] = lambda size: None) -> None:
+def verify(store: Store, entry: FileMetadata, progress: Callable[[int], object] = lambda size: None) -> None:
     """Raise Damaged unless the checksums hold."""
-    stat = place.stat(entry.name)
+    stat = store.stat(entry.name)
     if stat is None:
         raise Damaged("it is gone")
     if stat.is_folder:
-        place, name = _head_of_shards(place, entry.name)
-        return verify(place, Entry(name), progress)
-    with _reading(place, entry.name) as stream:
+        store, name = _head_of_shards(store, entry.name)
+        return verify(store, FileMetadata(name), progress)
+    with _reading(store, entry.name) as stream:
         if is_safetensors(entry.name):
             return _check_safetensors(stream)
-        if seal.read(stream) is not None:
-            return seal.check(stream, progress)
+        if footer.read(stream) is not None:
+            return footer.check(stream, progress)
         stream.seek(0)
         if entry.delegated and stream.read(2) != b"PK" and stat.size == entry.size:
             return None  # A plugin's own format, of which we know only the size.
         return _check_zip(stream, progress)
 
 
-def require_intact(place: Place, name: str) -> None:
+def require_intact(store: Store, name: str) -> None:
     """Verify a file that was asked for by name. torch's format from before 1.6 has nothing to verify."""
-    with place.open(name) as stream:
+    with store.open(name) as stream:
         if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
             return
     try:
-        verify(place, Entry(name))
+        verify(store, FileMetadata(name))
     except Damaged as error:
-        raise RuntimeError(f"{place.path(name)} is damaged: {error}.") from None
+        raise RuntimeError(f"{store.path(name)} is damaged: {error}.") from None
 
 
 @contextmanager
-def _reading(place: Place, name: str) -> Iterator[IO[bytes]]:
+def _reading(store: Store, name: str) -> Iterator[IO[bytes]]:
     """Tells a bad file from a failure to reach it. Only the first may make us pass a checkpoint over."""
-    with place.open(name) as stream:
+    with store.open(name) as stream:
         try:
             yield stream
         except OSError as error:
-            bad_sector = error.errno == errno.EIO and "://" not in place.url
+            bad_sector = error.errno == errno.EIO and "://" not in store.url
             if bad_sector or error.errno == errno.EINVAL:  # EINVAL is a seek to a damaged offset.
                 raise Damaged(f"it cannot be read: {error}") from error
             raise
@@ -128,17 +129,17 @@ def _check_zip(stream: IO[bytes], progress: Callable[[int], object]) -> None:
             if member.external_attr & 0x10 and not member.is_dir():  # torch would read no data from it.
                 raise Damaged(f"its record {member.filename!r} is marked as a folder")
             with archive.open(member) as data:
-                while chunk := data.read(seal.CHUNK):
+                while chunk := data.read(footer.CHUNK):
                     progress(len(chunk))
 
 
-def _head_of_shards(place: Place, name: str) -> tuple[Place, str]:
+def _head_of_shards(store: Store, name: str) -> tuple[Store, str]:
     """The part of a sharded checkpoint that holds the step. It is there only once the rest is written."""
-    shards = place_of(place.path(name))
+    shards = store_at(store.path(name))
     if shards.stat("meta.pt"):
         return shards, "meta.pt"
     if shards.stat("latest"):  # DeepSpeed.
-        inner = place_of(shards.path("checkpoint"))
+        inner = store_at(shards.path("checkpoint"))
         for head in sorted(inner.list()):
             if head.endswith("model_states.pt"):
                 return inner, head
@@ -153,8 +154,8 @@ def _safetensors_header(stream: IO[bytes]) -> dict[str, Any]:
 
 
 def _safetensors_note(stream: IO[bytes]) -> dict[str, Any] | None:
-    note = _safetensors_header(stream).get("__metadata__", {}).get(record.KEY)
-    return record.decode(note.encode()) if note else None
+    note = _safetensors_header(stream).get("__metadata__", {}).get(metadata.KEY)
+    return metadata.decode(note.encode()) if note else None
 
 
 def _check_safetensors(stream: IO[bytes]) -> None:

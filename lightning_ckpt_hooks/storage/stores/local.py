@@ -6,15 +6,12 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
-from lightning_ckpt_hooks.storage.files import SUFFIXES, TEMPORARY, Fill, Stat, temporary_name
-
-if TYPE_CHECKING:
-    from lightning_ckpt_hooks.storage.places import Place
+from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, TEMPORARY, Fill, Stat, Store, temporary_name
 
 
-class Disk:
+class LocalStore:
     def __init__(self, root: str) -> None:
         self.url = root
         self.identity = os.path.realpath(root)
@@ -54,7 +51,6 @@ class Disk:
             os.fsync(stream.fileno())
 
     def append(self, name: str, data: bytes) -> bool:
-        """Add to a file. False if that cannot be done, and the file must be written anew."""
         if not os.path.exists(self.path(name)):
             return False
         with open(self.path(name), "ab", buffering=0) as stream:
@@ -62,10 +58,9 @@ class Disk:
             os.fsync(stream.fileno())
         return True
 
-    def duplicate(self, name: str, source: "Place", source_name: str, *, pointer: bool = False) -> None:
-        """Give a file a second name, in the cheapest way. A `pointer` need not outlive its source."""
+    def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
         with self._staged(name) as temporary:
-            if isinstance(source, Disk):
+            if isinstance(source, LocalStore):
                 with suppress(OSError):
                     return os.link(source.path(source_name), temporary)
             if pointer:

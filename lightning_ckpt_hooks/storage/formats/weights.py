@@ -9,25 +9,25 @@ import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks.messages import listed
-from lightning_ckpt_hooks.storage.disk import Disk
-from lightning_ckpt_hooks.storage.examine import NeedsUnpickling, is_safetensors, require_intact
-from lightning_ckpt_hooks.storage.places import split
-from lightning_ckpt_hooks.storage.record import KEY
+from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling, is_safetensors, require_intact
+from lightning_ckpt_hooks.storage.metadata import KEY
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.storage.stores.locate import split
 
 
 def load(path: str | os.PathLike[str], *, unpickle: bool = False) -> Any:
     """Verify a file and load it onto the CPU. Only with `unpickle` can that run code."""
-    place, name = split(path)
-    stat = place.stat(name)
+    store, name = split(path)
+    stat = store.stat(name)
     if stat is None:
         raise FileNotFoundError(f"There is no file {path}.")
     if stat.is_folder:
         raise IsADirectoryError(f"{path} is a folder, not a file of weights.")
-    require_intact(place, name)
-    with place.open(name) as stream:
+    require_intact(store, name)
+    with store.open(name) as stream:
         if is_safetensors(name):
-            if isinstance(place, Disk):
-                return safetensors.torch.load_file(place.path(name))
+            if isinstance(store, LocalStore):
+                return safetensors.torch.load_file(store.path(name))
             return safetensors.torch.load(stream.read())
         try:
             return torch.load(stream, map_location="cpu", weights_only=not unpickle)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.storage.examine import description
 from lightning_ckpt_hooks.storage.folder import Folder, with_context
-from lightning_ckpt_hooks.storage.record import Entry
-from lightning_ckpt_hooks.storage.serialize import serialize
+from lightning_ckpt_hooks.storage.formats.examine import description
+from lightning_ckpt_hooks.storage.formats.serialize import serialize
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
 @dataclass
@@ -17,14 +17,14 @@ class Target:
     """One name for a file, and the files that it makes obsolete."""
 
     folder: Folder
-    entry: Entry
-    obsolete: list[Entry] = field(default_factory=list)
+    entry: FileMetadata
+    obsolete: list[FileMetadata] = field(default_factory=list)
     spare_last_names: Iterable[str] | None = None
     """If given, `last.ckpt` becomes this file."""
 
     @property
     def path(self) -> str:
-        return self.folder.place.path(self.entry.name)
+        return self.folder.store.path(self.entry.name)
 
 
 @dataclass
@@ -34,8 +34,8 @@ class Output:
     content: Any
     targets: list[Target]
 
-    def has_room_for(self, entry: Entry) -> bool:
-        """A seal has one claim for each name, so two savers' files of one name need a write each."""
+    def has_room_for(self, entry: FileMetadata) -> bool:
+        """A footer has one claim for each name, so two savers' files of one name need a write each."""
         return all(each.entry.name != entry.name or each.entry == entry for each in self.targets)
 
 
@@ -44,13 +44,13 @@ def commit(outputs: list[Output], remove: Callable[[str], None] | None = None) -
     for output in outputs:
         first = output.targets[0]
         for target in output.targets:
-            place, name = target.folder.place, target.entry.name
+            store, name = target.folder.store, target.entry.name
             try:
                 if output.content is not None and target is first:
                     own = description([each.entry for each in output.targets])
-                    place.write(name, partial(serialize, name=name, content=output.content, description=own))
+                    store.write(name, partial(serialize, name=name, content=output.content, description=own))
                 elif output.content is not None:
-                    place.duplicate(name, first.folder.place, first.entry.name)
+                    store.duplicate(name, first.folder.store, first.entry.name)
                 target.folder.record(target.entry)
                 if target.spare_last_names is not None:
                     target.folder.point_last(target.entry, target.spare_last_names)
@@ -62,7 +62,7 @@ def commit(outputs: list[Output], remove: Callable[[str], None] | None = None) -
             try:
                 target.folder.prune(entry, remove if target.entry.delegated else None)
             except Exception as error:
-                warnings.append(f"Could not delete {target.folder.place.path(entry.name)}: {error}")
+                warnings.append(f"Could not delete {target.folder.store.path(entry.name)}: {error}")
     return warnings
 
 

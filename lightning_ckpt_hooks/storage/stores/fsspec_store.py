@@ -5,19 +5,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
-from lightning_ckpt_hooks.storage.files import SUFFIXES, TEMPORARY, Fill, Stat, temporary_name
-
-if TYPE_CHECKING:
-    from lightning_ckpt_hooks.storage.places import Place
+from lightning_ckpt_hooks.storage.stores.base import TEMPORARY, Fill, Stat, Store, temporary_name
 
 
-class Remote:
+class FsspecStore:
     def __init__(self, fs: Any, root: str, url: str) -> None:
         self._fs = fs
         self._root = root.rstrip("/")
-        self._is_s3 = "s3" in fs.protocol
         self.url = self.identity = url if url.endswith("://") else url.rstrip("/")
 
     def path(self, name: str) -> str:
@@ -47,39 +43,25 @@ class Remote:
         return stream
 
     def create(self) -> None:
-        if not self._is_s3:  # There, this would make a bucket out of a misspelt name.
-            self._fs.makedirs(self._root, exist_ok=True)
+        self._fs.makedirs(self._root, exist_ok=True)
 
     def write(self, name: str, fill: Fill) -> None:
-        if not self._is_s3:
-            with self._staged(name) as key, self._fs.open(key, "wb") as stream:
-                fill(stream)
-            return
-        # An upload is invisible until its commit. Without `autocommit=False`, closing the stream
-        # after an error would publish the part that was written.
-        stream = self._fs.open(self._key(name), "wb", autocommit=False)
-        try:
+        with self._staged(name) as key, self._fs.open(key, "wb") as stream:
             fill(stream)
-            stream.close()
-            stream.commit()
-        except BaseException:
-            with suppress(Exception):
-                stream.discard()
-            stream.closed = True
-            raise
 
     def append(self, name: str, data: bytes) -> bool:
         return False
 
-    def duplicate(self, name: str, source: "Place", source_name: str, *, pointer: bool = False) -> None:
-        if self._is_s3 and isinstance(source, Remote) and source._fs is self._fs:
-            self._fs.cp_file(source._key(source_name), self._key(name))  # On the server.
-        elif isinstance(source, Remote) and source._fs is self._fs and self._fs.async_impl:  # Other object stores.
-            with self._staged(name) as key:
-                self._fs.cp_file(source._key(source_name), key)
+    def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
+        if isinstance(source, FsspecStore) and source._fs is self._fs and self._fs.async_impl:  # An object store.
+            self._copy_on_server(source._key(source_name), name)
         else:
             with source.open(source_name) as original:
                 self.write(name, lambda stream: shutil.copyfileobj(original, stream))
+
+    def _copy_on_server(self, source_key: str, name: str) -> None:
+        with self._staged(name) as key:
+            self._fs.cp_file(source_key, key)
 
     def is_pointer(self, name: str) -> bool:
         return False
@@ -95,17 +77,6 @@ class Remote:
         for name in self.list():
             if name.endswith(TEMPORARY):
                 self.remove(name)
-        if self._is_s3:
-            with suppress(OSError):  # These calls need permissions that saving does not.
-                self._abort_uploads()
-
-    def _abort_uploads(self) -> None:
-        bucket, _, prefix = self._key("").partition("/")
-        found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
-        for upload in found.get("Uploads", []):
-            key = upload["Key"]
-            if key.endswith(SUFFIXES) and "/" not in key.removeprefix(prefix):
-                self._fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
     @contextmanager
     def _staged(self, name: str) -> Iterator[str]:

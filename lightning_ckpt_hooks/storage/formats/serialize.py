@@ -5,23 +5,23 @@ from typing import IO, Any
 import safetensors.torch
 import torch
 
-from lightning_ckpt_hooks.storage import record
-from lightning_ckpt_hooks.storage.seal import Sealer
+from lightning_ckpt_hooks.storage import metadata
+from lightning_ckpt_hooks.storage.formats.footer import ChecksumWriter
 
 
 def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str, Any]) -> None:
     """The suffix of `name` chooses the format."""
     if name.endswith(".safetensors"):
-        metadata = {"format": "pt", record.KEY: record.encode(description).decode()}
-        stream.write(safetensors.torch.save(_untied(content), metadata))
+        header = {"format": "pt", metadata.KEY: metadata.encode(description).decode()}
+        stream.write(safetensors.torch.save(_untied(content), header))
         return
-    sealer = Sealer(stream)
+    writer = ChecksumWriter(stream)
     try:
-        torch.save(content, sealer)  # type: ignore[arg-type]
+        torch.save(content, writer)  # type: ignore[arg-type]
     finally:
-        if sealer.error:
-            raise sealer.error from None
-    sealer.seal(description)
+        if writer.error:
+            raise writer.error from None
+    writer.finish(description)
 
 
 def require_dense_tensors(weights: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 from contextlib import suppress
 
-from lightning_ckpt_hooks.storage.disk import Disk
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
 
 _NAME = ".ckpt-hooks.lock"
 _held: set[int] = set()
@@ -27,7 +27,7 @@ if sys.platform != "win32":
 
 
 class Lock:
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, disk: LocalStore) -> None:
         self._path = disk.path(_NAME)
         self._descriptor = -1
         while sys.platform != "win32" and not self._holds_the_file():

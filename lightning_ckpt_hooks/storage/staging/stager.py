@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_ckpt_hooks.storage.buffers import Buffer, Pool
+from lightning_ckpt_hooks.storage.staging.buffers import Buffer, Pool
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
 
 
-class Snapshots:
+class Stager:
     """Takes one snapshot at a time: the next one overwrites the tensors of the last."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ def on_host(weights: dict[str, Any]) -> dict[str, Any]:
     """A state dict that opens without a GPU. `.cpu()` on each tensor would untie those that share memory."""
     if all(each.is_cpu for each in weights.values() if isinstance(each, Tensor)):
         return weights
-    moved, ready = Snapshots().take(weights)
+    moved, ready = Stager().take(weights)
     ready()
     return moved  # type: ignore[no-any-return]
 

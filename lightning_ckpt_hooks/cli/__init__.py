@@ -1,0 +1,56 @@
+"""`ckpt-hooks`: list, verify, export and average checkpoints. torch is imported only where weights are loaded."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_ckpt_hooks.cli.converting import run_average, run_export
+from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
+from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
+
+_EXIT_CODES = "Exit codes: 0 success, 1 a file is damaged or the work failed, 2 bad arguments or nothing to work on."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ckpt-hooks", description="Work with Lightning checkpoints, in local folders or at URLs.", epilog=_EXIT_CODES
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, source: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES)
+        sub.add_argument("source", metavar=source)
+        sub.set_defaults(run=run)
+        return sub
+
+    ls = command("ls", run_ls, "DIR", "List the checkpoints, oldest first.")
+    ls.add_argument("--json", action="store_true", help="print a JSON list")
+    command("verify", run_verify, "DIR|FILE", "Check the checksums, and name each damaged file.")
+    export = command("export", run_export, "DIR|FILE", "Write the weights of the best checkpoint, or else the latest.")
+    export.add_argument("out", metavar="OUT", help="a .pt or .safetensors file")
+    export.add_argument("--submodule", metavar="PATH", help="only this part, such as vision_module.encoder")
+    export.add_argument("--latest", action="store_true", help="take the latest even if there is a best")
+    average = command("average", run_average, "DIR", "Write a checkpoint with the mean weights of the newest run's.")
+    average.add_argument("out", metavar="OUT", help="a .ckpt file")
+    which = average.add_mutually_exclusive_group()
+    which.add_argument("--top", type=int, metavar="K", help="only the K best")
+    which.add_argument("--last", type=int, metavar="K", help="only the K newest")
+    for sub in export, average:
+        sub.add_argument("--monitor", metavar="NAME", help="the metric, if files are ranked by several")
+        sub.add_argument("--force", action="store_true", help="overwrite OUT")
+        sub.add_argument("--unsafe-unpickle", action="store_true", help="load any object, which can run its code")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"ckpt-hooks: {message}", file=sys.stderr)
+        try:
+            return int(options.run(options))
+        except (OSError, ValueError, RuntimeError, ImportError) as error:
+            advice = " If you trust the file, pass --unsafe-unpickle." if isinstance(error, NeedsUnpickling) else ""
+            print(f"ckpt-hooks: {error}{advice}", file=sys.stderr)
+            return 2 if isinstance(error, ValueError | FileNotFoundError | FileExistsError) else 1

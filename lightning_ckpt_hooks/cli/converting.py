@@ -1,0 +1,88 @@
+"""`export` and `average`, which write a new file."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from lightning_ckpt_hooks.cli.sources import is_single_file, read_folder
+from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
+from lightning_ckpt_hooks.storage import catalog
+from lightning_ckpt_hooks.storage.formats.examine import description
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.stores.locate import split
+
+_AVERAGE = "ckpt-hooks average"
+
+
+def run_export(options: argparse.Namespace) -> int:
+    _require_free(options, ".pt", ".pth", ".safetensors")
+    source = options.source
+    if not is_single_file(source):
+        store, entries = read_folder(source)
+        choice = catalog.Choice()
+        if not options.latest and _ranked(entries, options):
+            choice = catalog.choose_best(store, entries, options.monitor)
+        if not choice.found:
+            if not options.latest:
+                warn(f"No checkpoint in {source} has a score of ours, so this takes the latest.")
+            choice = catalog.first_intact(catalog.newest_first(((store, e) for e in entries), resumable=False))
+        choice.warn()
+        if (source := choice.path) is None:
+            raise FileNotFoundError(f"There is no checkpoint in {options.source}.")
+    from lightning_ckpt_hooks.storage.formats import weights
+
+    state = weights.without_compile(
+        weights.state_dict_in(weights.load(source, unpickle=options.unsafe_unpickle), source)
+    )
+    if path := options.submodule:
+        known = sorted({key.rsplit(".", cut)[0] for key in state for cut in range(1, key.count(".") + 1)})
+        if not (state := weights.under(state, path)):
+            raise ValueError(
+                f"{source} has no weights under {path!r}.{did_you_mean(path, known)} It has {listed(known)}."
+            )
+    _write(options.out, state, FileMetadata(""))
+    print(f"Wrote {options.out} from {source}")
+    return 0
+
+
+def _ranked(entries: list[FileMetadata], options: argparse.Namespace) -> list[FileMetadata]:
+    catalog.require_monitor(entries, options.monitor, options.source)
+    return catalog.best_first(entries, options.monitor)
+
+
+def run_average(options: argparse.Namespace) -> int:
+    _require_free(options, ".ckpt")
+    store, entries = read_folder(options.source)
+    entries = [entry for entry in catalog.checkpoints(entries) if entry.owner != _AVERAGE]
+    if options.top is None:
+        pool = [entry for entry in reversed(entries) if entry.run == entries[-1].run]
+    else:
+        pool = _ranked(entries, options)
+    distinct = list({(entry.epoch, entry.step): entry for entry in reversed(pool)}.values())
+    distinct.sort(key=pool.index)  # One step may have several names, and counts once.
+    count = next((each for each in (options.top, options.last) if each is not None), len(distinct))
+    if not 0 < count <= len(distinct):
+        kind = "checkpoints" if options.top is None else "scored checkpoints"
+        raise ValueError(f"Cannot average {count} of the {len(distinct)} {kind} in {options.source}.")
+    chosen = sorted(distinct[:count], key=catalog.age_rank)
+    from lightning_ckpt_hooks.storage.formats import weights
+
+    mean = weights.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)
+    _write(options.out, mean, FileMetadata("", chosen[-1].epoch, chosen[-1].step, owner=_AVERAGE))
+    print(f"Wrote {options.out} from {listed(entry.name for entry in chosen)}")
+    return 0
+
+
+def _require_free(options: argparse.Namespace, *suffixes: str) -> None:
+    if not options.out.endswith(suffixes):
+        raise ValueError(f"OUT must end in {' or '.join(suffixes)}, and is {options.out!r}.")
+    store, name = split(options.out)
+    if store.stat(name) and not options.force:
+        raise FileExistsError(f"{options.out} exists. Pass --force to overwrite it.")
+
+
+def _write(path: str, content: Any, entry: FileMetadata) -> None:
+    from lightning_ckpt_hooks.storage.formats.serialize import serialize
+
+    store, name = split(path)
+    store.write(name, lambda stream: serialize(stream, name, content, description([replace(entry, name=name)])))

@@ -1,0 +1,1 @@
+"""The bytes of a file: write, describe, verify and load."""

@@ -1,0 +1,58 @@
+"""What every kind of folder can do."""
+
+from collections.abc import Callable
+from typing import IO, NamedTuple, Protocol
+
+Fill = Callable[[IO[bytes]], object]
+"""Writes a file's content to the stream that it is given."""
+
+SUFFIXES = (".ckpt", ".pt", ".safetensors")
+TEMPORARY = ".ckpt-hooks.tmp"
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str
+    """Changes when the file does. It says when to read a file again, never which file is newer."""
+    is_folder: bool
+    modified: float
+
+
+class Store(Protocol):
+    """One folder. Names are relative to it."""
+
+    url: str
+    identity: str
+    """Equal for two spellings of one folder."""
+
+    def path(self, name: str) -> str: ...
+
+    def list(self) -> dict[str, Stat]: ...
+
+    def stat(self, name: str) -> Stat | None: ...
+
+    def open(self, name: str) -> IO[bytes]: ...
+
+    def create(self) -> None: ...
+
+    def write(self, name: str, fill: Fill) -> None:
+        """The file appears whole or not at all."""
+
+    def append(self, name: str, data: bytes) -> bool:
+        """Add to a file. False if that cannot be done, and the file must be written anew."""
+
+    def duplicate(self, name: str, source: "Store", source_name: str, *, pointer: bool = False) -> None:
+        """Give a file a second name, in the cheapest way. A `pointer` need not outlive its source."""
+
+    def is_pointer(self, name: str) -> bool: ...
+
+    def rename(self, name: str, new_name: str) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+    def clear_leftovers(self) -> None:
+        """Remove what the writes of a killed run left."""
+
+
+def temporary_name(name: str) -> str:
+    return f".{name}{TEMPORARY}"
