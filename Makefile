@@ -5,7 +5,7 @@ LIGHTNING_VERSIONS ?= 2.4 2.5 2.6
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-install lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-floors test-projects test-install lint format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PRECIOUS: .venv/has-% .venv/lightning-%/has-it
 
 demo: .venv/has-examples
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev
 	$(BIN)/pytest -q -n 2 -m 'not install' $(PYTEST_ARGS)
@@ -33,6 +33,21 @@ test-versions: $(LIGHTNING_VERSIONS:%=test-lightning-%)
 
 test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
 	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m 'not install' $(PYTEST_ARGS)
+
+# Many more ordinary projects than the suite draws.
+test-projects: .venv/has-dev
+	PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
+
+# The oldest of all that pyproject.toml allows, in an environment of its own. That torch is a download of some GB.
+FLOORS := torch==2.1.0 torchmetrics==0.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 'numpy<2' 'setuptools<80'
+
+.venv-floors/has-it: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(FLOORS) --editable '.[tensorboard]' hypothesis psutil pytest pytest-timeout pytest-xdist rich
+	touch $@
+
+test-floors: .venv-floors/has-it
+	.venv-floors/bin/pytest -q -n 2 -m 'not install and not slow' $(FLOOR_TESTS)
 
 test-install: .venv/has-dev
 	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install

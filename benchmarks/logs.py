@@ -1,5 +1,7 @@
 """What the callbacks cost on steps that save nothing, on two gloo ranks."""
 
+import io
+import sys
 import tempfile
 import time
 from statistics import median
@@ -44,6 +46,7 @@ def in_turns(count, **variants):
     """Each variant's mean step time, as the median of some rounds. They take turns, so that all meet the same drift."""
 
     def work(rank):
+        sys.stdout = io.StringIO()  # Some callbacks print.
         torch.set_num_threads(1)
         rounds = [{name: measure() for name, measure in variants.items()} for _ in range(count)]
         return {name: median(each[name] for each in rounds) for name in variants}

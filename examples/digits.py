@@ -8,7 +8,6 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
@@ -51,7 +50,7 @@ class Classifier(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = nn.functional.cross_entropy(self(batch[0]), batch[1])
-        self.log("train/loss", loss)
+        self.log("train/loss", loss, on_epoch=True, sync_dist=True, prog_bar=True)
         return loss
 
     def validation_step(self, batch, batch_idx, stage="val"):
@@ -102,7 +101,7 @@ def main():
         accelerator="gpu" if gpus else "cpu",
         devices=gpus or 2,
         max_epochs=options.epochs,
-        logger=TensorBoardLogger(options.dir, name="tensorboard", version=""),
+        default_root_dir=options.dir,
         log_every_n_steps=2,
         callbacks=[
             IntervalCheckpoint(folder, every_n_train_steps=50, keep_last=2),
@@ -126,7 +125,7 @@ def main():
     print(f"\nResumed from {resumed_from}" if resumed_from else "\nStarted afresh")
     print(f"Test accuracy of the best checkpoint: {result['test/acc']:.1%}")
     print(f"The exported encoder turns {len(features)} images into {features.shape[1]} features each")
-    print(f"TensorBoard logs are in {options.dir.absolute() / 'tensorboard'}, and these files are in {folder}:")
+    print(f"The logs are in {options.dir.absolute() / 'lightning_logs'}, and these files are in {folder}:")
     for path in sorted(folder.glob("[!.]*")):
         print(f"  {path.name}")
 

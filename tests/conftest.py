@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -34,6 +35,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each forked rank would copy the whole heap at its first collection.
 
 
 @pytest.fixture(autouse=True)

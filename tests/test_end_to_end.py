@@ -32,17 +32,15 @@ def test_a_two_rank_script_that_is_killed_three_times_ends_with_identical_weight
 
 
 @pytest.mark.slow
-def test_the_demo_learns_and_goes_on():
-    def work(rank):
-        sys.argv = ["digits.py", "--epochs", "2"]
-        runpy.run_path(str(EXAMPLES / "digits.py"), run_name="__main__")
-
-    on_ranks(work, timeout=90)
-    output = run(EXAMPLES / "digits.py")
-    assert re.search(r"Resumed from .*epoch=1-step=40\.ckpt", output)
+@pytest.mark.timeout(400)
+def test_the_demo_is_killed_goes_on_and_learns():
+    output = run(EXAMPLES / "demo.py", timeout=380)
+    saved = re.search(r"Killed with SIGKILL, with step (\d+) saved", output)[1]
+    assert 100 <= int(saved) < 400
+    assert re.search(rf"Resumed from .*-step={saved}\D", output)
     assert float(re.search(r"Test accuracy of the best checkpoint: ([\d.]+)%", output)[1]) >= 95
     assert all(name in output for name in names("runs/digits/checkpoints"))
-    assert any(name.startswith("events") for name in names("runs/digits/tensorboard"))
+    assert names("runs/digits/lightning_logs") == ["version_0", "version_1"]
 
 
 @pytest.mark.slow

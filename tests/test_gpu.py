@@ -14,15 +14,15 @@ from lightning_ckpt_hooks import (
     BestCheckpoint,
     ExactResume,
     IntervalCheckpoint,
-    LogReducer,
     TensorBoardStats,
     list_checkpoints,
     reduce_tree,
 )
-from lightning_ckpt_hooks.bridge import window
-from lightning_ckpt_hooks.bridge.run import Fit
 from lightning_ckpt_hooks.distributed.fused import floats
 from lightning_ckpt_hooks.distributed.ranks import gather_rows
+from lightning_ckpt_hooks.metrics import window
+from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingReducer
+from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.storage.staging import buffers
 from lightning_ckpt_hooks.storage.staging.stager import Stager
 from tests.family import family
@@ -137,11 +137,12 @@ def test_running_metrics_are_saved_without_a_copy_on_the_gpu():
     assert peaks[1] - peaks[0] < 1_000_000
 
 
-@pytest.fixture
-def reducing(monkeypatch):
-    """One rank shows reduced values as several do."""
-    prepare = Fit._prepare
-    monkeypatch.setattr(Fit, "_prepare", lambda run: setattr(run, "show", True) or prepare(run))
+class ReducerOnOneRank(RunCallback):
+    """`LogReducer` stands aside on one rank, and these tests have one GPU."""
+
+    def _attach(self, run):
+        run.use(EvaluationReducer)
+        run.use(TrainingReducer)
 
 
 class Logs(Model):
@@ -150,7 +151,7 @@ class Logs(Model):
         return -self.count
 
 
-def test_steps_that_neither_save_nor_log_do_not_wait_for_the_device(reducing, monkeypatch):
+def test_steps_that_neither_save_nor_log_do_not_wait_for_the_device(monkeypatch):
     monkeypatch.setattr(window, "_LONGEST", 3)
     torch.save(Model().state_dict(), "start.pt")
     # TensorBoard is an extra. LogPrinter keeps its values in the same way.
@@ -161,6 +162,7 @@ def test_steps_that_neither_save_nor_log_do_not_wait_for_the_device(reducing, mo
     try:
         made = fit(
             *callbacks,
+            ReducerOnOneRank(),
             LearningRateMonitor("step"),
             forbid,
             allow,
@@ -174,12 +176,12 @@ def test_steps_that_neither_save_nor_log_do_not_wait_for_the_device(reducing, mo
     assert made.logger.series("key0_step") == [7, 15]
 
 
-def test_reduced_values_are_on_the_device_as_lightnings_own_are(reducing):
+def test_reduced_values_are_on_the_device_as_lightnings_own_are():
     kinds = set()
     look = at(
         "on_train_epoch_end", lambda trainer: kinds.update(v.device.type for v in trainer.callback_metrics.values())
     )
-    fit(LogReducer(), look, model=Logs(), max_epochs=1, accelerator="cuda")
+    fit(ReducerOnOneRank(), look, model=Logs(), max_epochs=1, accelerator="cuda")
     assert kinds == {"cuda"}
 
 

@@ -3,7 +3,7 @@
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor
 
-from lightning_ckpt_hooks.bridge import window
+from lightning_ckpt_hooks.metrics import window
 from tests.family import family
 from tests.kit import ListLogger, Model, fit
 from tests.ranks import on_ranks

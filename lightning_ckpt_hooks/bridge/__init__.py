@@ -1,1 +1,3 @@
-"""All that touches Lightning's private names or differs between its versions."""
+"""Turns Lightning's loops into events. The only place for its private names, and no place for policy."""
+
+from lightning_ckpt_hooks.bridge import packages  # noqa: F401  It must be the first to import Lightning.

@@ -1,88 +1,96 @@
-"""The Trainer's loaders, just before Lightning makes their iterators, and the parts that they are made of."""
+"""The Trainer's loaders, and its iterator over the train loaders, which has no public face."""
 
-import inspect
+import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
-from torch.utils.data import DataLoader, Dataset, Sampler
+from lightning.pytorch import Trainer
 
-from lightning_ckpt_hooks.bridge.patches import Patches
-
-_LONGEST_LIST = 256
-"""A longer list is taken to hold samples, unless it starts with a dataset."""
+from lightning_ckpt_hooks.bridge.compat import require
+from lightning_ckpt_hooks.bridge.progress import evaluation_loop
 
 
 class Loaders:
-    """No hook is early enough: workers have drawn their first indices before `on_train_start`."""
-
-    def __init__(self, trainer: Any, patches: Patches) -> None:
-        self.before_train: list[Callable[[list[Any]], None]] = []
-        """Called when the train loaders are made, or made anew."""
-        self.before_validation: list[Callable[[list[Any]], None]] = []
-        self._trainer = trainer
-        fit_loop = trainer.fit_loop
-        patches.before(fit_loop, "_load_combined_loader_states", lambda: _tell(self.before_train, fit_loop))
-        for loop in fit_loop.epoch_loop.val_loop, trainer.validate_loop:
-            patches.before(loop, "reset", lambda loop=loop: _tell(self.before_validation, loop))  # type: ignore[misc]
+    def __init__(self, trainer: Trainer) -> None:
+        self._fit_loop: Any = trainer.fit_loop
+        self._eval_loop = evaluation_loop(trainer)
+        require(self._fit_loop, "_combined_loader _data_fetcher")
+        require(self._eval_loop, "_combined_loader")
+        self.stand_ins: Callable[[list[Any]], list[Any]] = list
+        """Gives what Lightning iterates in the place of the train loaders."""
+        self._real: list[Any] = []
+        self._shown: list[Any] = []
 
     @property
     def train(self) -> list[Any]:
-        return _flattened(self._trainer.fit_loop)
+        return _flattened(self._fit_loop)
 
     @property
-    def validation(self) -> list[Any]:
-        return _flattened(self._trainer.fit_loop.epoch_loop.val_loop)
+    def evaluation(self) -> list[Any]:
+        return _flattened(self._eval_loop)
 
     @property
-    def next_epoch(self) -> int:
-        """After a resume, `current_epoch` may still be that of the checkpoint."""
-        return int(self._trainer.fit_loop.epoch_progress.current.processed)
+    def evaluation_passes(self) -> int:
+        """How many loaders are evaluated one after the other."""
+        require(self._eval_loop, "_is_sequential")
+        return len(self.evaluation) if self._eval_loop._is_sequential else 1
 
-    def remake_train_iterator(self) -> None:
-        self._trainer.fit_loop._combined_loader.reset()
-        iter(self._trainer.fit_loop._data_fetcher)
+    def show_stand_ins(self) -> None:
+        combined = self._fit_loop._combined_loader
+        require(combined, "_flattened _iterator")  # The public setter would change the user's `iterables` too.
+        self._real = combined._flattened
+        self._shown = combined._flattened = self.stand_ins(self._real)
+
+    def hide_stand_ins(self) -> None:
+        combined = self._fit_loop._combined_loader
+        if combined is not None and combined._flattened is self._shown:
+            combined._flattened = self._real
+
+    @contextmanager
+    def making_iterator(self) -> Iterator[None]:
+        """Only Lightning's iterator gets the stand-ins. All other code sees the user's loaders."""
+        self.show_stand_ins()
+        try:
+            yield
+        finally:
+            self.hide_stand_ins()
+
+    def make_train_iterator(self, *, stop_workers: bool = False) -> None:
+        with self.making_iterator():
+            if stop_workers:
+                self._fit_loop._combined_loader.reset()
+            iter(self._fit_loop._data_fetcher)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Without a length, Lightning reads one batch ahead."""
+        fetcher = self._fit_loop._data_fetcher
+        return fetcher.length is None and hasattr(fetcher, "batches")
+
+    def iterator_state(self) -> dict[str, Any]:
+        fields = vars(self._fit_loop._combined_loader._iterator)
+        own = {name: copy.copy(fields[name]) for name in ("_idx", "_consumed") if name in fields}
+        return {"iterator": own, "fetched": self._fit_loop._data_fetcher.fetched}
+
+    def iterator_state_after(self, batches: int) -> dict[str, Any]:
+        return {"iterator": {"_idx": batches}, "fetched": batches}
+
+    def restore_iterator(self, state: dict[str, Any]) -> None:
+        iterator, fetcher = self._fit_loop._combined_loader._iterator, self._fit_loop._data_fetcher
+        require(iterator, "_idx")  # Only some kinds of iterator have `_consumed`.
+        vars(iterator).update(copy.deepcopy(state["iterator"]))
+        fetcher.fetched, fetcher.done = state["fetched"], False
+
+    def read_ahead(self) -> None:
+        """The fetcher's own `__next__` would hand the batch out, and not keep it."""
+        fetcher = self._fit_loop._data_fetcher
+        try:
+            fetcher.batches.append(next(fetcher.iterator))
+        except StopIteration:
+            return
+        fetcher.fetched += 1
 
 
 def _flattened(loop: Any) -> list[Any]:
     return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
-
-
-def _tell(listeners: list[Callable[[list[Any]], None]], loop: Any) -> None:
-    for listener in listeners:
-        listener(_flattened(loop))
-
-
-def parts(*roots: Any) -> list[Any]:
-    """The roots and all loaders, samplers and datasets inside them, outermost first."""
-    found = {id(root): root for root in roots}
-    queue = list(found.values())
-    for part in queue:
-        for child in _children(part):
-            if id(child) not in found:
-                found[id(child)] = child
-                queue.append(child)
-    return queue
-
-
-def _children(part: Any) -> Iterator[Any]:
-    for name, value in getattr(part, "__dict__", {}).items():
-        if name == "_iterator" and isinstance(part, DataLoader):
-            continue
-        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        if len(items) <= _LONGEST_LIST:
-            yield from filter(_may_hold_parts, items)
-        elif isinstance(next(iter(items)), DataLoader | Dataset | Sampler):
-            yield from items
-
-
-def _may_hold_parts(item: Any) -> bool:
-    kind = type(item)
-    if isinstance(item, nn.Module | type) or inspect.isroutine(item):
-        return False
-    yields_data = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__") or callable(item)  # A transform.
-    return hasattr(kind, "set_epoch") or (yields_data and bool(getattr(item, "__dict__", None)))
-
-
-def has_persistent_workers(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and loader.persistent_workers and loader.num_workers > 0

@@ -1,13 +1,13 @@
-"""Wrap methods of one Trainer's own objects, for the length of one run.
+"""Replace a method: on one object for the length of a run, or on Lightning's classes for good."""
 
-Lightning has no hook where a batch or an epoch is wholly over, or just before it makes an iterator, and
-its hooks run in list order. Wrapping the loops gives us those points, whatever the order of callbacks.
-"""
-
+import inspect
 from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.compat import require
+from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.loops import CLASSES, SEAMS
 
 _ABSENT = object()
 
@@ -19,51 +19,40 @@ class Transient:
         return type(None), ()
 
 
-class _Wrapped(Transient):
-    def __init__(self, original: Any, wrapper: Callable[..., Any], active: Callable[[], bool]) -> None:
-        self._original, self._wrapper, self._active = original, wrapper, active
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._active():
-            return self._wrapper(self._original, *args, **kwargs)
-        return self._original(*args, **kwargs)
-
-
 class Patches:
-    """A later wrapper of one method is the outer one. All stand aside while `active` is false."""
-
-    def __init__(self, active: Callable[[], bool]) -> None:
-        self._active = active
+    def __init__(self) -> None:
         self._replaced: list[tuple[Any, str, Any]] = []
-
-    def around(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original method, then its arguments."""
-        require(target, name)
-        self.set(target, name, _Wrapped(getattr(target, name), wrapper, self._active))
 
     def set(self, target: Any, name: str, value: Any) -> None:
         self._replaced.append((target, name, vars(target).get(name, _ABSENT)))
         vars(target)[name] = value
 
-    def before(self, target: Any, name: str, action: Callable[[], object]) -> None:
-        def wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
-            action()
-            return original(*args, **kwargs)
-
-        self.around(target, name, wrapper)
-
-    def after(self, target: Any, name: str, action: Callable[[], object]) -> None:
-        def wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            action()
-            return result
-
-        self.around(target, name, wrapper)
-
     def undo(self) -> None:
         while self._replaced:
             target, name, earlier = self._replaced.pop()
             if earlier is _ABSENT:
-                del vars(target)[name]
+                vars(target).pop(name, None)
             else:
                 vars(target)[name] = earlier
+
+
+@cache
+def wrap_class(event: Event, wrapper: Callable[..., Any]) -> None:
+    """Wrap a method for all Trainers, once. `wrapper` gets the original, then its arguments.
+
+    This is for what Lightning does while no callback is set up. The wrapper must leave a Trainer that has
+    none of our callbacks as it is.
+    """
+    class_name, name = SEAMS[event].methods.split(".")
+    for owner in lightning_classes(f"{CLASSES[class_name]}.{class_name}"):
+        require(owner, name)
+        setattr(owner, name, _around(getattr(owner, name), wrapper))
+
+
+def _around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    method.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    return method

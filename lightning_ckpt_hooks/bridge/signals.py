@@ -1,100 +1,64 @@
-"""Pre-emption: a handler that only sets a flag, and DataLoader workers that outlive the signal."""
+"""Lightning's own handling of signals, which has no public way to be put off."""
 
-import os
+import importlib
 import signal
 import threading
-import weakref
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any, NoReturn
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
-from torch.utils.data import DataLoader
+from lightning.pytorch import Trainer
 
-from lightning_ckpt_hooks.bridge.compat import package_of
-from lightning_ckpt_hooks.bridge.patches import Patches
+from lightning_ckpt_hooks.bridge.compat import package_of, require
+
+Handler = Callable[[int, Any], Any]
 
 
-class Signals:
-    def __init__(self, trainer: Any, wanted: Iterable[signal.Signals]) -> None:
-        self.wanted = frozenset(wanted)
-        self.received = 0
-        self.requeue = 0
-        self._trainer = trainer
-        self._requeue_handler: Callable[..., Any] | None = None
-        self._fitting = torch.ones((), device="cpu")
-        self._shielded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+class Handlers(NamedTuple):
+    requeue: Handler | None
+    """Lightning's handler that saves and requeues a SLURM job."""
+    users: list[Handler]
 
-    def install(self, patches: Patches) -> None:
-        """Call this after Lightning has set its handlers. Its teardown restores the earlier ones."""
-        if not self.wanted or threading.current_thread() is not threading.main_thread():
-            return
-        connector, loop = self._trainer._signal_connector, self._trainer.fit_loop.epoch_loop
-        if signal.SIGTERM in self.wanted and hasattr(loop, "_broadcast_sigterm_tensor"):
-            # This waits for the device at every step, to send a flag that nothing will set any more.
-            patches.around(loop, "_broadcast_sigterm_tensor", lambda original: None)
-        for number in signal.valid_signals():
-            handler = signal.getsignal(number)
-            chain = getattr(handler, "signal_handlers", [handler])
-            # Lightning's own handlers run collectives, which hang unless all ranks are in them at once.
-            own = [each for each in chain if getattr(each, "__self__", None) is connector]
-            requeues = [each for each in own if each.__name__ == "_slurm_sigusr_handler_fn"]
-            if requeues:
-                self._requeue_handler = requeues[0]
-            if requeues or number in self.wanted:
-                users = [h for h in chain if callable(h) and h not in own and h is not signal.default_int_handler]
-                signal.signal(number, partial(self._handle, bool(requeues), users))
 
-    def _handle(self, requeues: bool, users: list[Callable[..., Any]], number: int, frame: Any) -> None:
-        if requeues:
-            self.requeue = number
-        if number in self.wanted:
-            self.received = number
-        for handler in users:
-            handler(number, frame)
+def handlers_of(trainer: Trainer, number: int) -> Handlers:
+    """What runs on a signal, apart from Lightning's handlers for SIGTERM."""
+    connector = trainer._signal_connector
+    require(connector, "_slurm_sigusr_handler_fn received_sigterm")
+    handler = signal.getsignal(number)
+    chain = getattr(handler, "signal_handlers", [handler])
+    users = [each for each in chain if callable(each) and getattr(each, "__self__", None) is not connector]
+    requeue = connector._slurm_sigusr_handler_fn
+    return Handlers(requeue if requeue in chain else None, [e for e in users if e is not signal.default_int_handler])
 
-    def run_requeue(self, number: int) -> None:
-        """Lightning's SLURM handler, put off until every rank is at the same step."""
-        self.requeue = 0
-        if self._requeue_handler:
-            self._requeue_handler(number, None)
 
-    def exit(self, number: int, barrier: Callable[[], object]) -> NoReturn:
+def note_sigterm(trainer: Trainer) -> None:
+    """`trainer.received_sigterm` has no setter."""
+    trainer._signal_connector.received_sigterm = True
+
+
+def without_exit(trainer: Trainer, call: Callable[[], None]) -> None:
+    """Call a method of the loops, whose last statement raises if `received_sigterm` is set, and go on."""
+    try:
+        call()
+    except package_of(trainer).utilities.exceptions.SIGTERMException as stop:
+        *_, (frame, _) = traceback.walk_tb(stop.__traceback__)
+        if not frame.f_globals["__name__"].startswith(f"{package_of(trainer).__name__}.loops."):
+            raise  # It is the user's, or ours.
+
+
+def exit_exception(trainer: Trainer, status: int) -> SystemExit:
+    """Lightning's exception for a signal. In some versions it takes no status."""
+    stop: SystemExit = package_of(trainer).utilities.exceptions.SIGTERMException()
+    stop.code, stop.args = status, (status,)
+    return stop
+
+
+def stop_watching_ranks() -> None:
+    """Rank 0 of a `ddp` script kills itself when it sees another rank exit with an error status."""
+    for fabric in "lightning.fabric", "lightning_fabric":
+        launchers = importlib.import_module(f"{fabric}.strategies.launchers.subprocess_script")
+        require(launchers, "_ChildProcessObserver")
         for thread in threading.enumerate():
-            # Rank 0 of a `ddp` script kills itself when it sees another rank exit with an error status.
-            if thread.name == "child-process-observer":
-                thread._child_processes = []  # type: ignore[attr-defined]
-        barrier()
-        raise package_of(self._trainer).utilities.exceptions.SIGTERMException(128 + number)
-
-    def shield(self, loaders: Iterable[Any]) -> None:
-        """SLURM signals every process of a job, and a dead worker would crash its rank before the save."""
-        for loader in loaders if self.wanted else ():
-            if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, _Shield):
-                loader.worker_init_fn = _Shield(self.wanted, self._fitting.share_memory_(), loader.worker_init_fn)
-                self._shielded.add(loader)
-
-    def close(self) -> None:
-        self._fitting.data.fill_(0)
-        for loader in self._shielded:
-            if isinstance(loader.worker_init_fn, _Shield):
-                loader.worker_init_fn = loader.worker_init_fn.inner
-
-
-class _Shield:
-    """A `worker_init_fn` after which the worker ignores these signals, as long as `fitting` is set."""
-
-    def __init__(
-        self, numbers: frozenset[signal.Signals], fitting: torch.Tensor, inner: Callable[[int], None] | None
-    ) -> None:
-        self.numbers, self.fitting, self.inner = numbers, fitting, inner
-
-    def __call__(self, worker_id: int) -> None:
-        for number in self.numbers:
-            signal.signal(number, self._handle)
-        if self.inner:
-            self.inner(worker_id)
-
-    def _handle(self, number: int, frame: Any) -> None:
-        if not self.fitting:  # Python ends its leftover workers this way, and waits for them.
-            os._exit(0)
+            if isinstance(thread, launchers._ChildProcessObserver):
+                require(thread, "_child_processes")
+                thread._child_processes = []

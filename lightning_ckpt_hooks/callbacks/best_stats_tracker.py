@@ -2,19 +2,22 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.base import Hook
-from lightning_ckpt_hooks.bridge.run import Fit
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.messages import show, warn
+from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.schedule import Moment
-from lightning_ckpt_hooks.policy.scores import Monitor
+from lightning_ckpt_hooks.policy.scores import Monitor, Observation
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
 from lightning_ckpt_hooks.storage.folder import with_context
 from lightning_ckpt_hooks.storage.stores.locate import split
 
 
-class BestStatsTracker(Hook):
+class BestStatsTracker(RunCallback):
     """Remember the best and the latest value of a metric, and print both as JSON at the end.
 
     `best` and `latest` are dicts with "epoch", "step", the monitor and the `also` metrics, or None.
@@ -28,8 +31,7 @@ class BestStatsTracker(Hook):
         path: A file or URL to write the JSON to as well. It is replaced if it exists.
     """
 
-    _monitor: Monitor
-    _results = ("best", "latest")
+    _spawn_results = ("best", "latest")
 
     def __init__(
         self, *, monitor: str, mode: str, also: str | Sequence[str] = (), path: str | os.PathLike[str] | None = None
@@ -37,54 +39,59 @@ class BestStatsTracker(Hook):
         self._monitor = Monitor(monitor, mode)
         self._also = arguments.texts("also", also)
         self._path = None if path is None else arguments.location("path", path)
-        self._reset()
-
-    @property
-    def _kind(self) -> str:
-        return f"tracker {self._monitor.mode} {self._monitor.name}"
-
-    def _reset(self) -> None:
         self.best: dict[str, Any] | None = None
         self.latest: dict[str, Any] | None = None
+        self._wrap_classes()
 
-    def _state(self, fit: Fit) -> Any:
+    def _attach(self, run: Run) -> None:
+        if not run.is_fit:
+            return
+        if run.is_first_fit:
+            self._restore(None)
+        metrics = run.use(GlobalMetrics)
+        metrics.add_monitor(self, self._monitor)
+        metrics.watch(partial(self._observe, metrics))
+        run.keep(f"tracker {self._monitor.mode} {self._monitor.name}", Part(self._capture, self._restore))
+        run.on(Event.RESTORED, partial(self._start, run), Order.SAVE)
+        run.on(Event.TRAIN_END, partial(self._end, run, metrics))
+
+    def _capture(self) -> dict[str, Any]:
         return {"best": self.best, "latest": self.latest}
 
-    def _restore(self, fit: Fit, state: Any, checkpoint: dict[str, Any]) -> None:
-        if state:
-            self.best, self.latest = state["best"], state["latest"]
+    def _restore(self, state: dict[str, Any] | None) -> None:
+        self.best, self.latest = (state["best"], state["latest"]) if state else (None, None)
 
-    def _begin(self, fit: Fit) -> None:
-        if fit.position.finished:
-            self._report(fit, write=False)
-        elif self._path and fit.writes:
-            fit.ranks.on_rank_zero(lambda: self._write(None))
+    def _start(self, run: Run) -> None:
+        if run.progress.finished:
+            self._report(run, write=False)
+        elif self._path and run.writes:
+            run.ranks.on_rank_zero(lambda: self._write(None))
 
-    def _on(self, fit: Fit, moment: Moment) -> None:
+    def _observe(self, metrics: GlobalMetrics, seen: Observation) -> None:
         name = self._monitor.name
-        if (score := self._monitor.fresh(moment)) is not None:
-            also = {each: fit.latest.get(each) for each in self._also}
-            self.latest = {"epoch": moment.epoch, "step": moment.step, **also, name: score}
+        if (score := self._monitor.fresh(seen)) is not None:
+            also = {each: metrics.latest.get(each) for each in self._also}
+            self.latest = {"epoch": seen.epoch, "step": seen.step, **also, name: score}
             if self._monitor.beats(score, self.best[name] if self.best else None):
                 self.best = dict(self.latest)
         for stats in self.best, self.latest:
             # A training metric is known only at the epoch's end, after the validation of the same step.
-            if stats and moment.kind == "epoch" and stats["step"] == moment.step:
-                stats.update({each: fit.latest.get(each) for each in self._also if each != name})
+            if stats and seen.kind == "epoch" and stats["step"] == seen.step:
+                stats.update({each: metrics.latest.get(each) for each in self._also if each != name})
 
-    def _end(self, fit: Fit) -> None:
+    def _end(self, run: Run, metrics: GlobalMetrics) -> None:
         for name in self._also:
-            if (problem := fit.spelling.problem("BestStatsTracker also", name)) and fit.ranks.is_global_zero:
+            if (problem := metrics.check.problem("BestStatsTracker also", name)) and run.is_global_zero:
                 warn(problem)
-        self._report(fit, write=fit.writes)
+        self._report(run, write=run.writes)
 
-    def _report(self, fit: Fit, *, write: bool) -> None:
+    def _report(self, run: Run, *, write: bool) -> None:
         stats = {"best": _valid_json(self.best), "latest": _valid_json(self.latest)}
         line = json.dumps({"monitor": self._monitor.name, "mode": self._monitor.mode, **stats})
-        if fit.ranks.is_global_zero:
+        if run.is_global_zero:
             show(line)
         if self._path and write:
-            fit.ranks.on_rank_zero(lambda: self._write(line))
+            run.ranks.on_rank_zero(lambda: self._write(line))
 
     def _write(self, line: str | None) -> None:
         """Without a line, only find out whether the folder can be written to."""

@@ -1,18 +1,20 @@
 import os
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ckpt_hooks.bridge import warm_start
-from lightning_ckpt_hooks.bridge.base import Hook
-from lightning_ckpt_hooks.bridge.run import Fit, Run
-from lightning_ckpt_hooks.bridge.weights import refuse_sharded
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.resume import warm_start
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.weights import load, state_dict_in
 
 
-class CheckpointLoader(Hook):
+class CheckpointLoader(RunCallback):
     """Load weights before training starts, unless the Trainer is itself resuming.
 
     >>> loader = CheckpointLoader("encoder-final.pt", submodule="vision_module.encoder")
@@ -35,23 +37,27 @@ class CheckpointLoader(Hook):
         self._strict = arguments.flag("strict", strict)
         self._resume = arguments.flag("resume", resume)
 
-    def _join(self, run: Run) -> None:
-        self._wanted = isinstance(run, Fit) and not run.loading and run.trainer.global_step == 0
-        if self._wanted:
+    def _attach(self, run: Run) -> None:
+        if run.is_first_fit:
+            run.on(Event.ATTACHED, partial(self._refuse_sharded, run), Order.EXIT)  # Once "last" is resolved.
+
+    def _refuse_sharded(self, run: Run) -> None:
+        if not run.load_request.path:
             refuse_sharded(run.trainer, "CheckpointLoader")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at set-up: the module's parts and its optimizers are made after that.
-        if not (self._wanted and isinstance(fit := self._run, Fit)):
+        run = self._run
+        if not (run and run.is_first_fit) or run.load_request.path:
             return
-        mismatch = fit.ranks.on_each(lambda: self._load(fit))[0]
-        if fit.ranks.is_global_zero:
+        mismatch = run.ranks.on_each(lambda: self._load(run))[0]
+        if run.is_global_zero:
             log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
             if mismatch:
                 warn(f"{self._path} was loaded in part. {mismatch}")
 
-    def _load(self, fit: Fit) -> str:
-        trainer, pl_module = fit.trainer, fit.trainer.lightning_module
+    def _load(self, run: Run) -> str:
+        trainer, pl_module = run.trainer, run.trainer.lightning_module
         content: Any = load(self._path)
         weights = state_dict_in(content, self._path)
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
@@ -60,6 +66,6 @@ class CheckpointLoader(Hook):
         mismatch = warm_start.load_weights(pl_module, self._submodule, weights, self._path, strict=self._strict)
         warm_start.refresh_averages(trainer)
         if resume:
-            fit.load(content, self._path)
+            run.state.restore(content, self._path)
             warm_start.load_training_state(trainer, content)
         return mismatch

@@ -1,15 +1,17 @@
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.base import Hook
-from lightning_ckpt_hooks.bridge.run import Fit
+from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.messages import log
+from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.schedule import Moment
-from lightning_ckpt_hooks.policy.scores import Monitor, Patience
+from lightning_ckpt_hooks.policy.scores import Monitor, Observation, Patience
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
 
 
-class EarlyStopper(Hook):
+class EarlyStopper(RunCallback):
     """Stop training when a metric, taken over all ranks, has stopped improving.
 
     >>> stopper = EarlyStopper(monitor="val/loss", mode="min", patience=5)
@@ -22,8 +24,6 @@ class EarlyStopper(Hook):
         baseline: A gain must also beat this value.
     """
 
-    _monitor: Monitor
-
     def __init__(
         self, *, monitor: str, mode: str, patience: int = 3, min_delta: float = 0.0, baseline: float | None = None
     ) -> None:
@@ -31,34 +31,35 @@ class EarlyStopper(Hook):
         baseline = None if baseline is None else arguments.number("baseline", baseline)
         self._patience = Patience(self._monitor, arguments.count("patience", patience), baseline)
 
-    @property
-    def _kind(self) -> str:
-        return f"stopper {self._monitor.mode} {self._monitor.name}"
+    def _attach(self, run: Run) -> None:
+        if not run.is_fit:
+            return
+        if run.is_first_fit:
+            self._restore(None)
+        metrics = run.use(GlobalMetrics)
+        metrics.add_monitor(self, self._monitor)
+        metrics.watch(partial(self._observe, run))
+        run.keep(f"stopper {self._monitor.mode} {self._monitor.name}", Part(self._capture, self._restore))
+        run.on(Event.RESTORED, partial(self._stop_if_spent, run))
 
-    def _reset(self) -> None:
-        self._patience = replace(self._patience, best=None, wait=0)
-
-    def _state(self, fit: Fit) -> Any:
+    def _capture(self) -> dict[str, Any]:
         return {"best": self._patience.best, "wait": self._patience.wait}
 
-    def _restore(self, fit: Fit, state: Any, checkpoint: dict[str, Any]) -> None:
-        self._patience = replace(self._patience, **state or {})
+    def _restore(self, state: dict[str, Any] | None) -> None:
+        self._patience.best, self._patience.wait = (state["best"], state["wait"]) if state else (None, 0)
 
-    def _begin(self, fit: Fit) -> None:
-        self._stop_if_spent(fit)
-
-    def _on(self, fit: Fit, moment: Moment) -> None:
-        if (score := self._monitor.fresh(moment)) is not None:
+    def _observe(self, run: Run, seen: Observation) -> None:
+        if (score := self._monitor.fresh(seen)) is not None:
             self._patience.check(score)
-        if moment.kind != "batch":
-            self._stop_if_spent(fit)
+        if seen.kind != "batch":
+            self._stop_if_spent(run)
 
-    def _stop_if_spent(self, fit: Fit) -> None:
+    def _stop_if_spent(self, run: Run) -> None:
         # Lightning never takes `should_stop` back, so it is set only when `min_epochs` lets it act.
         patience = self._patience
-        if patience.spent and fit.position.can_stop and not fit.trainer.should_stop:
-            fit.trainer.should_stop = True
-            if fit.ranks.is_global_zero:
+        if patience.spent and run.progress.can_stop and not run.trainer.should_stop:
+            run.trainer.should_stop = True
+            if run.is_global_zero:
                 best = "no finite value" if patience.best is None else f"best {patience.best:.6g}"
                 bar = "" if patience.baseline is None else f", baseline {patience.baseline:.6g}"
                 log.info(f"Stopping early: {self._monitor.name} made no gain in {patience.wait} checks ({best}{bar}).")

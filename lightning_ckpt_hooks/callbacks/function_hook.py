@@ -1,17 +1,20 @@
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ckpt_hooks.bridge.base import Hook
-from lightning_ckpt_hooks.bridge.run import Fit
+from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.schedule import Every, Moment
+from lightning_ckpt_hooks.policy.schedule import Every
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
 
 POSITIONS = "before_run", "before_iter", "after_iter", "after_run"
 
 
-class FunctionHook(Hook):
+class FunctionHook(RunCallback):
     """Call `fn(trainer, pl_module)` on every rank, at one position in training.
 
     >>> hook = FunctionHook(lambda trainer, module: None, position="after_iter", every=100)
@@ -28,31 +31,44 @@ class FunctionHook(Hook):
         self._every = Every(steps=arguments.count("every", every, least=1))
         if every != 1 and position.endswith("_run"):
             raise ValueError(f"`every={every}` has no meaning at {position!r}, which comes once.")
-        self._reset()
+        self._seen_step: int | None = None
+        """The step count when this was last at its position."""
 
-    def _reset(self) -> None:
-        self._started_step: int | None = None
+    def _attach(self, run: Run) -> None:
+        if run.is_first_fit:
+            self._seen_step = None
+        if run.is_fit:
+            run.keep(type(self).__name__, Part(lambda: self._seen_step, self._restore))
+            run.on(Event.RESUMED_IN_BATCH_HOOKS, partial(self._catch_up, run.trainer))
 
-    def _state(self, fit: Fit) -> Any:
-        return self._started_step
+    def _restore(self, step: int | None) -> None:
+        self._seen_step = self._restored_step = step
 
-    def _restore(self, fit: Fit, state: Any, checkpoint: dict[str, Any]) -> None:
-        self._started_step = state
+    def _catch_up(self, trainer: Trainer, previous_step: int) -> None:
+        """The checkpoint was saved among the hooks of a batch's end, perhaps before this one."""
+        if self._position == "after_iter":
+            self._call_if_due(trainer, previous_step if self._restored_step is None else self._restored_step)
+
+    def _call_if_due(self, trainer: Trainer, previous_step: int | None) -> None:
+        step = self._seen_step = trainer.global_step
+        if self._every.due_between(step - 1 if previous_step is None else previous_step, step):
+            self._fn(trainer, trainer.lightning_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._position == "before_run":
             self._fn(trainer, pl_module)
+        elif self._position == "after_iter":
+            self._seen_step = trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._position == "before_iter":
-            step, previous = trainer.global_step, self._started_step
-            self._started_step = step
-            if self._every.due_between(step - 1 if previous is None else previous, step):
-                self._fn(trainer, pl_module)
+            self._call_if_due(trainer, self._seen_step)
 
-    def _on(self, fit: Fit, moment: Moment) -> None:
-        if self._position == "after_iter" and self._every.due(moment):
-            self._fn(fit.trainer, fit.trainer.lightning_module)
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._position == "after_iter":
+            self._call_if_due(trainer, self._seen_step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._position == "after_run":

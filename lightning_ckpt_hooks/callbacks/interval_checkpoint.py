@@ -1,25 +1,23 @@
 import os
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.base import CheckpointSaver, Hook, OnRequest
-from lightning_ckpt_hooks.bridge.run import Fit
-from lightning_ckpt_hooks.bridge.wishes import Occasion, Wish
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, callbacks_of
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.retention import Retention
-from lightning_ckpt_hooks.policy.schedule import Every, Moment
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.policy.schedule import Every
+from lightning_ckpt_hooks.run.flags import Request
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.callback import CheckpointCallback
+from lightning_ckpt_hooks.saving.preemption import Preemption
+from lightning_ckpt_hooks.saving.save_points import SavePoints
+from lightning_ckpt_hooks.saving.savers.interval import IntervalSaver, Triggers
 
-_DEFAULT_NAME = Template("{epoch}-{step}")
-_TIME_IS_UP = 2
 
-
-class IntervalCheckpoint(OnRequest, CheckpointSaver):
+class IntervalCheckpoint(CheckpointCallback):
     """Save every so many epochs, optimizer steps or minutes, at the end, and when the job is pre-empted.
 
     >>> saver = IntervalCheckpoint("ckpts", every_n_train_steps=500, train_time_interval="30m", keep_last=3)
@@ -38,8 +36,6 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
         signals: On one of these, all ranks save and exit with 128 plus its number.
     """
 
-    _kind = "interval"
-    _commit_order = 2
     save_last = True
 
     def __init__(
@@ -73,74 +69,54 @@ class IntervalCheckpoint(OnRequest, CheckpointSaver):
         )
         self._save_final = arguments.flag("save_final", save_final)
         self._signals = arguments.signals("signals", signals)
-        self._arguments = repr(
+        self._stored_arguments = repr(
             (self._every.steps, self._every.epochs, self._seconds, keep_last, filename, save_optimizer)
         )
         self.save_top_k = keep_last or -1
-        self._ranking: CheckpointSaver | None = None
+        self._request = Request()
+        self._ranking: Any = None
+        self._wrap_classes()
 
-    def _reset(self) -> None:
-        self._forget_files()
+    def request(self) -> None:
+        """Save at the next optimizer step, on all ranks. Call it on any one rank, from any thread."""
+        self._request.make()
 
-    def _meet(self, hooks: list[Hook]) -> None:
-        self._ranking = next((each for each in hooks if isinstance(each, CheckpointSaver) and each.monitor), None)
+    def _attach(self, run: Run) -> None:
+        super()._attach(run)
+        if not run.writes:
+            return
+        saver = IntervalSaver(
+            run,
+            self._options(run, "interval", self._stored_arguments),
+            self._files,
+            triggers=Triggers(self._every, self._seconds, self._save_final, self._signals, self._request),
+            retention=self._retention,
+            template=self._template,
+            with_optimizer=not self.save_weights_only,
+        )
+        run.use(SavePoints).add(saver)
+        if self._signals:
+            run.use(Preemption).watch(self._signals)
 
-    def _begin(self, fit: Fit) -> None:
-        self._due, self._clock = False, time.monotonic()
+    def _see_others(self, trainer: Trainer) -> None:
+        ours = [each for each in callbacks_of(trainer) if isinstance(each, CheckpointCallback)]
+        self._ranking = next((e for e in (*ours, *builtin_callbacks(trainer, "ModelCheckpoint")) if e.monitor), None)
 
-    def _asks(self) -> int:
-        time_is_up = 0 < self._seconds <= time.monotonic() - self._clock
-        return max(super()._asks(), _TIME_IS_UP * time_is_up)
-
-    def _grant(self, asked: int) -> None:
-        super()._grant(asked)
-        if asked == _TIME_IS_UP:
-            self._clock = time.monotonic()
-
-    def _on(self, fit: Fit, moment: Moment) -> None:
-        self._due |= self._every.due(moment)
-        if moment.step - moment.previous_step > self._retention.stride:
-            self._retention = replace(self._retention, stride=moment.step - moment.previous_step)
-
-    def _is_due(self, at: Occasion) -> bool:
-        asked = self._granted or at.signal in self._signals
-        return self._due or (asked and at.stepped) or (at.final and self._save_final)
-
-    def _wishes(self, folder: Folder, at: Occasion) -> list[Wish]:
-        owned = folder.owned(self._owner)
-        newest = owned.newest
-        if not self._due and newest and newest.step == at.step and folder.exists(newest):
-            return []
-        redone = owned.at(at.epoch, at.step)  # After a resume from an older file.
-        expired = self._retention.expired(owned.without(redone), folder.exists, pruned=owned.extended)
-        stem = (self._template or _DEFAULT_NAME).render(at.epoch, at.step, at.values)
-        return [
-            Wish(self._owner, stem, obsolete=redone + expired, with_optimizer=not self.save_weights_only, is_last=True)
-        ]
-
-    def _served(self, at: Occasion) -> None:
-        self._due, self._granted = False, self._granted and not at.stepped
-
-    def _inspect(self, folder: Folder) -> FileMetadata | None:
-        return folder.owned(self._owner).newest
-
-    def _view(self, folder: Folder) -> dict[str, Any]:
-        newest = folder.owned(self._owner).newest
-        path = folder.store.path(newest.name) if newest else ""
-        last = folder.store.path(LAST) if newest else ""
-        return {"_best_path": path, "last_model_path": last, "_scores": {path: None} if newest else {}}
+    @property
+    def every_n_epochs(self) -> int:
+        return self._every.epochs
 
     @property
     def best_model_path(self) -> str:
-        """That of the Trainer's BestCheckpoint, since `trainer.checkpoint_callback` may be this one.
+        """That of the Trainer's saver with a monitor, since `trainer.checkpoint_callback` may be this one.
 
         Without one it is the newest file, as for a `ModelCheckpoint` without a monitor.
         """
-        return self._ranking.best_model_path if self._ranking else super().best_model_path
+        return str(self._ranking.best_model_path) if self._ranking else super().best_model_path
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
-        self._best_path = path
+        self._files.best_path = path
 
     @property
     def best_model_score(self) -> Any:

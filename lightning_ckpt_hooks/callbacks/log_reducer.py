@@ -1,7 +1,9 @@
-from lightning_ckpt_hooks.bridge.base import Hook
+from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingReducer
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
 
 
-class LogReducer(Hook):
+class LogReducer(RunCallback):
     """Make what `self.log` sends to loggers, monitors and schedulers the value over all ranks.
 
     Values pair by name and travel in one collective, on the steps where something reads them. Means are
@@ -10,4 +12,9 @@ class LogReducer(Hook):
     >>> reducer = LogReducer()
     """
 
-    _shows_global_values = True
+    def _attach(self, run: Run) -> None:
+        if run.trainer.world_size == 1 or run.stage == "predict":
+            return
+        run.use(EvaluationReducer)
+        if run.is_fit:
+            run.use(TrainingReducer)

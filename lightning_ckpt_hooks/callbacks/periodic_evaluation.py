@@ -1,23 +1,30 @@
 import numbers
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torchmetrics import Metric
 
-from lightning_ckpt_hooks.bridge.base import OnRequest
-from lightning_ckpt_hooks.bridge.lazy_sync import reads_finished
-from lightning_ckpt_hooks.bridge.random_state import RandomState
-from lightning_ckpt_hooks.bridge.run import Fit
-from lightning_ckpt_hooks.bridge.weights import refuse_sharded
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.messages import log
+from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.schedule import Every, Moment
+from lightning_ckpt_hooks.policy.schedule import Every
+from lightning_ckpt_hooks.resume.generators import random_state_of
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.flags import Request
+from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
+from lightning_ckpt_hooks.run.position import Position
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.evaluating import evaluating
+from lightning_ckpt_hooks.torch_state.metric_objects import without_sync
 
 
-class PeriodicEvaluation(OnRequest):
+class PeriodicEvaluation(RunCallback):
     """Run your own evaluation every so many epochs, and log its result for monitors and loggers.
 
     >>> evaluation = PeriodicEvaluation(lambda module: 0.5, name="probe_acc", every_n_epochs=2)
@@ -30,8 +37,6 @@ class PeriodicEvaluation(OnRequest):
         after_epochs: How many epochs are finished at the first run.
         rank_zero_only: False runs `fn` on every rank and takes the mean.
     """
-
-    _needs_values = True
 
     def __init__(
         self,
@@ -49,52 +54,46 @@ class PeriodicEvaluation(OnRequest):
             first_epoch=arguments.count("after_epochs", after_epochs),
         )
         self._rank_zero_only = arguments.flag("rank_zero_only", rank_zero_only)
+        self._request = Request()
 
-    def _begin(self, fit: Fit) -> None:
-        fit.spelling.promised.add(self._name)
+    def request(self) -> None:
+        """Evaluate at the next optimizer step. Call it on any one rank, from any thread."""
+        self._request.make()
+
+    def _attach(self, run: Run) -> None:
+        if not run.is_fit:
+            return
         if self._rank_zero_only:
-            refuse_sharded(fit.trainer, "PeriodicEvaluation(rank_zero_only=True)")
+            refuse_sharded(run.trainer, "PeriodicEvaluation(rank_zero_only=True)")
+        self._request.attach(run)
+        run.use(GlobalMetrics).check.promised.add(self._name)
+        run.on(Event.BATCH_END, partial(self._serve_request, run))
 
-    def _on(self, fit: Fit, moment: Moment) -> None:
-        if self._take_request(moment):
-            self._evaluate(fit)
+    def _serve_request(self, run: Run) -> None:
+        if run.use(Position).new_steps and self._request.take():
+            self._evaluate(run)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning calls this before the hooks of its own monitors, whatever the order of callbacks.
-        if isinstance(fit := self._run, Fit) and fit.epoch_finished and self._every.due_after(trainer.current_epoch):
-            self._evaluate(fit)
+        if self._run and self._run.use(Position).epoch_is_due(self._every):
+            self._evaluate(self._run)
 
-    def _evaluate(self, fit: Fit) -> None:
-        def work() -> dict[str, float]:
-            return self._call(fit)
-
-        with reads_finished(fit.trainer, fit.ranks):
-            results = [fit.ranks.on_rank_zero(work)] if self._rank_zero_only else fit.ranks.on_each(work)
+    def _evaluate(self, run: Run) -> None:
+        work = partial(self._call, run)
+        with run.use(LazySyncs).finished():
+            results = [run.ranks.on_rank_zero(work)] if self._rank_zero_only else run.ranks.on_each(work)
         names = dict.fromkeys(name for result in results for name in result)
         values = {name: fmean(result[name] for result in results if name in result) for name in names}
-        if fit.ranks.is_global_zero:
+        if run.is_global_zero:
             figures = ", ".join(f"{name}={value:.6g}" for name, value in values.items())
-            log.info(f"Evaluation at epoch {fit.trainer.current_epoch}, step {fit.trainer.global_step}: {figures}")
-        fit.report(self._name, values)
+            log.info(f"Evaluation at epoch {run.trainer.current_epoch}, step {run.trainer.global_step}: {figures}")
+        run.use(GlobalMetrics).report(self._name, values)
 
-    def _call(self, fit: Fit) -> dict[str, float]:
-        module = fit.trainer.lightning_module
-        random = RandomState(fit.trainer.strategy.root_device, fit.loaders.train + fit.loaders.validation)
-        state, modes = random.get(), [(each, each.training) for each in module.modules()]
-        # A metric that syncs on rank 0 alone would wait for ever.
-        synced = {each: each.distributed_available_fn for each in module.modules() if isinstance(each, Metric)}
-        for metric in synced if self._rank_zero_only else ():
-            metric.distributed_available_fn = bool
-        module.eval()
-        try:
-            with torch.no_grad():
-                result = self._fn(module)
-        finally:
-            random.set(state)
-            for metric, available in synced.items():
-                metric.distributed_available_fn = available
-            for each, training in modes:
-                each.train(training)  # Parents come first, so each child has the last word.
+    def _call(self, run: Run) -> dict[str, float]:
+        module = run.trainer.lightning_module
+        alone = self._rank_zero_only and run.ranks.size > 1
+        with evaluating(module, random_state_of(run)), without_sync(module) if alone else nullcontext():
+            result = self._fn(module)
         if isinstance(result, Mapping):
             return {f"{self._name}/{key}": self._number(value) for key, value in result.items()}
         return {self._name: self._number(result)}

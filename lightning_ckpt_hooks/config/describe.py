@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.compat import hooks_of, in_lightning_order, is_ours
+from lightning_ckpt_hooks.bridge.callbacks import OwnCallback, hooks_of, in_lightning_order
 
 # Our callbacks act at points of the loops that are not all Lightning hooks.
 _WHERE = {
@@ -30,13 +30,13 @@ def describe_callbacks(callbacks: Iterable[Any]) -> str:
     1. LogReducer          before logged values are read
     2. IntervalCheckpoint  saves after a batch or epoch that is due, after all hooks
     """
-    ordered = in_lightning_order(list(callbacks))
+    ordered = in_lightning_order(callbacks)
     width = max((len(type(each).__name__) for each in ordered), default=0)
     return "\n".join(f"{n}. {type(each).__name__:{width}}  {_where(each)}" for n, each in enumerate(ordered, 1))
 
 
 def _where(callback: Any) -> str:
-    if not is_ours(callback):
+    if not isinstance(callback, OwnCallback):
         return ", ".join(hooks_of(callback)) or "no hooks"
     names = (kind.__name__ for kind in type(callback).__mro__)
-    return next((_WHERE[name] for name in names if name in _WHERE), None) or str(callback._position)
+    return next((_WHERE[name] for name in names if name in _WHERE), None) or str(vars(callback)["_position"])

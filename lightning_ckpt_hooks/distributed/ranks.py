@@ -1,5 +1,6 @@
 """Small agreements between ranks, over a CPU group of our own so that no device waits."""
 
+import os
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
@@ -35,6 +36,19 @@ def collective_device() -> torch.device:
     return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())
 
 
+def _new_side_group(timeout: timedelta | None) -> Any:
+    try:
+        group = dist.new_group(backend="gloo", timeout=timeout or dist.constants.default_pg_timeout)
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=group)  # gloo may connect only now.
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The ranks could not connect over gloo, which lightning-ckpt-hooks uses beside the training group. "
+            "Set GLOO_SOCKET_IFNAME to a network interface on which they reach each other, such as eth0. "
+            f"It is {os.environ.get('GLOO_SOCKET_IFNAME', 'not set')}, and gloo said: {error}"
+        ) from error
+    return group
+
+
 class Ranks:
     """All ranks must make this, and call its methods, in the same order. One process needs no group."""
 
@@ -44,7 +58,7 @@ class Ranks:
         self.is_global_zero = self.rank == 0
         if size > 1:
             if dist.group.WORLD not in _side_groups:
-                _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
+                _side_groups[dist.group.WORLD] = _new_side_group(timeout)
             self._group = _side_groups[dist.group.WORLD]
 
     def propose(self, flags: Sequence[int]) -> Callable[[], list[int]]:

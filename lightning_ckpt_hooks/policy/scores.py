@@ -1,12 +1,12 @@
 """Which value is judged, which score is better, and when patience runs out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.schedule import Every, Moment
+from lightning_ckpt_hooks.policy.schedule import Every
 
 
 class Scored(Protocol):
@@ -17,6 +17,27 @@ class Scored(Protocol):
 
 
 S = TypeVar("S", bound=Scored)
+Kind = Literal["batch", "validation", "evaluation", "epoch"]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The global values at a point in training, the same on every rank.
+
+    The kinds: a "batch" was trained; a "validation" ended; a callback made an "evaluation" in
+    mid-epoch; an "epoch" ended, or was cut short by the end of training.
+    """
+
+    kind: Kind
+    epoch: int
+    step: int
+    previous_step: int
+    values: Mapping[str, float]
+    """Those that became known at this point."""
+    step_values: Callable[[], Mapping[str, float]]
+    """Those of training steps. This may cost a collective, so all ranks must call it."""
+    unjudged: Collection[str]
+    """Names whose training values must not be ranked."""
 
 
 class Candidate(NamedTuple):
@@ -41,28 +62,30 @@ class Monitor:
         arguments.number("min_delta", self.min_delta, least=0)
         arguments.choice("ties", self.ties, "first", "last")
 
-    def looks_at(self, moment: Moment) -> bool:
-        return moment.kind != "batch" or (self.every is not None and self.every.due(moment))
+    def looks_at(self, seen: Observation) -> bool:
+        if seen.kind != "batch":
+            return True
+        return self.every is not None and self.every.due_between(seen.previous_step, seen.step)
 
-    def fresh(self, moment: Moment) -> float | None:
-        """The value to judge at this moment, if there is one."""
-        if not self.looks_at(moment) or self.name in moment.unjudged:
+    def fresh(self, seen: Observation) -> float | None:
+        """The value to judge at this point, if there is one."""
+        if not self.looks_at(seen) or self.name in seen.unjudged:
             return None
-        if moment.kind == "batch":
-            return moment.step_values().get(self.name)
-        if moment.kind != "epoch":
-            return moment.values.get(self.name)
-        last_step = moment.step_values().get(self.name)
+        if seen.kind == "batch":
+            return seen.step_values().get(self.name)
+        if seen.kind != "epoch":
+            return seen.values.get(self.name)
+        last_step = seen.step_values().get(self.name)
         if self.every is not None and last_step is not None:
             return None  # It has been judged by the step.
-        return moment.values.get(self.name, last_step)
+        return seen.values.get(self.name, last_step)
 
-    def nominate(self, moment: Moment, earlier: Candidate | None) -> Candidate | None:
+    def nominate(self, seen: Observation, earlier: Candidate | None) -> Candidate | None:
         """The value for the next save. Where one step has several, the best stands for it."""
-        score = self.fresh(moment)
+        score = self.fresh(seen)
         if score is None or not self.beats(score, earlier.score if earlier else None):
             return earlier
-        return Candidate(score, early=moment.kind != "epoch")
+        return Candidate(score, early=seen.kind != "epoch")
 
     def gain(self, score: float, other: float) -> float:
         return score - other if self.mode == "max" else other - score

@@ -1,6 +1,5 @@
-"""Commit the files of one save, in the background: write, record, and only then prune."""
+"""Commit the files of one save: write, record, and only then prune."""
 
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -64,35 +63,3 @@ def commit(outputs: list[Output], remove: Callable[[str], None] | None = None) -
             except Exception as error:
                 warnings.append(f"Could not delete {target.folder.store.path(entry.name)}: {error}")
     return warnings
-
-
-class Write:
-    """One commit, running now or in a thread. Its error is kept for the training thread to raise."""
-
-    def __init__(self, work: Callable[[], list[str]], *, background: bool) -> None:
-        self.error: Exception | None = None
-        self.warnings: list[str] = []
-        self._done = threading.Event()
-        self._work: Callable[[], list[str]] | None = work
-        if background:
-            # Not a daemon: the interpreter must not exit under a write.
-            threading.Thread(target=self._run, name="ckpt-hooks-writer", daemon=False).start()
-        else:
-            self._run()
-
-    def _run(self) -> None:
-        try:
-            assert self._work is not None
-            self.warnings = self._work()
-        except Exception as error:
-            self.error = error
-        finally:
-            self._work = None  # Lets go of the snapshot.
-            self._done.set()
-
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
-
-    def wait(self) -> None:
-        self._done.wait()

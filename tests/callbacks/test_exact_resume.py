@@ -22,8 +22,10 @@ from torchmetrics.aggregation import RunningMean
 from lightning_ckpt_hooks import (
     BestCheckpoint,
     CheckpointLoader,
+    EarlyStopper,
     ExactResume,
     IntervalCheckpoint,
+    LogPrinter,
     LogReducer,
     SamplerEpochSetter,
     list_checkpoints,
@@ -33,6 +35,7 @@ from tests.kit import (
     Crash,
     ListLogger,
     Model,
+    Rising,
     at,
     contents,
     crash,
@@ -161,6 +164,8 @@ class Case:
         L.seed_everything(seed, workers=True, verbose=False)
         model, logger = Net(self.manual), ListLogger()
         options = {"max_epochs": 3, "log_every_n_steps": 1, "use_distributed_sampler": True, **self.options, **options}
+        rows_at_saves = []
+        callbacks = [*callbacks, at("on_save_checkpoint", lambda _: rows_at_saves.append(len(logger.rows)))]
         callbacks = [*callbacks, *self.extra(), *self.savers(folder), *[ExactResume(replay=self.replay)] * exact]
         made = trainer(*callbacks, logger=logger, **options)
         torch.manual_seed(seed + made.local_rank)
@@ -173,26 +178,43 @@ class Case:
             "rates": [each["param_groups"] for each in optimizers],
             "step": made.global_step,
             "logs": logger.rows,
+            "rows at saves": rows_at_saves,
         }
 
 
-def assert_same(resumed, straight, where=""):
+def assert_same(resumed, straight, logs, where=""):
+    """`logs` is what the resumed run should have logged."""
     assert resumed["step"] == straight["step"], where
     assert resumed["rates"] == straight["rates"], where
     torch.testing.assert_close(resumed["tensors"], straight["tensors"], rtol=0, atol=0, msg=lambda m: f"{where}: {m}")
     assert all(map(torch.equal, resumed["tensors"]["weights"].values(), straight["tensors"]["weights"].values()))
-    assert resumed["logs"] == straight["logs"][len(straight["logs"]) - len(resumed["logs"]) :], where
+    assert resumed["logs"] == logs, where
+
+
+def phase_of(path):
+    return load(path)["lightning_ckpt_hooks"]["callbacks"]["exact resume #1"]["phase"]
+
+
+def training_rows(result):
+    return [(step, row) for step, row in result["logs"] if "loss_step" in row]
+
+
+def rows_after(step, result):
+    """The rows from that of the next training step on."""
+    return result["logs"][result["logs"].index(training_rows(result)[step]) :]
 
 
 def check_every_point(case):
     untouched = case.run("plain", 0, exact=False)
     straight = case.run("straight", 0)
-    assert_same(straight, untouched, "the callback changed a run that never stopped")
+    assert_same(straight, untouched, untouched["logs"], "the callback changed a run that never stopped")
     points = list_checkpoints("straight")
-    for number, point in enumerate(points):
+    for number, (point, rows) in enumerate(zip(points, straight["rows at saves"], strict=True)):
         with our_warnings() as messages:
             resumed = case.run(f"resumed-{number}", 1 + number, ckpt_path=point.path)
-        assert_same(resumed, straight, point.path)
+        # A job that had reached its last hooks is finished, and logs nothing more.
+        finished = point.step == straight["step"] and phase_of(point) == "epoch_ending"
+        assert_same(resumed, straight, [] if finished else straight["logs"][rows:], point.path)
         assert messages == []
     return len(points)
 
@@ -331,14 +353,19 @@ def test_stopped_again_and_again_inside_one_epoch(name, how):
             case.run("ckpts", seed, callback, ckpt_path="last", **{"max_steps": step} if how == "max_steps" else {})
         except (Crash, SystemExit) as stopped:
             assert isinstance(stopped, Crash) or stopped.code == 143
+    step = load("ckpts/last.ckpt")["global_step"]
     resumed = case.run("ckpts", 9, ckpt_path="last")
-    assert 0 < len(resumed["logs"]) < len(straight["logs"])
-    assert_same({**resumed, "logs": []} if how == "should_stop" else resumed, straight)
+    assert training_rows(resumed) == training_rows(straight)[step:] != []
+    if how == "should_stop":  # Lightning validates at each stop, and counts those batches in later rows.
+        assert_same({**resumed, "logs": training_rows(resumed)}, straight, training_rows(straight)[step:])
+    else:
+        assert_same(resumed, straight, straight["logs"][-len(resumed["logs"]) :])
 
 
 def test_a_resume_through_the_checkpoint_loader():
     straight = Case().run("straight", 0)
-    assert_same(Case().run("resumed", 1, CheckpointLoader("straight/epoch=1-step=6.ckpt", resume=True)), straight)
+    resumed = Case().run("resumed", 1, CheckpointLoader("straight/epoch=1-step=6.ckpt", resume=True))
+    assert_same(resumed, straight, rows_after(6, straight))
 
 
 def test_persistent_validation_workers_that_draw_are_named():
@@ -355,7 +382,7 @@ def test_a_checkpoint_that_the_user_saves_after_fit():
     trainers = []
     case.run("none", 0, at("on_train_start", trainers.append), max_steps=6)
     trainers[0].save_checkpoint("own.ckpt")
-    assert_same(case.run("none", 1, ckpt_path="own.ckpt"), straight)
+    assert_same(case.run("none", 1, ckpt_path="own.ckpt"), straight, rows_after(6, straight))
 
 
 class Reads(Model):
@@ -476,6 +503,37 @@ def test_a_finished_job_trains_nothing_and_writes_nothing(options):
     (_, best), before = run(), contents()
     assert run() == ([], best)
     assert contents() == before
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 6}, {"max_steps": 8}])
+@pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 2}, {"save_on_train_epoch_end": False}])
+def test_a_finished_job_returns_when_launched_again_from_a_stock_file(limit, when):
+    def run(**options):
+        model, saver = Reads(), ModelCheckpoint("stock", save_last=True, **when)
+        monitor = {"monitor": "score", "mode": "max"}
+        ours = IntervalCheckpoint("ckpts"), BestCheckpoint("ckpts", **monitor), LogPrinter(), EarlyStopper(**monitor)
+        fit(saver, *ours, ExactResume(), model=model, train=DataLoader(range(4)), val=1, **limit, **options)
+        return model.read, model.count.item()
+
+    _, count = run()
+    stored = load("stock/last.ckpt")["global_step"]
+    read, count_again = run(ckpt_path="stock/last.ckpt")
+    assert (count_again, len(read)) == (count, count - stored)
+
+
+@pytest.mark.parametrize("saved_by", ["a monitor", "an earlier hook"])
+def test_an_epoch_whose_hooks_were_under_way_is_judged_once(saved_by):
+    def run(folder, *callbacks, **options):
+        best = BestCheckpoint(folder, monitor="score", mode="max", save_top_k=-1)
+        stopper = EarlyStopper(monitor="score", mode="min", patience=3)
+        return fit(*callbacks, best, stopper, ExactResume(), model=Rising(), max_epochs=9, **options).global_step
+
+    saver = ModelCheckpoint("stock", "{step}", save_top_k=-1)
+    if saved_by == "an earlier hook":
+        saver = at("on_train_epoch_end", lambda trainer: trainer.save_checkpoint("stock/step=8.ckpt"), 8)
+    assert run("straight", saver) == run("resumed", ckpt_path="stock/step=8.ckpt") == 16
+    steps = [12, 16] if saved_by == "a monitor" else [8, 12, 16]
+    assert [(each.step, each.score) for each in list_checkpoints("resumed")] == [(step, step - 1) for step in steps]
 
 
 def test_a_checkpoint_without_our_state_resumes_as_in_stock_lightning():

@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import IntervalCheckpoint, LogPrinter
-from lightning_ckpt_hooks.bridge import window
+from lightning_ckpt_hooks.metrics import window
 from tests.kit import Crash, Model, at, batches, crash_after, fit
 from tests.ranks import on_ranks
 

@@ -101,22 +101,30 @@ def no_space():
 
 @pytest.mark.parametrize("fault", ["kill", "error"])
 def test_a_fault_at_every_stage_loses_nothing(fault):
-    count = len(operations_of_one_save())
-    assert count > 20
-    for number in range(1, count + 1):
+    operations = operations_of_one_save()
+    assert len(operations) > 20
+    for number, (operation, *arguments) in enumerate(operations, 1):
         folder = f"stage-{number}"
         job(1, folder)
 
         def work(rank, number=number, folder=folder):
-            with fault_at(number, (lambda: os.kill(os.getpid(), signal.SIGKILL)) if fault == "kill" else no_space):
+            strike = (lambda: os.kill(os.getpid(), signal.SIGKILL)) if fault == "kill" else no_space
+            with fault_at(number, strike), our_warnings() as messages:
                 job(2, folder)
+            return messages
 
         (outcome,) = launch(work, size=1)
-        assert (
-            outcome.exit_code == -9
-            if fault == "kill"
-            else outcome.exit_code == 0 or outcome.error.errno == errno.ENOSPC
-        )
+        # A link has other ways to fall back on. A removal is of an old file, or of what a rename has left.
+        prunes = operation == "unlink" and not arguments[0].endswith(".tmp")
+        tidies = operation == "unlink" and number > 2 and operations[number - 3][0] == "replace" and not prunes
+        if fault == "kill":
+            assert outcome.exit_code == -9
+        elif operation == "link" or prunes or tidies:
+            assert outcome.exit_code == 0, outcome.trace
+            assert ["Could not delete" in each for each in outcome.value] == [True] * prunes
+            assert [count_in(f"{folder}/{name}") for name in ("last.ckpt", "best.ckpt")] == [8, 8]
+        else:
+            assert getattr(outcome.error, "errno", None) == errno.ENOSPC, (number, operation)
         assert main(["verify", folder]) == 0
         assert count_in(latest_checkpoint(folder)) in (4, 8)
         assert [each.score * 4 for each in list_checkpoints(folder) if each.score] == [

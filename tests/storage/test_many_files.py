@@ -1,7 +1,6 @@
 """A save does the same work, however many files the run has kept."""
 
 import os
-import sys
 
 import fsspec
 import pytest
@@ -9,8 +8,9 @@ import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
 from lightning_ckpt_hooks.storage import catalog
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
-from tests.kit import ROOT, Rising, at, fit, names
+from tests.kit import Rising, at, fit, names
 from tests.ranks import on_ranks
 
 EACH_STEP = {"every_n_train_steps": 1, "background": False}
@@ -29,19 +29,26 @@ def quick_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-def lines_run_in_step(step, *callbacks, **options):
-    """How many lines of this package the training thread runs, from that step's start to the next one's."""
-    lines, earlier = [], sys.gettrace()
+def files_touched_in_step(step, *callbacks, **options):
+    """How many files are looked at, on disk or in memory, from that step's start to the next one's."""
+    touched, stat = set(), os.stat
 
-    def trace(frame, event, arg):
-        if frame.f_code.co_filename.startswith(str(ROOT / "lightning_ckpt_hooks")):
-            lines.append(event)
-            return trace
+    def read_field(entry, name):
+        touched.add(object.__getattribute__(entry, "name"))
+        return object.__getattribute__(entry, name)
 
-    start = at("on_train_batch_start", lambda trainer: sys.settrace(trace), step)
-    stop = at("on_train_batch_start", lambda trainer: sys.settrace(earlier), step + 1)
-    fit(*callbacks, start, stop, model=Rising(), max_steps=step + 2, **options)
-    return lines.count("line")
+    def watch(trainer):
+        patch.setattr(FileMetadata, "__getattribute__", read_field)
+        patch.setattr(os, "stat", lambda path, **k: touched.add(os.path.basename(path)) or stat(path, **k))
+        patch.setattr(os, "listdir", None)
+
+    with pytest.MonkeyPatch.context() as patch:
+        start, stop = (
+            at("on_train_batch_start", watch, step),
+            at("on_train_batch_start", lambda _: patch.undo(), step + 1),
+        )
+        fit(*callbacks, start, stop, model=Rising(), max_steps=step + 2, **options)
+    return len(touched)
 
 
 @pytest.mark.parametrize("kind", [*SAVERS, "exports"])
@@ -50,14 +57,16 @@ def test_the_work_of_a_save_does_not_grow_with_the_files_kept(kind):
         os.mkdir(str(count))
         os.chdir(str(count))
         if kind == "exports":
-            lines = lines_run_in_step(count + 2, SubmoduleSaver("ckpts", submodule="part", keep_last=count), train=1)
+            touched = files_touched_in_step(
+                count + 2, SubmoduleSaver("ckpts", submodule="part", keep_last=count), train=1
+            )
         else:
-            lines = lines_run_in_step(count + 2, SAVERS[kind](count), train=999)
+            touched = files_touched_in_step(count + 2, SAVERS[kind](count), train=999)
         assert len(names()) >= count
         os.chdir("..")
-        return lines
+        return touched
 
-    assert 500 < work(200) < work(70) + 60  # A loop over the files would add at least 130.
+    assert 2 < work(200) < work(70) + 20  # A loop over the files would add 130.
 
 
 def test_new_limits_reach_files_behind_many_milestones():
@@ -82,7 +91,7 @@ def test_ranks_are_sent_the_changes_to_the_ranking_and_all_know_the_whole():
     assert longest < 6 * len(path)
 
 
-def test_object_storage_does_not_get_the_whole_record_at_each_save(tmp_path, monkeypatch):
+def test_object_storage_does_not_get_the_whole_manifest_at_each_save(tmp_path, monkeypatch):
     url, written, behind, write = f"memory://{tmp_path.name}", [], [], FsspecStore.write
 
     def counted(place, name, fill):
@@ -95,5 +104,5 @@ def test_object_storage_does_not_get_the_whole_record_at_each_save(tmp_path, mon
     fit(IntervalCheckpoint(url, **EACH_STEP), look, train=999, max_steps=300)
     assert sum(written) < 300 * 2 * 66  # Two names a save. Whole, it would be 300 * 2 * 150.
     assert [each.step for each in behind] == list(range(1, 299))
-    monkeypatch.setattr(catalog, "describe", None)  # After `fit`, the record spares a listing every file.
+    monkeypatch.setattr(catalog, "describe", None)  # After `fit`, the manifest spares a listing every file.
     assert len(list_checkpoints(url)) == 300

@@ -25,6 +25,10 @@ class Stager:
     def __init__(self) -> None:
         self._pool = Pool()
 
+    def release(self) -> None:
+        """Give the buffers back to the system."""
+        self._pool = Pool()
+
     def take(self, data: Any) -> tuple[Any, Callable[[], None]]:
         """The copy, and a function to call before its tensors are read."""
         walk = _Walk(self._pool)

@@ -1,0 +1,104 @@
+"""Base classes that count as callbacks in both of Lightning's packages, and questions about other callbacks."""
+
+import inspect
+import signal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch.callbacks as unified
+import pytorch_lightning.callbacks as standalone
+from lightning.pytorch import Trainer
+from torch import nn
+
+from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+
+    class ModelCheckpointFacade(_Callback): ...
+
+else:
+
+    class _Callback(unified.Callback, standalone.Callback):
+        pass
+
+    class ModelCheckpointFacade(unified.ModelCheckpoint, standalone.ModelCheckpoint):
+        """Loggers and tools look for a `ModelCheckpoint`. All its hooks are put back to doing nothing."""
+
+        def __init__(self):
+            pass
+
+        def _find_last_checkpoints(self, trainer):
+            return set()  # `saving.resolve` finds our files.
+
+    for _name in vars(unified.ModelCheckpoint).keys() & vars(unified.Callback).keys():
+        if not _name.startswith("_"):
+            setattr(ModelCheckpointFacade, _name, vars(unified.Callback)[_name])
+
+
+class OwnCallback(_Callback):
+    """Any callback of this package."""
+
+    _signals: tuple[signal.Signals, ...] = ()
+    """The signals that the launching process of `ddp_spawn` passes on to its ranks."""
+    _spawn_results: tuple[str, ...] = ()
+    """The attributes that `ddp_spawn` brings back to the launching process."""
+
+    def _see_others(self, trainer: Trainer) -> None:
+        """Called at set-up, and under `ddp_spawn` also in the launching process."""
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def builtin_callbacks(trainer: Trainer, *class_names: str) -> list[Any]:
+    """The Trainer's callbacks of these Lightning classes that are not ours."""
+    classes = tuple(each for name in class_names for each in lightning_classes(f"callbacks.{name}"))
+    return [each for each in callbacks_of(trainer) if isinstance(each, classes) and not isinstance(each, OwnCallback)]
+
+
+def overrides(target: object, hook: str) -> bool:
+    """Whether a module or a callback has code for a hook that is not Lightning's empty default."""
+    method: Any = getattr(target, hook, None)
+    module = getattr(inspect.unwrap(method), "__module__", None) or ""
+    return not module.endswith((".core.hooks", ".core.module", ".callbacks.callback"))
+
+
+def has_epoch_end_code(trainer: Trainer) -> bool:
+    """Whether the end of a training epoch may still log a value or change the weights."""
+    passive = builtin_callbacks(trainer, "ProgressBar", "Timer", "ModelCheckpoint", "EarlyStopping")
+    others = [each for each in callbacks_of(trainer) if each not in passive]
+    return any(overrides(each, "on_train_epoch_end") for each in (trainer.lightning_module, *others))
+
+
+def hooks_of(callback: object) -> list[str]:
+    names = (name for name in vars(unified.Callback) if name.startswith(("on_", "setup", "teardown")))
+    return [name for name in names if overrides(callback, name)]
+
+
+def in_lightning_order(callbacks: Iterable[Any]) -> list[Any]:
+    ordered = list(callbacks)
+    for connector in lightning_classes("trainer.connectors.callback_connector._CallbackConnector"):
+        require(connector, "_reorder_callbacks")  # A Trainer would sort them too, but making one has side effects.
+        ordered = connector._reorder_callbacks(ordered)
+    return ordered
+
+
+def averaged_modules(trainer: Trainer) -> list[nn.Module]:
+    """The copies that `WeightAveraging` validates. It has no public accessor for them."""
+    modules = []
+    for averaging in builtin_callbacks(trainer, "WeightAveraging"):
+        require(averaging, "_average_model")
+        if averaging._average_model is not None:
+            modules.append(averaging._average_model.module)
+    return modules
+
+
+def builtin_last_checkpoints(trainer: Trainer) -> list[str]:
+    """The `last.ckpt` files of stock savers. Their `dirpath` alone does not tell the names."""
+    paths = []
+    for saver in builtin_callbacks(trainer, "ModelCheckpoint"):
+        require(saver, "_find_last_checkpoints")
+        paths += saver._find_last_checkpoints(trainer)
+    return paths

@@ -1,0 +1,121 @@
+"""What the Trainer was asked to load.
+
+Lightning turns "last" and "best" into a path before any callback is set up, and before it asks the module for
+its own callbacks. So this is the one seam that has to be in place at import.
+"""
+
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.bridge.callbacks import (
+    ModelCheckpointFacade,
+    OwnCallback,
+    builtin_callbacks,
+    callbacks_of,
+    overrides,
+)
+from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.patches import Patches, wrap_class
+
+
+@dataclass
+class LoadRequest:
+    path: Any = None
+    alias: str | None = None
+    """Either "last" or "best". Our savers put their answer in `path`."""
+
+
+_requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDictionary()
+
+
+def take_load_request(trainer: Trainer) -> LoadRequest:
+    """Call this once, at set-up. `trainer.ckpt_path` is set only later."""
+    connector, request = trainer._checkpoint_connector, _requests.pop(trainer, None)
+    require(connector, "_parse_ckpt_path _user_managed")
+    if connector._user_managed:
+        return LoadRequest(trainer.ckpt_path)
+    return request or _request_on_stack(trainer)
+
+
+def _request_on_stack(trainer: Trainer) -> LoadRequest:
+    """The seam came too late if this package was first imported inside `configure_callbacks`."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == trainer.state.fn and frame.f_locals.get("self") is trainer:
+            path = frame.f_locals.get("ckpt_path")
+            alias = _alias(trainer, path, model_provided=frame.f_locals.get("model") is not None)
+            return LoadRequest(None if alias else path, alias)
+    return LoadRequest()
+
+
+def _alias(trainer: Trainer, path: Any, *, model_provided: bool) -> str | None:
+    """What Lightning takes `ckpt_path` to mean, if that is "last" or "best"."""
+    if path is not None:
+        return path if path in ("last", "best") else None
+    connector = trainer._checkpoint_connector
+    require(type(connector), "_hpc_resume_path")
+    if lightning_classes("plugins.environments.SLURMEnvironment")[0].detect() and connector._hpc_resume_path:
+        return None
+    if trainer.state.fn == "fit" and builtin_callbacks(trainer, "OnExceptionCheckpoint"):
+        return "last"
+    return None if model_provided else "best"
+
+
+def _has_our_saver(trainer: Trainer) -> bool:
+    return any(isinstance(each, ModelCheckpointFacade) for each in callbacks_of(trainer))
+
+
+def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
+    trainer = connector.trainer
+    lightnings_choice = partial(original, connector, *args, **kwargs)
+    module = trainer.lightning_module
+    may_add_ours = module is not None and overrides(module, "configure_callbacks")
+    if not may_add_ours and not any(isinstance(each, OwnCallback) for each in callbacks_of(trainer)):
+        return lightnings_choice()
+    given = inspect.signature(original).bind(connector, *args, **kwargs).arguments
+    alias = _alias(trainer, given["ckpt_path"], model_provided=given["model_provided"])
+    request = _requests[trainer] = LoadRequest(alias=alias)
+    if not request.alias or not (may_add_ours or _has_our_saver(trainer)):
+        request.path = lightnings_choice()
+    elif not _has_our_saver(trainer):
+        request.path = _with_complaints_put_off(trainer, lightnings_choice)
+    return request.path
+
+
+def _with_complaints_put_off(trainer: Trainer, choose: Callable[[], Any]) -> Any:
+    """That Lightning finds no file matters only if the module turns out to bring no saver of ours."""
+    path, failure = None, None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            path = choose()
+        except ValueError as error:
+            failure = error
+    connector, patches = trainer._callback_connector, Patches()
+
+    def add_module_callbacks() -> None:
+        patches.undo()
+        connector._attach_model_callbacks()
+        if not _has_our_saver(trainer):
+            for each in caught:
+                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+            if failure:
+                raise failure
+
+    if caught or failure:
+        require(connector, "_attach_model_callbacks")
+        patches.set(connector, "_attach_model_callbacks", add_module_callbacks)
+    return path
+
+
+with suppress(RuntimeError):  # A Lightning without this method is refused at set-up, not at import.
+    wrap_class(Event.CHOOSE_CKPT_PATH, _choose)

@@ -1,0 +1,80 @@
+"""The points of a run that features subscribe to. `loops.py` has the source of each."""
+
+from enum import Enum, IntEnum, auto
+
+
+class Order(IntEnum):
+    """The turn of a subscriber within one event. It fixes the order of collectives."""
+
+    TRACK = auto()
+    SYNC = auto()
+    MEASURE = auto()
+    DECIDE = auto()
+    SAVE = auto()
+    EXIT = auto()
+
+
+class Event(Enum):
+    # Training.
+    RESTORED = auto()  # All is loaded. Training starts next, unless it is finished.
+    BEFORE_TRAIN_ITERATOR = auto()
+    TRAIN_LOADERS_RESTORED = auto()  # Their states are loaded, and there is still no iterator.
+    EPOCH_START = auto()
+    BATCH_START = auto()
+    BATCH_TRAINED = auto()  # The `on_train_batch_end` hooks come next.
+    BATCH_HOOKS_DONE = auto()
+    BATCH_LOGGED = auto()
+    BATCH_END = auto()  # A validation may come next.
+    BEFORE_VALIDATION = auto()  # The sanity check has none of these three.
+    VALIDATION_END = auto()
+    VALIDATION_DONE = auto()
+    BATCH_DONE = auto()
+    BEFORE_EPOCH_HOOKS = auto()
+    BEFORE_MONITORS = auto()  # Only stock monitors have yet to see `on_train_epoch_end`.
+    EPOCH_HOOKS_DONE = auto()
+    EPOCH_DONE = auto()
+    BEFORE_TRAIN_END = auto()
+    TRAIN_END = auto()
+    TRAIN_DONE = auto()
+
+    # Any validation or test loop, the sanity check too.
+    BEFORE_VAL_ITERATOR = auto()
+    EVAL_START = auto()
+    EVAL_BATCH_START = auto()  # With the index of its loader.
+    EVAL_BATCH_END = auto()
+    EVAL_LOADER_END = auto()
+    EVAL_LOADERS_DONE = auto()
+    EVAL_HOOKS_DONE = auto()
+
+    # Logged values. The first argument tells whether they are the training loop's.
+    BATCH_SIZE_GIVEN = auto()
+    VALUE_LOGGED = auto()
+
+    # Calls that a subscriber may change or leave out. Its first argument is a function that makes the call.
+    LOAD_CHECKPOINT = auto()
+    READ_VALUES = auto()
+    RESET_VALUES = auto()
+    MOVE_VALUE = auto()
+    PASSIVE_READ = auto()
+    BUILTIN_SAVER_STEP = auto()
+    SIGTERM_BROADCAST = auto()
+    SIGTERM_CHECK = auto()
+    SET_UP_TRAIN_DATA = auto()
+    RESET_FIT_LOOP = auto()
+    RESET_EPOCH_LOOP = auto()
+    START_EPOCH_LOOP = auto()
+    IS_VALIDATION_DUE = auto()
+
+    # Calls outside any run.
+    CHOOSE_CKPT_PATH = auto()
+    ADD_MODULE_CALLBACKS = auto()
+    SAVE_CHECKPOINT = auto()
+    LAUNCH = auto()
+    SEND_RESULTS = auto()
+    RECEIVE_RESULTS = auto()
+
+    # Announced by the package itself.
+    ATTACHED = auto()  # Every callback has subscribed.
+    SAVE_POINT = auto()
+    BEFORE_WORKERS = auto()  # With loaders whose workers we start ourselves.
+    RESUMED_IN_BATCH_HOOKS = auto()  # With the step before that batch.

@@ -1,0 +1,177 @@
+"""Store the state of Lightning's loops, and put them back at a point that its own restart cannot reach."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.bridge.compat import require, version_of
+from lightning_ckpt_hooks.bridge.progress import Progress
+
+Phase = Literal[
+    "unstarted",
+    "inside",  # In a batch, or at an epoch's start. There is no exact way on from here.
+    "batch_ending",  # In `on_train_batch_end`.
+    "validation_due",
+    "validation_ending",  # In `on_validation_end`.
+    "between_batches",
+    "epoch_ending",  # In `on_train_epoch_end`.
+    "between_epochs",
+]
+"""These strings are stored in checkpoints, as are the field names below."""
+AFTER_EPOCH = ("epoch_ending", "between_epochs")
+
+_META = "fx name prog_bar logger on_step on_epoch enable_graph add_dataloader_idx dataloader_idx metric_attribute"
+_RESULT = "value cumulated_batch_size _forward_cache _computed _update_count has_reset"
+_CONNECTOR = "_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx"
+_FIT_LOOP_NAMES = """
+    _restart_stage _last_train_dl_reload_epoch on_iteration_done epoch_loop._results epoch_loop._batches_that_stepped
+    epoch_loop.val_loop._last_val_dl_reload_epoch epoch_loop.val_loop._seen_batches_per_dataloader _data_fetcher
+"""
+
+
+def loop_state(trainer: Trainer, phase: Phase) -> dict[str, Any]:
+    """The state of the fit loop, made such that stock Lightning also takes the right next step."""
+    state: dict[str, Any] = trainer.fit_loop.state_dict()
+    batches, validation = state["epoch_loop.batch_progress"], state["epoch_loop.val_loop.batch_progress"]
+    if phase in AFTER_EPOCH:
+        finished = state["epoch_progress"]["current"]["processed"]
+        for counts in state["epoch_progress"].values():
+            counts.update(dict.fromkeys(counts, finished))
+        _start_anew(batches)  # Or, with `max_steps` set, the next epoch would be taken as done.
+    elif phase == "batch_ending":
+        batches["total"]["completed"] += 1
+        batches["current"]["completed"] += 1
+    elif phase == "validation_due":
+        # Stock Lightning validates on resume only if a validation batch looks unfinished.
+        _start_anew(validation)
+        validation["total"].update(ready=1, started=1, processed=0, completed=0)
+    return state
+
+
+def _start_anew(progress: dict[str, Any]) -> None:
+    progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    """`trainer.global_step` has no setter."""
+    loop = trainer.fit_loop.epoch_loop
+    require(loop, "_batches_that_stepped")
+    automatic, manual = loop.automatic_optimization.optim_progress.optimizer.step, loop.manual_optimization
+    for progress in automatic, manual.optim_step_progress:
+        progress.total.ready = progress.total.completed = step
+    loop._batches_that_stepped = step
+
+
+class Restart:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._connector = trainer, trainer._logger_connector
+        self._fit_loop: Any = trainer.fit_loop
+        self._loop: Any = trainer.fit_loop.epoch_loop
+        if not hasattr(self._fit_loop, "restarted_mid_epoch"):
+            raise RuntimeError(f"ExactResume needs Lightning 2.5 or later, and this is {version_of(trainer)}.")
+        require(self._fit_loop, _FIT_LOOP_NAMES)
+        require(self._connector, _CONNECTOR)
+        self._classes = sys.modules[type(self._loop._results).__module__]
+        require(self._classes, "_Metadata _Sync._should _ResultMetric")
+
+    def take_over(self, phase: Phase) -> None:
+        """Lightning guesses where a checkpoint was made, and drops scheduler steps and validations.
+
+        We know the place, so its loops are told that nothing is restarting.
+        """
+        for loop in self._fit_loop, self._loop, self._loop.val_loop:
+            loop.on_iteration_done()
+        if phase not in AFTER_EPOCH:
+            self._fit_loop._restart_stage = "restarted_mid_epoch"  # Or the epoch's first hooks would run again.
+
+    def set_batches_done_in_epoch(self, count: int) -> None:
+        current = self._loop.batch_progress.current
+        current.load_state_dict(dict.fromkeys(current.state_dict(), count))
+
+    @property
+    def reload_epochs(self) -> list[float]:
+        """When the train and the validation loaders were last made."""
+        return [self._fit_loop._last_train_dl_reload_epoch, self._loop.val_loop._last_val_dl_reload_epoch]
+
+    @reload_epochs.setter
+    def reload_epochs(self, epochs: list[float]) -> None:
+        self._fit_loop._last_train_dl_reload_epoch, self._loop.val_loop._last_val_dl_reload_epoch = epochs
+
+    def make_validation_loaders(self) -> None:
+        self._trainer.validating = True
+        self._loop.val_loop.setup_data()
+        self._trainer.training = True
+
+    def finish_batch(self, phase: Phase) -> None:
+        """Do what Lightning had left to do for the saved batch."""
+        if phase == "batch_ending":
+            self._connector.on_batch_end()
+            self._connector.update_train_step_metrics()
+        elif phase == "validation_ending":
+            self._connector._first_loop_iter = False
+        self._loop.val_loop.batch_progress.total.reset()
+        self._loop.on_advance_end(self._fit_loop._data_fetcher)
+
+    def finish_epoch(self, *, log: bool) -> None:
+        """Do what Lightning does after `on_train_epoch_end`."""
+        with Progress(self._trainer).in_finished_epoch():
+            self._connector.on_epoch_end()
+            self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self._loop._batches_that_stepped -= 1
+            (self._connector.update_train_epoch_metrics if log else self._connector.reset_results)()
+            self._loop._batches_that_stepped += 1
+
+    # The values of an unfinished epoch. Lightning keeps them in private objects and saves none.
+
+    def running_results(self, reasons: list[str]) -> dict[str, dict[str, Any]]:
+        results = {}
+        for key, result in self._loop._results.items():
+            meta = result.meta
+            if result.has_reset:
+                continue
+            if meta.sync.group is not None:
+                reasons.append(f"{meta.name!r} is logged with a `sync_dist_group`, so its epoch value starts anew")
+                continue
+            fields = _fields(result, _RESULT)
+            if not result.is_tensor:
+                del fields["value"]  # The metric object, whose state is kept by its name in the module.
+            results[key] = {
+                "meta": {**_fields(meta, _META), "reduce_fx": meta.reduce_fx.__name__},
+                "sync": {"_should": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only},
+                "is_tensor": result.is_tensor,
+                "fields": fields,
+            }
+        return results
+
+    def restore_result(self, key: str, saved: dict[str, Any], objects: Mapping[str, Any]) -> bool:
+        """False for a metric object that the module no longer has."""
+        meta = self._classes._Metadata(**saved["meta"])
+        meta.sync = self._classes._Sync(fn=self._trainer.strategy.reduce, **saved["sync"])
+        if not saved["is_tensor"] and meta.metric_attribute not in objects:
+            return False
+        result = self._loop._results[key] = self._classes._ResultMetric(meta, saved["is_tensor"])
+        vars(result).update(saved["fields"])
+        if not saved["is_tensor"]:
+            result.value = objects[meta.metric_attribute]
+        return True
+
+    def validated_objects(self) -> list[Any]:
+        """In `on_validation_end`, the metric objects that Lightning is about to reset."""
+        return [each.value for each in self._loop.val_loop._results.values() if not each.has_reset]
+
+    def logger_state(self) -> dict[str, Any]:
+        steps = dict(self._loop.val_loop._seen_batches_per_dataloader)
+        return {"connector": _fields(self._connector, _CONNECTOR), "validation_steps": steps}
+
+    def restore_logger_state(self, state: dict[str, Any], *, with_values: bool) -> None:
+        if with_values:
+            vars(self._connector).update(state["connector"])
+            self._loop.val_loop._seen_batches_per_dataloader.update(state["validation_steps"])
+        else:
+            self._connector._first_loop_iter = state["connector"]["_first_loop_iter"]
+
+
+def _fields(target: Any, names: str) -> dict[str, Any]:
+    return {name: getattr(target, name) for name in names.split() if hasattr(target, name)}

@@ -1,0 +1,1 @@
+"""Values over all ranks, judged once: when they are reduced, and who sees them."""

@@ -1,0 +1,137 @@
+"""The one notion of a global, fresh value, for all that judges or shows one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.bridge.callbacks import has_epoch_end_code
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.logging import Readers
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
+from lightning_ckpt_hooks.metrics.monitor_check import MonitorCheck
+from lightning_ckpt_hooks.metrics.recorder import is_scalar
+from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
+from lightning_ckpt_hooks.policy.scores import Kind, Monitor, Observation
+from lightning_ckpt_hooks.run.position import Position
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
+
+
+class GlobalMetrics:
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer, self._readers = run, run.trainer, Readers(run.trainer)
+        self._position = run.use(Position)
+        self._training, self._epoch = run.use(TrainingValues), run.use(EpochValues)
+        self._validation = run.use(EvaluationValues)
+        self.latest: dict[str, float] = {}
+        """The latest value of each metric that has been observed."""
+        self.monitors: list[tuple[str, Monitor]] = []
+        self.has_epoch_end_code = run.ranks.any(has_epoch_end_code(run.trainer))
+        recorders = self._training.recorder, self._validation.recorder
+        self.check = MonitorCheck(run.trainer, run.ranks, recorders, self.has_epoch_end_code)
+        self.epoch_unjudged = False
+        """The hooks at an epoch's end have begun, and its values have yet to be observed."""
+        self._observers: list[Callable[[Observation], None]] = []
+        self._validated: set[str] = set()
+        self._reported: dict[str, float] = {}
+        self._batches_at_start = 0
+        run.state.set_metric_fields(Part(self._capture, self._restore))
+        run.on(Event.RESTORED, self._start, Order.TRACK)
+        run.on(Event.BATCH_END, self._end_batch, Order.MEASURE)
+        run.on(Event.EVAL_HOOKS_DONE, lambda: self._validated.update(self._validation.values), Order.MEASURE)
+        run.on(Event.VALIDATION_END, lambda: self._observe("validation", self._validation.values), Order.MEASURE)
+        run.on(Event.BEFORE_EPOCH_HOOKS, self._begin_epoch_end, Order.TRACK)
+        # Before stock monitors, since their files need the new state of our callbacks.
+        run.on(Event.BEFORE_MONITORS, self._end_epoch, Order.MEASURE)
+        run.on(Event.EPOCH_HOOKS_DONE, self._end_epoch, Order.MEASURE)
+        run.on(Event.TRAIN_END, self._warn_of_idle_monitors, Order.MEASURE)
+
+    def watch(self, observer: Callable[[Observation], None]) -> None:
+        self._observers.append(observer)
+
+    def add_monitor(self, who: object, monitor: Monitor) -> None:
+        """Have its name checked, and saves wait for a validation that it may judge."""
+        self.monitors.append((type(who).__name__, monitor))
+
+    def latest_with_steps(self) -> dict[str, float]:
+        """In mid-epoch, with the values of the latest steps. This may cost a collective."""
+        return {**self.latest, **self._step_values(this_batch=False)}
+
+    def own_values(self) -> dict[str, float]:
+        """This rank's `callback_metrics`, which `LearningRateMonitor` and others fill without `self.log`."""
+        return {name: float(value) for name, value in self._readers.callback_metrics.items() if is_scalar(value)}
+
+    def report(self, name: str, values: dict[str, float]) -> None:
+        """Hand the global results of a callback's own evaluation to all monitors and loggers."""
+        self.check.promised.discard(name)
+        device = self._trainer.strategy.root_device
+        if device.type == "mps":  # It has no float64.
+            device = torch.device("cpu")
+        tensors = {key: torch.tensor(value, dtype=torch.float64, device=device) for key, value in values.items()}
+        self._readers.callback_metrics.update(tensors)
+        step = self._run.progress.logging_step - self._position.in_epoch_hooks
+        self._readers.log({"epoch": self._trainer.current_epoch, **tensors}, step)
+        if self._position.in_epoch_hooks:
+            self._reported.update(values)
+        else:
+            self._observe("evaluation", values)
+
+    def _capture(self) -> dict[str, Any]:
+        return {"seen": sorted(self.check.seen), "validated": sorted(self._validated), "latest": dict(self.latest)}
+
+    def _restore(self, fields: dict[str, Any]) -> None:
+        self.check.seen.update(fields["seen"])
+        self._validated.update(fields["validated"])
+        self.latest.update(fields["latest"])
+
+    def _start(self) -> None:
+        self._batches_at_start = self._run.progress.batches_done
+
+    def _end_batch(self) -> None:
+        if self._run.progress.batches_done > self._batches_at_start:  # A resume ends the old batch again.
+            self.check.passed("batch")
+        self._observe("batch", {})
+
+    def _begin_epoch_end(self) -> None:
+        self.epoch_unjudged = True
+
+    def _end_epoch(self) -> None:
+        if self.epoch_unjudged:
+            reported, self._reported, self.epoch_unjudged = self._reported, {}, False
+            self.latest.update(self._step_values(this_batch=False))
+            self._observe("epoch", {**self._epoch.values, **reported})
+
+    def _observe(self, kind: Kind, values: dict[str, float]) -> None:
+        trainer, step_values = self._trainer, partial(self._step_values, this_batch=kind == "batch")
+        where = trainer.current_epoch, trainer.global_step, self._position.previous_step
+        seen = Observation(kind, *where, values, step_values, self._unjudged(kind))
+        self.latest.update(values)
+        self.check.seen.update(values)
+        if kind != "batch":
+            self.check.passed(kind)
+        for who, monitor in self.monitors:
+            if monitor.looks_at(seen) and self._run.writes:
+                self.check.require(who, monitor.name)
+        for observer in self._observers:
+            observer(seen)
+
+    def _unjudged(self, kind: Kind) -> set[str]:
+        """A name that validation logs means that value. And a part of an epoch has no mean to compare."""
+        if kind not in ("batch", "epoch"):
+            return set()
+        if kind == "epoch" and self._position.partial_epoch:
+            return self._validated | self._training.recorder.names_over_batches()
+        return self._validated
+
+    def _step_values(self, *, this_batch: bool) -> dict[str, float]:
+        values = self._training.step_values(this_batch=this_batch)
+        self.check.seen.update(values)
+        return values
+
+    def _warn_of_idle_monitors(self) -> None:
+        for who, monitor in self.monitors:
+            if (problem := self.check.problem(who, monitor.name)) and self._run.is_global_zero and self._run.writes:
+                warn(problem)

@@ -1,0 +1,46 @@
+"""Find a monitor that will never get a value, as early as that can be known."""
+
+from collections.abc import Iterable
+
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.messages import did_you_mean, listed
+from lightning_ckpt_hooks.metrics.recorder import LogRecorder
+
+
+class MonitorCheck:
+    def __init__(self, trainer: Trainer, ranks: Ranks, recorders: Iterable[LogRecorder], epoch_end_code: bool) -> None:
+        self.seen: set[str] = set()
+        self.promised: set[str] = set()
+        """Names of evaluations that have yet to run."""
+        self._trainer, self._ranks, self._recorders = trainer, ranks, list(recorders)
+        self._logged: set[str] = set()
+        self._passed: set[str] = set() if epoch_end_code else {"epoch"}
+
+    def passed(self, kind: str) -> None:
+        self._passed.add(kind)
+
+    def require(self, who: str, name: str) -> None:
+        """Raise if the name has had no value, and no kind of hook is left that could log it."""
+        trainer = self._trainer
+        if name in self.seen or name in self._logged or "batch" not in self._passed:
+            return
+        if any(name == each or name.startswith(f"{each}/") for each in self.promised):
+            return
+        if trainer.enable_validation and any(trainer.num_val_batches or [1]) and "validation" not in self._passed:
+            return
+        if "epoch" not in self._passed:
+            return
+        if (problem := self.problem(who, name)) and name not in self._logged:
+            raise ValueError(problem)
+
+    def problem(self, who: str, name: str) -> str | None:
+        """A collective, if the name has had no value."""
+        if name in self.seen:
+            return None
+        self._logged.update(*self._ranks.gather({each for recorder in self._recorders for each in recorder.names()}))
+        if name in self._logged:
+            return f"{who} monitors {name!r}, but training ended before it had a value to judge."
+        known = sorted(self.seen | self._logged | self.promised)
+        return f"{who} monitors {name!r}, which was not logged. Logged: {listed(known)}.{did_you_mean(name, known)}"

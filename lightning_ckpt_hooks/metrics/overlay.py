@@ -1,0 +1,79 @@
+"""Make Lightning read a reduced value in the place of this rank's own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.logging import Readers
+from lightning_ckpt_hooks.distributed.fused import Table, Total
+from lightning_ckpt_hooks.metrics.recorder import Key, Line, LogRecorder, Use
+from lightning_ckpt_hooks.run.run import Run
+
+
+class _Reduced(NamedTuple):
+    use: Use
+    tensor: torch.Tensor
+    number: float
+
+
+class Overlay:
+    def __init__(self, run: Run, recorder: LogRecorder) -> None:
+        self._run, self._recorder, self._results = run, recorder, recorder.results
+        self._readers = Readers(run.trainer)
+        self._reduced: dict[bool, dict[Key, _Reduced]] = {True: {}, False: {}}
+        """By whether they are step values."""
+        recorder.on_new_line.append(self._skip_needless_moves)
+        recorder.on_logged.append(self._drop)
+        recorder.on_reduced.append(self._take)
+        run.on(Event.READ_VALUES, self._read)
+        run.on(Event.RESET_VALUES, self._reset)
+
+    def _skip_needless_moves(self, line: Line) -> None:
+        if line.logged.is_tensor:
+            self._run.seams.extend(Event.MOVE_VALUE, line.logged.result)
+
+    def _drop(self, line: Line) -> None:
+        self._reduced[True].pop(line.step_key, None)
+        self._reduced[False].pop(line.epoch_key, None)
+
+    def _take(self, table: Table[Key], totals: dict[Key, Total]) -> None:
+        on_step = table is self._recorder.steps
+        uses: Any = table.notes
+        reduced = self._reduced[on_step] = {}
+        for dtype in torch.float32, torch.float64:
+            keys = [key for key in totals if uses[key].local and uses[key].double == (dtype == torch.float64)]
+            if keys:
+                on_cpu = torch.tensor([totals[key].value for key in keys], dtype=dtype, device="cpu")
+                # Where Lightning's own are: NCCL refuses a CPU tensor that is logged again with `sync_dist`.
+                tensors = on_cpu.to(self._run.trainer.strategy.root_device).unbind()
+                for key, tensor, number in zip(keys, tensors, on_cpu.tolist(), strict=True):
+                    reduced[key] = _Reduced(uses[key], tensor, number)
+        if self._reaches_callbacks(on_step):
+            named = {name: each.tensor for key, each in reduced.items() for name in (each.use.name, key.label)}
+            self._readers.callback_metrics.update(named)
+
+    def _reaches_callbacks(self, on_step: bool) -> bool:
+        return self._results.training or not on_step
+
+    def _read(self, read: Callable[[], Any], training: bool, on_step: bool) -> Any:
+        if training != self._results.training:
+            return read()
+        if not on_step:
+            self._results.compute_unsynced()
+        values, loader, to_callbacks = read(), self._results.loader, self._reaches_callbacks(on_step)
+        for key, (use, tensor, number) in self._reduced[on_step].items():
+            if key.loader == loader:
+                if use.logger:
+                    values["log"][key.label] = tensor
+                if to_callbacks:
+                    values["callback"][use.name] = values["callback"][key.label] = tensor
+                if use.bar:
+                    values["pbar"][key.label] = number
+        return values
+
+    def _reset(self, reset: Callable[[], None], training: bool, everything: bool) -> None:
+        reset()
+        if everything and training == self._results.training:
+            self._reduced = {True: {}, False: {}}

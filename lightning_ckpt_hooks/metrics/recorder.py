@@ -1,0 +1,165 @@
+"""What one of Lightning's loops has logged on this rank, and its values over all ranks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.logging import LoggedValue, Results
+from lightning_ckpt_hooks.distributed.fused import Share, Table, Total
+from lightning_ckpt_hooks.run.run import Run
+
+
+class Key(NamedTuple):
+    label: str
+    """As loggers see it, with `_step` or `_epoch` where a value is logged both ways."""
+    op: str
+    loader: int | None
+
+
+class Use(NamedTuple):
+    """Where Lightning sends a value."""
+
+    name: str
+    logger: bool
+    bar: bool
+    local: bool
+    """Neither `sync_dist` nor torchmetrics reduces it."""
+    double: bool
+    per_batch: bool
+
+
+@dataclass(slots=True)
+class Line:
+    """One `self.log` call site, and what it logged last."""
+
+    logged: LoggedValue
+    step_key: Key
+    epoch_key: Key
+    use: Use
+    value: Any = None
+    weight: float = 1
+    tick: int = 0
+    samples: Any = None
+    """For a synced mean, this rank's own count. Lightning's sync overwrites the result's."""
+
+
+class LogRecorder:
+    def __init__(self, run: Run, *, training: bool, tick: Callable[[], int]) -> None:
+        """`tick` counts batches, so that only values of the same batch are combined."""
+        self.results = Results(run.trainer, training=training)
+        self.lines: dict[str, Line] = {}
+        self.steps: Table[Key] = Table(run.ranks)
+        self.epochs: Table[Key] = Table(run.ranks)
+        self.on_new_line: list[Callable[[Line], None]] = []
+        self.on_logged: list[Callable[[Line], None]] = []
+        self.on_reduced: list[Callable[[Table[Key], dict[Key, Total]], None]] = []
+        self._tick = tick
+        self._given_size: int | None = None
+        self._inferred_size = (-1, 1)
+        run.on(Event.BATCH_SIZE_GIVEN, self._see_batch_size, Order.TRACK)
+        run.on(Event.VALUE_LOGGED, self._see_value, Order.TRACK)
+
+    def _see_batch_size(self, training: bool, batch_size: int | None) -> None:
+        self._given_size = batch_size
+
+    def _see_value(self, training: bool, key: str, value: Any) -> None:
+        if training != self.results.training:
+            return
+        line = self.lines.get(key) or self.add_line(key)
+        line.tick = self._tick()
+        line.value = value if line.logged.is_tensor else line.logged.step_value
+        line.weight = self._batch_size(line.tick) if self._given_size is None else self._given_size
+        if not line.use.local and line.epoch_key.op == "ratio":
+            line.samples = line.logged.samples.clone()
+        for listener in self.on_logged:
+            listener(line)
+
+    def _batch_size(self, tick: int) -> int:
+        """Lightning infers this for epoch means only, and we need it for steps too."""
+        if not self.results.in_batch:
+            return 1
+        if self._inferred_size[0] != tick:
+            self._inferred_size = tick, self.results.infer_batch_size()
+        return self._inferred_size[1]
+
+    def add_line(self, key: str) -> Line:
+        logged = self.results.describe(key)
+        line = self.lines[key] = Line(
+            logged,
+            Key(logged.step_label, logged.op, logged.loader),
+            Key(logged.epoch_label, "ratio" if logged.is_tensor and logged.op == "mean" else logged.op, logged.loader),
+            Use(logged.name, logged.to_logger, logged.to_bar, logged.local, logged.double, logged.per_batch),
+        )
+        for listener in self.on_new_line:
+            listener(line)
+        return line
+
+    def _live(self) -> Iterator[Line]:
+        return (line for line in self.lines.values() if line.logged.is_live)
+
+    def names(self) -> set[str]:
+        """What a monitor could name, so far, on this rank."""
+        found = set()
+        for line in self.lines.values():
+            if line.logged.on_epoch:
+                found |= {line.use.name, line.epoch_key.label}
+            if line.logged.on_step and self.results.training:
+                found |= {line.use.name, line.step_key.label}
+        return found
+
+    def names_over_batches(self) -> set[str]:
+        """The epoch values, of all ranks, that are made up batch by batch."""
+        uses: Any = self.epochs.notes
+        return {name for key, use in uses.items() if use.per_batch for name in (use.name, key.label)}
+
+    def has_unsynced_step_values(self) -> bool:
+        return any(line.use.local and line.logged.on_step for line in self.lines.values())
+
+    def reduce_steps(self) -> dict[Key, Total]:
+        shares = {
+            line.step_key: Share(line.step_key.op, line.value, line.weight, line.tick, line.use)
+            for line in self._live()
+            if line.logged.on_step and is_scalar(line.value)
+        }
+        return self._reduce(self.steps, shares)
+
+    def reduce_epoch(self, *, complete: bool) -> dict[str, float]:
+        """Without `complete`, no hook may have read the epoch's values yet: see `run.lazy_syncs`.
+
+        With it, nothing more will be logged, so the synced values can be computed first.
+        """
+        if complete:
+            self.results.compute_synced()
+        shares = {}
+        for line in self._live():
+            key, value, weight = line.epoch_key, line.logged.epoch_value, 1.0
+            if key.op == "ratio":
+                weight = line.logged.samples if line.samples is None else line.samples
+            if line.logged.on_epoch and is_scalar(value):
+                shares[key] = Share(key.op, value, weight, 0, line.use)
+        return by_name(self._reduce(self.epochs, shares), self.epochs)
+
+    def _reduce(self, table: Table[Key], shares: dict[Key, Share]) -> dict[Key, Total]:
+        totals = table.reduce(shares)
+        for listener in self.on_reduced:
+            listener(table, totals)
+        return totals
+
+
+def by_name(totals: dict[Key, Total], table: Table[Key]) -> dict[str, float]:
+    values = {}
+    for key, total in totals.items():
+        use: Any = table.notes[key]
+        # The shortest decimal with the same float32 value: a logged 0.6 reads as 0.6.
+        with np.errstate(over="ignore"):
+            value = total.value if use.double else float(str(np.float32(total.value)))
+        values[use.name] = values[key.label] = value
+    return values
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1

@@ -1,0 +1,80 @@
+"""When `LogReducer` reduces.
+
+A collective cannot wait until someone reads a value, because a progress bar or a user reads on one rank
+alone. So values are reduced at points that all ranks reach, wherever a reader is expected.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.logging import Readers, move_if_needed
+from lightning_ckpt_hooks.bridge.progress import in_hook
+from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
+from lightning_ckpt_hooks.metrics.overlay import Overlay
+from lightning_ckpt_hooks.metrics.rounds import EvalRounds
+from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
+from lightning_ckpt_hooks.run.run import Run
+
+_HAS_LOGGER, _HAS_READER = 1, 2
+
+
+class EvaluationReducer:
+    def __init__(self, run: Run) -> None:
+        recorder = run.use(EvalRounds).step_recorder = run.use(EvaluationValues).recorder
+        Overlay(run, recorder)
+        run.on(Event.MOVE_VALUE, move_if_needed)
+
+
+class TrainingReducer:
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._progress, self._readers = run.trainer, run.progress, Readers(run.trainer)
+        self._training = run.use(TrainingValues)
+        self._table = self._training.recorder.steps
+        self._table.own_flags = _HAS_LOGGER if run.trainer.loggers else 0
+        self._is_dev_run, self._first_batch = run.is_dev_run, True
+        self._in_passive_read = False
+        Overlay(run, self._training.recorder)
+        run.use(EpochValues).after_monitors_too = True
+        run.on(Event.READ_VALUES, self._see_read)
+        run.on(Event.PASSIVE_READ, self._passively)
+        run.on(Event.BUILTIN_SAVER_STEP, self._before_builtin_saver)
+        run.on(Event.BATCH_TRAINED, self._before_batch_hooks, Order.SYNC)
+        run.on(Event.BATCH_HOOKS_DONE, self._after_batch_hooks, Order.SYNC)
+        run.on(Event.BEFORE_VALIDATION, self._training.settle_steps, Order.SYNC)
+        run.on(Event.BEFORE_EPOCH_HOOKS, self._before_epoch_hooks, Order.SYNC)
+
+    def _see_read(self, read: Callable[[], Any], training: bool, on_step: bool) -> Any:
+        if training and on_step and not self._in_passive_read and in_hook(self._trainer):
+            self._table.own_flags |= _HAS_READER  # Some hook looks at `callback_metrics`.
+        return read()
+
+    def _passively(self, call: Callable[[], Any]) -> Any:
+        """The bar may show this rank's value, and `LearningRateMonitor` gets `callback_metrics` only to add to it."""
+        self._in_passive_read = True
+        try:
+            return call()
+        finally:
+            self._in_passive_read = False
+
+    def _before_builtin_saver(self, call: Callable[[], None], may_save: bool) -> None:
+        if may_save:
+            self._training.reduce_steps()
+        self._passively(call)
+
+    def _before_batch_hooks(self) -> None:
+        if self._first_batch or self._table.flags & _HAS_READER:
+            self._training.reduce_steps()
+
+    def _after_batch_hooks(self) -> None:
+        trainer, flags = self._trainer, self._table.flags
+        stepped = not (self._progress.accumulating and trainer.lightning_module.automatic_optimization)
+        logged = flags & _HAS_LOGGER and (self._readers.is_logging_step or self._is_dev_run)
+        plateau = any(each.reduce_on_plateau and each.interval == "step" for each in trainer.lr_scheduler_configs)
+        if self._first_batch or flags & _HAS_READER or (stepped and (logged or plateau)):
+            self._training.settle_steps()
+        self._first_batch = False
+
+    def _before_epoch_hooks(self) -> None:
+        self._training.settle_steps()
+        self._training.recorder.reduce_epoch(complete=False)

@@ -1,0 +1,76 @@
+"""Keep the ranks in step in a validation or test loop, where they may have different numbers of batches.
+
+Where something must be agreed after a batch, a rank that has run out goes on joining those rounds until all have.
+"""
+
+import time
+from collections.abc import Callable
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.metrics.recorder import LogRecorder
+from lightning_ckpt_hooks.run.run import Run
+
+_ROUND_SECONDS, _LONGEST_STRIDE = 0.2, 16
+
+
+class EvalRounds:
+    def __init__(self, run: Run) -> None:
+        self.tick = 0
+        """Counts batches. In a round it is the same on all ranks."""
+        self.watch: Callable[[], None] | None = None
+        """Called on all ranks in each round."""
+        self.step_recorder: LogRecorder | None = None
+        """Its step values are reduced after each batch."""
+        self.on_loader_end: list[Callable[[], None]] = []
+        self._ranks = run.ranks
+        self._start()
+        run.on(Event.EVAL_START, self._start, Order.TRACK)
+        run.on(Event.EVAL_BATCH_END, self._end_batch, Order.SYNC)
+        run.on(Event.EVAL_LOADER_END, lambda: self._end_loaders(self._loaders_done + 1), Order.SYNC)
+        # A loader that was empty on this rank has to end too, and Lightning passes over it.
+        run.on(Event.EVAL_BATCH_START, self._end_loaders, Order.SYNC)
+        run.on(Event.EVAL_LOADERS_DONE, lambda: self._end_loaders(run.loaders.evaluation_passes), Order.SYNC)
+
+    def _start(self) -> None:
+        self._loaders_done = 0
+        self._start_loader()
+
+    def _start_loader(self) -> None:
+        self._in_rounds = self.step_recorder is not None or self.watch is not None
+        self._stride, self._since_round, self._round_ended = 1, 0, time.monotonic()
+
+    def _end_batch(self) -> None:
+        self._since_round += 1
+        if self._in_rounds and self._since_round >= self._stride:
+            self._round(has_batch=True)
+        else:
+            self.tick += 1
+
+    def _round(self, *, has_batch: bool) -> bool:
+        """Returns whether any rank had a batch."""
+        # A round makes the ranks wait for each other, so quick batches share one. All ranks take the same
+        # stride, or one could wait here while another waits in a collective of the user's.
+        pace = (time.monotonic() - self._round_ended) / max(self._since_round, 1)
+        stride = min(2 * self._stride, _LONGEST_STRIDE, int(_ROUND_SECONDS / (pace + 1e-6)) + 1)
+        recorder = self.step_recorder
+        own = [has_batch, recorder is not None and recorder.has_unsynced_step_values(), -stride, self.tick]
+        any_batch, any_step_values, minus_stride, tick = self._ranks.highest(own)
+        if any_batch and any_step_values and recorder:
+            recorder.reduce_steps()
+        if any_batch and self.watch:
+            self.watch()
+        self._in_rounds, self.tick = bool(any_step_values) or self.watch is not None, tick + 1
+        self._stride = 1 if any_step_values else -minus_stride
+        self._since_round, self._round_ended = 0, time.monotonic()
+        return bool(any_batch)
+
+    def _end_loaders(self, count: int) -> None:
+        while self._loaders_done < count:
+            while self._in_rounds and self._round(has_batch=False):
+                pass
+            for listener in self.on_loader_end:
+                listener()
+            self._loaders_done += 1
+            if self.step_recorder:  # Ranks count batches apart outside rounds, and the next step values must pair.
+                self.tick = self._ranks.highest([self.tick])[0]
+            self._start_loader()

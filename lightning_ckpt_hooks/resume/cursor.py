@@ -1,0 +1,109 @@
+"""How far one train loader has got in this epoch, and the way back to that point."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
+from lightning_ckpt_hooks.bridge.patches import Transient
+from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
+from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, parts, set_warm
+from lightning_ckpt_hooks.torch_state.random_state import RandomState
+from lightning_ckpt_hooks.torch_state.skipping import has_indices, skipping
+
+
+class Cursor(Transient):
+    """Stands in for a loader inside Lightning's combined iterator.
+
+    It keeps the random state of two points, since a sampler draws its order at one or the other: when the
+    iterator is made, and when its first batch is asked for.
+    """
+
+    def __init__(self, loader: Any, device: torch.device, *, parked: bool) -> None:
+        self.loader = loader
+        self.parked = parked
+        self.draws = DrawWatch()
+        self._device = device
+        self._stateful = _is_stateful(loader)
+        self._iterator: Iterator[Any] = iter(())
+        self._start: dict[str, Any] = {}
+        self._count = 0
+        self._exhausted = False
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> "Cursor":
+        if not self.parked:
+            self._random = RandomState(self._device, [self.loader])
+            self._start = {"warm": is_warm(self.loader), "at_iter": self._random.get()}
+            self._count, self._exhausted = 0, False
+            self._iterator = iter(self.loader)
+        return self
+
+    def __next__(self) -> Any:
+        if self._exhausted or self.parked:
+            raise StopIteration
+        if self._count == 0:
+            self._start = {**self._start, "at_first": self._random.get()}
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            self._exhausted = True
+            raise
+        self._count += 1
+        return batch
+
+    def release(self) -> None:
+        """Let the iterator's workers stop."""
+        self._iterator = iter(())
+
+    def mark(self) -> dict[str, Any]:
+        own = copy.deepcopy(self.loader.state_dict()) if self._stateful else None
+        return {"start": self._start, "count": self._count, "exhausted": self._exhausted, "own": own}
+
+    def go_to_epoch_start(self, mark: dict[str, Any], *, warm: bool) -> None:
+        """Leave the loader as it was between two epochs. Lightning makes the next iterator."""
+        self.parked, self._start = False, mark["start"]
+        with self.draws.watching(self.loader, warm):
+            if mark["own"] is not None and self._stateful:
+                self.loader.load_state_dict(mark["own"])
+                iter(self.loader)  # torchdata applies a state to the next iterator, which must be this one.
+            set_warm(self.loader, warm)
+
+    def go_to(self, mark: dict[str, Any], *, replay: bool, show_progress: bool) -> None:
+        loader, start, count = self.loader, mark["start"], mark["count"]
+        self.parked, self._start, self._count, self._exhausted = False, start, count, mark["exhausted"]
+        self._random = RandomState(self._device, [loader])
+        if self._exhausted:
+            return
+        replays = replay and has_indices(loader) and not hasattr(loader.dataset, "state_dict")
+        uses_own = mark["own"] is not None and self._stateful and not replays
+        skips = not (replay or uses_own) and has_indices(loader)
+        with self.draws.watching(loader, start["warm"] or uses_own or skips), skipping(loader, skips) as indices:
+            set_warm(loader, start["warm"] and not uses_own)
+            self._random.set(start["at_iter"])
+            if uses_own:
+                loader.load_state_dict(mark["own"])
+            indices.skip = count
+            self._iterator = iter(loader)
+        if count and not uses_own:
+            self._random.set(start["at_first"])
+            if skips:
+                indices.catch_up()
+            else:
+                batches = itertools.islice(self._iterator, count)
+                deque(tqdm(batches, "Replaying data", count, leave=False, disable=not show_progress), maxlen=0)
+
+
+def _is_stateful(loader: Any) -> bool:
+    # Lightning's wrapper draws a new order at each `iter`, and torchdata calls that more often on load.
+    wrapper = lightning_classes("trainer.connectors.data_connector.DistributedSamplerWrapper")
+    wrapped = isinstance(loader, DataLoader) and any(isinstance(each, wrapper) for each in parts(loader))
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") and not wrapped

@@ -1,0 +1,46 @@
+"""The random state of a rank."""
+
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state import random_state
+from lightning_ckpt_hooks.torch_state.random_state import RandomState
+
+
+def random_state_of(run: Run) -> RandomState:
+    """The global generators, and those of all loaders."""
+    return RandomState(run.trainer.strategy.root_device, run.loaders.train + run.loaders.evaluation)
+
+
+class Generators(ResumePart):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._before_validation: tuple[RandomState, dict[str, Any]] | None = None
+        run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.TRACK)
+        run.on(Event.VALIDATION_DONE, self._end_validation, Order.EXIT)
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        return {"random": random_state_of(self._run).get()}
+
+    def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
+        return {"random": random_state.encode(captured["random"])}
+
+    def restore(self, saved: SavedState) -> None:
+        if random_state.is_hidden_in_cudnn(self._run.trainer.lightning_module):
+            saved.reasons.append("cuDNN keeps the random state of a recurrent layer's `dropout` to itself")
+        if not saved.is_new_rank and not random_state_of(self._run).set(random_state.decode(saved.own["random"])):
+            saved.reasons.append("the loaders have other generators than before")
+
+    def _start_validation(self) -> None:
+        # The epoch's end is saved as it is, so a validation that a longer run lacks must leave no trace.
+        if self._run.progress.last_batch and self._run.progress.validation_is_forced():
+            random = random_state_of(self._run)
+            self._before_validation = random, random.get()
+
+    def _end_validation(self) -> None:
+        if self._before_validation:
+            (random, state), self._before_validation = self._before_validation, None
+            random.set(state)

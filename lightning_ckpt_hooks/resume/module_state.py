@@ -1,0 +1,55 @@
+"""What training changes in a module that its checkpoint does not hold."""
+
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.run.run import Run
+
+
+class ModuleState(ResumePart):
+    """Flags that hooks have switched since training began, and buffers that differ between ranks."""
+
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._module, self._progress = run.trainer, run.trainer.lightning_module, run.progress
+        # Only changes are kept, so that a user can still freeze other parts from one launch to the next.
+        self._weights = [(name, each, each.requires_grad) for name, each in self._module.named_parameters()]
+        self._modules = [(name, each, each.training) for name, each in self._module.named_modules()]
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        modules = [] if phase == "validation_ending" else self._modules  # There, all are in eval mode.
+        state: dict[str, Any] = {
+            "requires_grad": {name: not was for name, each, was in self._weights if each.requires_grad != was},
+            "training": {name: not was for name, each, was in modules if each.training != was},
+            "buffers": {},
+            "syncs_buffers": True,
+        }
+        ddp = self._trainer.model
+        if isinstance(ddp, DistributedDataParallel):
+            state["syncs_buffers"] = ddp.require_forward_param_sync
+            # Manual optimization and accumulation keep DDP from sending rank 0's buffers at the next step.
+            apart = not self._module.automatic_optimization or self._progress.accumulating
+            if self._trainer.global_rank and (apart or not ddp.broadcast_buffers):
+                buffers = dict(self._module.named_buffers())
+                if self._trainer.world_size * sum(each.nbytes for each in buffers.values()) > MAX_BYTES:
+                    reasons.append("the ranks' own buffers were too large to keep")
+                else:
+                    state["buffers"] = {name: each.detach() for name, each in buffers.items()}
+        return {"module": state}
+
+    def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
+        return {"module": copied_to(captured["module"], "cpu")}
+
+    def restore(self, saved: SavedState) -> None:
+        state = saved.own["module"]
+        for name, weight, _ in self._weights:
+            weight.requires_grad = state["requires_grad"].get(name, weight.requires_grad)
+        for name, module, _ in self._modules:
+            module.training = state["training"].get(name, module.training)
+        for name, buffer in self._module.named_buffers():
+            if name in state["buffers"]:
+                buffer.copy_(state["buffers"][name])
+        if isinstance(self._trainer.model, DistributedDataParallel):
+            self._trainer.model.require_forward_param_sync = state["syncs_buffers"]

@@ -1,0 +1,47 @@
+"""One part of a rank's state. Its keys are stored in checkpoints, and must not change."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase
+
+MAX_BYTES = 1 << 30
+"""For gradients, and for buffers, over all ranks: rank 0 has to hold them all."""
+
+
+@dataclass
+class SavedState:
+    shared: dict[str, Any]
+    own: dict[str, Any]
+    """This rank's state, or another's if this rank is new."""
+    is_new_rank: bool
+    reasons: list[str]
+    """Why the run will not be exact. A part adds its own."""
+
+    @property
+    def after_epoch(self) -> bool:
+        return self.shared["phase"] in AFTER_EPOCH
+
+
+class ResumePart:
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        """This runs before each validation too, so work that only a save needs belongs in `to_stored`."""
+        raise NotImplementedError
+
+    def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
+        """The keys whose stored form differs from the captured one."""
+        return {}
+
+    def restore(self, saved: SavedState) -> None:
+        raise NotImplementedError
+
+
+def copied_to(value: Any, device: torch.device | str) -> Any:
+    """A copy, with its tensors on `device`."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(device, copy=True)
+    if isinstance(value, dict):
+        return {key: copied_to(each, device) for key, each in value.items()}
+    return [copied_to(each, device) for each in value] if isinstance(value, list) else value

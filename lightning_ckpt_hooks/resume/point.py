@@ -1,0 +1,78 @@
+"""The point from which a checkpoint that is made now would go on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.restart import Phase, loop_state
+from lightning_ckpt_hooks.run.position import Position
+from lightning_ckpt_hooks.run.run import Run
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    phase: Phase
+    loops: dict[str, Any]
+    previous_step: int
+    rank_state: Any
+
+
+class ResumePoint:
+    def __init__(self, run: Run) -> None:
+        self._run, self._progress, self._position = run, run.progress, run.use(Position)
+        self.phase: Phase = "unstarted"
+        self._capture_rank: Callable[[], Any] = lambda: None
+        self._held: Bookmark | None = None
+        """Stands in for the present while training is on a path that a resumed run would not take."""
+        self._validation_forced = False
+        run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.MEASURE)
+        run.on(Event.VALIDATION_END, self._end_validation, Order.TRACK)
+        run.on(Event.BATCH_DONE, self._leave_batch, Order.TRACK)
+        run.on(Event.BEFORE_EPOCH_HOOKS, self._end_epoch, Order.TRACK)
+        run.on(Event.EPOCH_DONE, partial(self._enter, "between_epochs"), Order.TRACK)
+
+    def follow_all_saves(self, capture_rank: Callable[[], Any]) -> None:
+        """Also know the phases in which only others save, and keep this rank's state in each bookmark."""
+        self._capture_rank = capture_rank
+        self._run.on(Event.EPOCH_START, partial(self._enter, "inside"), Order.DECIDE)
+        self._run.on(Event.BATCH_START, partial(self._enter, "inside"), Order.TRACK)
+        self._run.on(Event.BATCH_TRAINED, partial(self._enter, "batch_ending"), Order.TRACK)
+
+    def loops(self) -> dict[str, Any]:
+        return self._held.loops if self._held else loop_state(self._run.trainer, self.phase)
+
+    def bookmark(self) -> Bookmark:
+        return self._held or Bookmark(self.phase, self.loops(), self._position.previous_step, self._capture_rank())
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+
+    def _hold(self) -> None:
+        """Keep the present as the place to resume from. What an earlier hold has kept of this rank stays."""
+        earlier, self._held = self._held, None
+        self._held = replace(earlier, phase=self.phase, loops=self.loops()) if earlier else self.bookmark()
+
+    def _start_validation(self) -> None:
+        self._validation_forced, self.phase = self._progress.validation_is_forced(), "validation_due"
+        self._hold()
+
+    def _end_validation(self) -> None:
+        self.phase = "validation_ending"
+        if not self._validation_forced:
+            self._held = None
+
+    def _leave_batch(self) -> None:
+        self.phase = "between_batches"
+        if self._progress.last_batch:
+            return
+        if self._progress.stopping:  # A longer run would go on with this epoch, so a resume must.
+            self._hold()
+        else:
+            self._held = None
+
+    def _end_epoch(self) -> None:
+        self.phase = "epoch_ending"
+        if self._position.epoch_finished:
+            self._held = None

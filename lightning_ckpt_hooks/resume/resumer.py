@@ -1,0 +1,180 @@
+"""Exact resume: gather the parts of every rank, and put Lightning's loops back at their point."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.restart import Phase, Restart
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
+from lightning_ckpt_hooks.resume.buckets import Buckets
+from lightning_ckpt_hooks.resume.generators import Generators
+from lightning_ckpt_hooks.resume.gradients import PendingGradients
+from lightning_ckpt_hooks.resume.inexact import InexactWarning
+from lightning_ckpt_hooks.resume.module_state import ModuleState
+from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.resume.point import ResumePoint
+from lightning_ckpt_hooks.resume.running_metrics import RunningMetrics
+from lightning_ckpt_hooks.resume.train_data import TrainData
+from lightning_ckpt_hooks.resume.validation_data import ValidationData
+from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
+from lightning_ckpt_hooks.run.position import Position
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
+
+_STORED_KIND = "exact resume"
+
+
+class Resumer:
+    def __init__(self, run: Run, *, replay: bool) -> None:
+        self._run, self._trainer, self._restart = run, run.trainer, Restart(run.trainer)
+        self._position, self._point = run.use(Position), run.use(ResumePoint)
+        self._validation, self._data = ValidationData(run, self._restart), TrainData(run, self._restart, replay=replay)
+        self._metrics = RunningMetrics(run, self._restart)
+        self._parts: list[ResumePart] = []
+        """In the order in which they are restored."""
+        self._generators, self._inexact = Generators(run), InexactWarning(run)
+        self._saved: SavedState | None = None
+        """The state to resume from, until training has gone on from it."""
+        self._finishing: Phase | None = None
+        """The saved phase, while the rest of its batch is run."""
+        self._point.follow_all_saves(self._capture_rank)
+        run.keep(_STORED_KIND, Part(self._gather, self._load, capture_alone=self._state_after_error))
+        run.state.around_collectives = run.use(LazySyncs).finished
+        run.on(Event.RESTORED, self._begin, Order.DECIDE)
+        run.on(Event.RESTORED, self._end_finished_job, Order.EXIT)
+        run.on(Event.RESET_FIT_LOOP, self._reset_fit_loop)
+        run.on(Event.EPOCH_START, self._resume_between_epochs, Order.TRACK)
+        run.on(Event.RESET_EPOCH_LOOP, lambda reset: None if self._saved else reset())
+        run.on(Event.START_EPOCH_LOOP, self._resume_in_epoch)
+        run.on(Event.IS_VALIDATION_DUE, self._is_validation_due)
+        run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
+
+    def _begin(self) -> None:
+        """The model is now wrapped and has its optimizers."""
+        run = self._run
+        self._buckets = Buckets(run)
+        in_model = ModuleState(run), self._metrics, PendingGradients(run)
+        self._parts = [self._validation, self._data, self._buckets, *in_model, self._generators]
+        stoppers = builtin_callbacks(self._trainer, "EarlyStopping")
+        if self._saved and self._saved.shared["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):
+            self._trainer.should_stop = True  # Stock EarlyStopping would let a finished job train on.
+
+    # Saving.
+
+    def _capture_rank(self) -> dict[str, Any] | None:
+        if self._point.phase in ("unstarted", "inside"):
+            return None
+        state: dict[str, Any] = {"reasons": []}
+        for part in self._parts:
+            state.update(part.capture(self._point.phase, state["reasons"]))
+        return state
+
+    def _gather(self) -> dict[str, Any]:
+        """The state is whole on rank 0 only."""
+        if self._saved:
+            return self._saved.shared
+        mark, trainer = self._point.bookmark(), self._trainer
+        own = mark.rank_state
+        if own is not None:
+            own = {**own, **{key: value for part in self._parts for key, value in part.to_stored(own).items()}}
+        # A signal handler may save while the ranks are at different points, so all must take part.
+        ranks = self._run.ranks.gather_on_rank_zero(own)
+        if own is None or None in ranks:
+            return self._state_after_error()
+        metrics = self._run.find(GlobalMetrics)
+        return {
+            "phase": mark.phase,
+            "loops": mark.loops,
+            "previous_step": mark.previous_step,
+            "batches": trainer.num_training_batches,
+            "accumulation": trainer.accumulate_grad_batches,
+            "stopped": trainer.should_stop,
+            "buckets": self._buckets.order,
+            "epoch_unjudged": metrics is not None and metrics.epoch_unjudged,
+            "ranks": ranks,
+        }
+
+    def _state_after_error(self) -> dict[str, Any]:
+        if self._saved:
+            return self._saved.shared
+        return {"phase": "unstarted" if self._point.phase == "unstarted" else "inside"}
+
+    # Resuming.
+
+    def _load(self, shared: dict[str, Any] | None) -> None:
+        if shared and "ranks" in shared:
+            rank, size = self._run.ranks.rank, len(shared["ranks"])
+            own = shared["ranks"][rank % size]
+            self._saved = SavedState(shared, own, rank >= size, list(own["reasons"]))
+            self._data.park(self._saved)
+            loops = self._run.state.loading["loops"]["fit_loop"] = copy.deepcopy(shared["loops"])
+            loops["state_dict"].pop("combined_loader", None)  # That is rank 0's.
+        elif self._run.is_global_zero and not (shared and shared["phase"] == "unstarted"):
+            why = "was saved in the middle of a batch" if shared else "holds no ExactResume state"
+            warn(f"{self._run.state.source} {why}, so training goes on as in stock Lightning, not bit for bit.")
+
+    def _end_finished_job(self) -> None:
+        """It trains no more, and `callback_metrics` is to hold its last epoch."""
+        saved = self._saved
+        if saved and saved.shared["phase"] == "epoch_ending" and self._run.progress.finished:
+            self._metrics.restore(SavedState(saved.shared, saved.own, False, []))
+            self._restart.finish_epoch(log=False)
+
+    def _reset_fit_loop(self, reset: Callable[[], None]) -> None:
+        if self._saved:
+            torch.set_grad_enabled(True)
+            self._restart.take_over(self._saved.shared["phase"])
+        else:
+            reset()
+
+    def _resume_between_epochs(self) -> None:
+        saved = self._saved
+        if not (saved and saved.after_epoch):
+            return
+        self._restore(saved)
+        if saved.shared["phase"] == "epoch_ending":
+            self._position.epoch = self._trainer.current_epoch - 1
+            if metrics := self._run.find(GlobalMetrics):
+                metrics.epoch_unjudged = saved.shared.get("epoch_unjudged", False)
+            self._restart.finish_epoch(log=True)
+            self._run.emit(Event.EPOCH_DONE)
+
+    def _resume_in_epoch(self, start: Callable[[], None]) -> None:
+        start()
+        if not (saved := self._saved):
+            return
+        self._run.loaders.make_train_iterator()
+        if bar := self._trainer.progress_bar_callback:
+            bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+        self._restore(saved)
+        phase = saved.shared["phase"]
+        if phase == "batch_ending":
+            self._run.emit(Event.RESUMED_IN_BATCH_HOOKS, saved.shared["previous_step"])
+        if phase != "between_batches":
+            self._finishing = phase
+            self._restart.finish_batch(phase)
+            self._finishing = None
+
+    def _restore(self, saved: SavedState) -> None:
+        self._saved = None
+        if builtin_callbacks(self._trainer, "GradientAccumulationScheduler"):
+            self._trainer.accumulate_grad_batches = saved.shared["accumulation"]
+        for part in self._parts:
+            part.restore(saved)
+        self._point.phase, self._position.previous_step = saved.shared["phase"], saved.shared["previous_step"]
+        self._position.partial_epoch = False
+        self._inexact.start(saved.reasons, [*(cursor.draws for cursor in self._data.cursors), *self._validation.draws])
+
+    def _is_validation_due(self, ask_lightning: Callable[[], bool]) -> bool:
+        if self._finishing in (None, "batch_ending"):
+            return ask_lightning()
+        return self._finishing == "validation_due"  # A validation by the clock would not be due now.
+
+    def _end_batch(self) -> None:
+        if self._finishing == "validation_due":
+            self._position.stepped = True  # The step was made before the save.

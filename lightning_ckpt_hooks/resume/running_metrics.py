@@ -1,0 +1,43 @@
+"""The logged values and the metric objects of an unfinished epoch."""
+
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.restart import Phase, Restart
+from lightning_ckpt_hooks.metrics.training import TrainingValues
+from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_state, state_of
+
+_LINE_FIELDS = "value", "weight", "tick", "samples"
+
+
+class RunningMetrics(ResumePart):
+    def __init__(self, run: Run, restart: Restart) -> None:
+        self._run, self._restart = run, restart
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        results, training = self._restart.running_results(reasons), self._run.find(TrainingValues)
+        for key, result in results.items():
+            line = training.recorder.lines.get(key) if training else None
+            result["line"] = {name: getattr(line, name) for name in _LINE_FIELDS} if line else {}
+        validated = set(map(id, self._restart.validated_objects()))
+        objects = metric_objects(self._run.trainer.lightning_module)
+        states = {name: state_of(metric) for name, metric in objects.items() if id(metric) not in validated}
+        # On the host: a metric may keep all of an epoch's predictions, and a GPU may have no room for two.
+        return {"metrics": copied_to({"results": results, "objects": states, **self._restart.logger_state()}, "cpu")}
+
+    def restore(self, saved: SavedState) -> None:
+        state, device = saved.own["metrics"], self._run.trainer.strategy.root_device
+        logger_state = copied_to({name: state[name] for name in ("connector", "validation_steps")}, device)
+        self._restart.restore_logger_state(logger_state, with_values=not saved.is_new_rank)
+        if saved.is_new_rank:
+            return
+        objects, training = metric_objects(self._run.trainer.lightning_module), self._run.find(TrainingValues)
+        for name, fields in state["objects"].items():
+            if name in objects:
+                set_state(objects[name], copied_to(fields, objects[name].device))
+        for key, result in copied_to(state["results"], device).items():
+            if self._restart.restore_result(key, result, objects) and training:
+                line = training.recorder.add_line(key)
+                for name, value in (result["line"] or {"value": line.logged.step_value}).items():
+                    setattr(line, name, value)

@@ -1,0 +1,32 @@
+"""The validation loaders. Starting persistent workers draws a seed, so a resumed run starts them as before."""
+
+from typing import Any
+
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.restart import Phase, Restart
+from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
+from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, set_warm
+
+
+class ValidationData(ResumePart):
+    def __init__(self, run: Run, restart: Restart) -> None:
+        self._run, self._restart = run, restart
+        self.draws: list[DrawWatch] = []
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        warm = [is_warm(each) for each in self._run.loaders.evaluation]
+        return {"validation_warm": warm, "reloads": self._restart.reload_epochs}
+
+    def restore(self, saved: SavedState) -> None:
+        loaders = self._run.loaders
+        if saved.own["validation_warm"] and not loaders.evaluation:
+            self._restart.make_validation_loaders()
+        self._run.emit(Event.BEFORE_WORKERS, loaders.evaluation)
+        for loader, warm in zip(loaders.evaluation, saved.own["validation_warm"], strict=False):
+            self.draws.append(DrawWatch())
+            set_warm(loader, False)
+            with self.draws[-1].watching(loader, warm):
+                set_warm(loader, warm)
+        self._restart.reload_epochs = saved.own["reloads"]

@@ -1,0 +1,124 @@
+"""The base class of our callbacks. A callback's whole private contract is `_attach`."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_ckpt_hooks.bridge import launcher
+from lightning_ckpt_hooks.bridge.callbacks import OwnCallback, callbacks_of
+from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.storage.metadata import KEY
+
+_ALWAYS_RUN = "setup", "on_fit_start", "teardown", "on_exception", "on_save_checkpoint", "on_load_checkpoint"
+"""These run even where a subclass overrides them without `super()`, so each may be called twice."""
+
+
+class RunCallback(OwnCallback):
+    _run: Run | None = None
+    _run_id: str | None = None
+    _final_state: tuple[int, dict[str, Any]] | None = None
+    """The last step of a `fit` that is over, and our state at it, for a `trainer.save_checkpoint` afterwards."""
+
+    def _attach(self, run: Run) -> None:
+        """Use the run's services and subscribe to its events. Called on all ranks, at the set-up of any stage."""
+
+    def _wrap_classes(self) -> None:
+        """Call this once the callback is built, if it needs seams outside a run."""
+        if self._spawn_results:
+            launcher.bring_results_back()
+        if self._signals:
+            launcher.pass_signals_on()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._wrap_classes()  # This may be a new process.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in _ALWAYS_RUN:
+            if (method := getattr(cls, name)) is not (ours := getattr(RunCallback, name)):
+                setattr(cls, name, _followed_by(method, ours))
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self not in callbacks_of(trainer):  # A callback of the user's passes its hooks on to this one.
+            raise ValueError(f"{type(self).__name__} must itself stand in the Trainer's list of callbacks.")
+        if self._run is None:
+            _start(trainer, getattr(stage, "value", stage))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is None:
+            raise RuntimeError(f"`{type(self).__name__}.setup` has not run, so the callback would do nothing.")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._run and self._run.stage == stage:
+            _close(self._run)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._run:
+            _close(self._run)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # One key of our own, not `state_dict`: Lightning warns of callback state that it cannot place.
+        if KEY in checkpoint:
+            return
+        if self._final_state and self._final_state[0] == trainer.global_step:
+            checkpoint[KEY] = self._final_state[1]
+        elif self._run and self._run.is_fit:
+            checkpoint[KEY] = self._run.state.capture(alone=trainer.interrupted)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._run and self._run.is_fit:
+            self._run.state.restore(checkpoint, str(trainer.ckpt_path))
+
+
+def _followed_by(method: Callable[..., None], ours: Callable[..., None]) -> Callable[..., None]:
+    @wraps(method)
+    def both(*args: Any, **kwargs: Any) -> None:
+        method(*args, **kwargs)
+        ours(*args, **kwargs)
+
+    return both
+
+
+def _ours(callbacks: Any) -> list[RunCallback]:
+    return [each for each in callbacks if isinstance(each, RunCallback)]
+
+
+def _start(trainer: Trainer, stage: str) -> None:
+    callbacks = _ours(callbacks_of(trainer))
+    if trainer.is_global_zero:
+        warn_if_untested(version_of(trainer))
+    run = Run(trainer, stage, callbacks, callbacks[0]._run_id)
+    for each in callbacks:
+        each._run, each._final_state = run, None
+    for each in callbacks:
+        each._see_others(trainer)
+        each._attach(run)
+    run.emit(Event.ATTACHED)
+    if run.is_fit:
+        run.on(Event.TRAIN_END, lambda: _keep_final_state(run, alone=False), Order.SAVE)
+    for each in callbacks:
+        run.seams.mute_empty_hooks(each)
+
+
+def _keep_final_state(run: Run, *, alone: bool) -> None:
+    final = run.trainer.global_step, run.state.capture(alone=alone)
+    for each in _ours(run.callbacks):
+        each._final_state = final
+
+
+def _close(run: Run) -> None:
+    callbacks = _ours(run.callbacks)
+    try:
+        if run.is_fit and callbacks[0]._final_state is None:
+            _keep_final_state(run, alone=True)
+    finally:
+        for each in callbacks:
+            each._run = None
+            if run.writes:
+                each._run_id = run.state.id
+        run.close()

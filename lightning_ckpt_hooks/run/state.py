@@ -1,0 +1,79 @@
+"""What a checkpoint holds under our key. See docs/format.md."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.storage import metadata
+
+
+class Part(NamedTuple):
+    capture: Callable[[], Any]
+    """Gives plain data, or None."""
+    restore: Callable[[Any], None]
+    """Gets that data, or None if the checkpoint lacks it."""
+    capture_alone: Callable[[], Any] | None = None
+    """Takes the place of a `capture` that is a collective, when the other ranks may be gone."""
+
+
+class RunState:
+    def __init__(self, trainer: Trainer, earlier_id: str | None) -> None:
+        self.new_id = uuid.uuid4().hex
+        self._kept_id = earlier_id
+        self.source = ""
+        """The file that this run goes on from."""
+        self.loading: dict[str, Any] = {}
+        """Its content, while the parts are restored."""
+        self.highest_order = 0
+        self.order_after_error: Callable[[], int] = self.next_order
+        self.around_collectives: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._trainer = trainer
+        self._parts: dict[str, Part] = {}
+        self._fields: dict[str, Any] = {"seen": [], "validated": [], "latest": {}}
+        self._fields_part = Part(lambda: self._fields, self._fields.update)
+        self._captured = False
+
+    @property
+    def id(self) -> str:
+        """A resumed run, and a second `fit` of one Trainer, are the same run."""
+        return self._kept_id or self.new_id
+
+    def add(self, kind: str, part: Part) -> None:
+        count = sum(key.rpartition(" #")[0] == kind for key in self._parts)
+        self._parts[f"{kind} #{count + 1}"] = part
+
+    def set_metric_fields(self, part: Part) -> None:
+        """For the fields "seen", "validated" and "latest", which are otherwise passed on as they were loaded."""
+        self._fields_part = part
+
+    def next_order(self) -> int:
+        """The clock, where it has not gone back: that also orders files from different folders."""
+        self.highest_order = max(self.highest_order + 1, time.time_ns() // 1000)
+        return self.highest_order
+
+    def capture(self, *, alone: bool = False) -> dict[str, Any]:
+        """All ranks call this together, unless it is `alone`."""
+        self._captured = True
+        captures = {key: (alone and part.capture_alone) or part.capture for key, part in self._parts.items()}
+        with nullcontext() if alone else self.around_collectives():
+            states = {key: state for key, capture in captures.items() if (state := capture()) is not None}
+        order = self.order_after_error() if alone else self.next_order()
+        own = {"format": metadata.FORMAT, "run": self.id, "order": order}
+        return {**own, **self._fields_part.capture(), "callbacks": states}
+
+    def restore(self, checkpoint: dict[str, Any], source: str) -> None:
+        if self.source or self._captured:  # The Tuner goes back to a checkpoint that it has just made.
+            return
+        stored = checkpoint.get(metadata.KEY, {})
+        metadata.require_known_format(stored, source)
+        self.source, self._kept_id, self.loading = source, stored.get("run"), checkpoint
+        try:
+            self._fields_part.restore({name: stored.get(name, empty) for name, empty in self._fields.items()})
+            for key, part in self._parts.items():
+                part.restore(stored.get("callbacks", {}).get(key))
+        finally:
+            self.loading = {}

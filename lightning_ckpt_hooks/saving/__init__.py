@@ -1,0 +1,1 @@
+"""From "due" to "committed": decide, plan, dump, stage, write, prune and report."""

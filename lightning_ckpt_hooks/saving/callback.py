@@ -1,0 +1,122 @@
+"""The base classes of the callbacks that write files."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.bridge.callbacks import ModelCheckpointFacade, callbacks_of
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.patches import wrap_class
+from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.policy.naming import Template
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.resolve import Resolver, Source
+from lightning_ckpt_hooks.saving.savers.base import SavedFiles, SaverOptions
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.storage.stores.locate import split
+
+
+class FolderCallback(RunCallback):
+    _default_dirpath: str | None = None
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None) -> None:
+        self.dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
+
+    def _dirpath_in(self, trainer: Trainer) -> str:
+        if self.dirpath is None or self.dirpath == self._default_dirpath:
+            root = arguments.location("default_root_dir", trainer.default_root_dir)
+            self.dirpath = self._default_dirpath = root.rstrip("/") + "/checkpoints"
+        return str(self.dirpath)
+
+
+class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
+    """Has the attributes of a `ModelCheckpoint` that loggers read."""
+
+    _spawn_results = ("_files", "_run_id", "dirpath", "_default_dirpath")
+    monitor: str | None = None
+    mode = "min"
+    save_last = False
+
+    def __init__(
+        self, dirpath: str | os.PathLike[str] | None, filename: str | None, save_optimizer: bool, background: bool
+    ) -> None:
+        super().__init__(dirpath)
+        self.filename = filename
+        self.save_weights_only = not arguments.flag("save_optimizer", save_optimizer)
+        self._background = arguments.flag("background", background)
+        self._template = None if filename is None else Template(filename)
+        self._files = SavedFiles()
+
+    def _wrap_classes(self) -> None:
+        super()._wrap_classes()
+        wrap_class(Event.SAVE_CHECKPOINT, _save_apart)
+
+    def _attach(self, run: Run) -> None:
+        if run.is_first_fit:
+            self._files = SavedFiles()
+        if self.save_weights_only and run.is_fit:
+            refuse_sharded(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
+        source = Source(self._dirpath_in(run.trainer), self.monitor, self.mode, self._run_id, self._files)
+        run.use(Resolver).sources.append(source)
+
+    def _options(self, run: Run, kind: str, stored_arguments: str) -> SaverOptions:
+        return SaverOptions(
+            dirpath=lambda: self._dirpath_in(run.trainer),
+            kind=kind,
+            arguments=stored_arguments,
+            background=self._background,
+            model_checkpoint=self,
+        )
+
+    @property
+    def every_n_epochs(self) -> int:
+        return 0
+
+    @property
+    def best_model_path(self) -> str:
+        """On rank 0, reading this waits for a write in flight, so that it names a file that exists."""
+        if self._run and (checkpointer := self._run.find(Checkpointer)):
+            checkpointer.wait()
+        return self._files.best_path
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        self._files.best_path = path
+
+    @property
+    def last_model_path(self) -> str:
+        return self._files.last_path
+
+    @last_model_path.setter
+    def last_model_path(self, path: str) -> None:
+        self._files.last_path = path
+
+    @property
+    def best_model_score(self) -> torch.Tensor | None:
+        return _tensor(self._files.scores.get(self._files.best_path))
+
+    @property
+    def current_score(self) -> torch.Tensor | None:
+        return _tensor(self._files.newest_score)
+
+    @property
+    def best_k_models(self) -> dict[str, torch.Tensor | None]:
+        return {path: _tensor(score) for path, score in self._files.scores.items()}
+
+
+def _tensor(score: float | None) -> torch.Tensor | None:
+    return None if score is None else torch.tensor(score, device="cpu")
+
+
+def _save_apart(original: Any, trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning may write into an existing file, which would change it under its other names too."""
+    if any(isinstance(each, CheckpointCallback) for each in callbacks_of(trainer)) and trainer.is_global_zero:
+        store, name = split(filepath)
+        if isinstance(store, LocalStore):
+            store.detach(name)
+    return original(trainer, filepath, *args, **kwargs)

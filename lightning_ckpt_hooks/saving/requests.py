@@ -1,0 +1,42 @@
+"""What savers are told, and what they ask for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_ckpt_hooks.policy.scores import Monitor
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
+
+
+@dataclass(frozen=True)
+class SavePoint:
+    """A point where files can be written."""
+
+    epoch: int
+    step: int
+    final: bool = False
+    signal: int = 0
+    stepped: bool = True
+    """False in the middle of a gradient accumulation."""
+    weights_changed: bool = False
+    """The hooks after training have changed the weights since the final save."""
+    values: Mapping[str, float] = field(default_factory=dict)
+    """The latest global value of each metric, for file names."""
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """A file that a saver wants written."""
+
+    owner: str
+    stem: str
+    suffix: str = ".ckpt"
+    obsolete: list[FileMetadata] = field(default_factory=list)
+    monitor: Monitor | None = None
+    score: float | None = None
+    early: bool = False
+    """The score was earned before the hooks at the epoch's end, which may change the weights."""
+    with_optimizer: bool = True
+    is_last: bool = False
+    select: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    """For an export: its content, from the module's state dict."""

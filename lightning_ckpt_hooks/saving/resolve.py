@@ -1,0 +1,141 @@
+"""What `ckpt_path="last"` and `ckpt_path="best"` mean, and the check of any file that a Trainer loads.
+
+Lightning picks "last" by modification time, and "best" from the first checkpoint callback.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, builtin_last_checkpoints
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.strategies import has_own_writer
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.savers.base import SavedFiles
+from lightning_ckpt_hooks.storage import catalog
+from lightning_ckpt_hooks.storage.catalog import Choice, Located
+from lightning_ckpt_hooks.storage.formats.examine import require_intact
+from lightning_ckpt_hooks.storage.stores.locate import split, store_at
+
+
+class Source(NamedTuple):
+    """A callback's checkpoints."""
+
+    dirpath: str
+    monitor: str | None
+    mode: str
+    run_id: str | None
+    files: SavedFiles
+
+
+class Resolver:
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer, self._request = run, run.trainer, run.load_request
+        self.sources: list[Source] = []
+        self._choice = Choice()
+        self._notice: str | None = None
+        if self._request.alias or self._request.path:
+            run.on(Event.ATTACHED, self._agree)
+        if self._request.alias:
+            run.on(Event.LOAD_CHECKPOINT, self._load)
+
+    def _load(self, load: Callable[[Any], None]) -> None:
+        load(self._request.path)
+
+    def _agree(self) -> None:
+        reports = self._run.ranks.on_each(self._resolve)
+        for rank, (identity, path) in enumerate(reports):
+            if identity != reports[0][0]:
+                raise RuntimeError(
+                    f"The ranks would load different checkpoints: rank 0 found {reports[0][1]}, and rank {rank} "
+                    f"found {path}. All ranks must see the same folder."
+                )
+        if self._run.is_global_zero:
+            self._choice.warn()
+            if self._notice:
+                warn(self._notice)
+        if checkpointer := self._run.find(Checkpointer):
+            checkpointer.damaged.update(self._choice.skipped)
+
+    def _resolve(self) -> tuple[Any, str]:
+        """What tells this rank's file from another, and its path."""
+        request = self._request
+        if request.alias:
+            request.path = self._last(resumable=self._run.is_fit) if request.alias == "last" else self._best()
+        if request.path and not self._choice.found:
+            self._choice = self._verified(request.path)
+        found = self._choice.found
+        return (found[1].order, found[1].step) if found else bool(request.path), str(request.path or "nothing")
+
+    def _last(self, *, resumable: bool) -> str | None:
+        stores = {store.identity: store for store in (store_at(source.dirpath) for source in self.sources)}
+        found = {store.path(e.name): (store, e) for store in stores.values() for e in catalog.scan(store).values()}
+        after_errors = [each.ckpt_path for each in builtin_callbacks(self._trainer, "OnExceptionCheckpoint")]
+        for path in *after_errors, *builtin_last_checkpoints(self._trainer):
+            if located := _locate(path):
+                found[located[0].path(located[1].name)] = _by_step(located, found) if path in after_errors else located
+        self._choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable))
+        folders = " and ".join(store.url for store in stores.values())
+        if self._choice.path is None and not resumable:
+            raise ValueError(f'`ckpt_path="{self._request.alias}"` found no checkpoint in {folders}.')
+        if self._choice.path is None and any(entry.is_checkpoint for _, entry in found.values()):
+            self._notice = f"No checkpoint in {folders} has the optimizer state to resume from. Starting afresh."
+        return self._choice.path
+
+    def _best(self) -> str | None:
+        if source := next((each for each in self.sources if each.monitor), None):
+            return self._best_of(source)
+        ranking = [each for each in builtin_callbacks(self._trainer, "ModelCheckpoint") if each.monitor]
+        if not ranking:
+            return self._last(resumable=False)  # As in Lightning, without a monitor.
+        if path := next((each.best_model_path for each in ranking if each.best_model_path), None):
+            return str(path)
+        raise ValueError(
+            f'`ckpt_path="best"` means the best file of ModelCheckpoint(monitor={ranking[0].monitor!r}), which knows '
+            "of none: it remembers only what it has saved itself. Pass the file's path, or rank with BestCheckpoint."
+        )
+
+    def _best_of(self, source: Source) -> str:
+        store = store_at(source.dirpath)
+        entries = [each for each in catalog.scan(store).values() if each.mode in (None, source.mode)]
+        self._choice = catalog.choose_best(store, entries, source.monitor, source.run_id)
+        if self._choice.found is None:
+            cause = "`fast_dev_run` saves none" if self._run.is_dev_run else "this run has saved none"
+            raise ValueError(
+                f'`ckpt_path="best"` found no checkpoint ranked by {source.monitor!r} in {store.url}: {cause}.'
+            )
+        path = source.files.best_path = str(self._choice.path)
+        source.files.scores[path] = self._choice.found[1].score
+        return path
+
+    def _verified(self, path: Any) -> Choice:
+        """Verify a file that was asked for by name, if it is in a format that we can verify."""
+        if str(path).startswith(("http://", "https://")):
+            return Choice()
+        store, name = split(path)
+        stat = store.stat(name)
+        if stat is None or stat.is_folder:
+            return Choice()
+        with store.open(name) as stream:
+            if has_own_writer(self._trainer) and stream.read(2) != b"PK":  # A plugin's own format.
+                return Choice()
+        require_intact(store, name)
+        return Choice(_locate(path))
+
+
+def _locate(path: Any) -> Located | None:
+    store, name = split(path)
+    stat = store.stat(name)
+    entry = catalog.entry_for(store, name, stat) if stat else None
+    return (store, entry) if entry else None
+
+
+def _by_step(located: Located, others: dict[str, Located]) -> Located:
+    """`OnExceptionCheckpoint` removes its file when a run succeeds, so one without our order is no leftover."""
+    store, entry = located
+    newest = max((each for _, each in others.values() if each.resumable), key=catalog.age_rank, default=entry)
+    if entry.order or entry.step <= newest.step:
+        return located
+    return store, replace(entry, order=newest.order + 1)

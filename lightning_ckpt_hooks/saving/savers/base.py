@@ -1,0 +1,67 @@
+"""What the save path asks of a saver."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
+from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
+
+
+@dataclass
+class SavedFiles:
+    """What a callback shows of its files. It is the same on all ranks, and outlives the run."""
+
+    best_path: str = ""
+    best_epoch: int | None = None
+    last_path: str = ""
+    newest_score: float | None = None
+    scores: dict[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaverOptions:
+    dirpath: Callable[[], str]
+    kind: str
+    """Names the saver's files. It is stored, as `arguments` is, so neither may change from release to release."""
+    arguments: str
+    """Tells two savers of one kind apart, where they share a folder."""
+    background: bool = True
+    model_checkpoint: Any = None
+    """The callback that loggers are told of. An export has none."""
+
+
+class Saver(ABC):
+    """Lives for one `fit`. All ranks call its methods, unless they say otherwise."""
+
+    commit_order = 0
+    """Where one step has several files, the one that a resume would pick is committed last."""
+    submodules: tuple[str, ...] = ("",)
+    names_metrics = False
+
+    def __init__(self, options: SaverOptions) -> None:
+        self.options = options
+        self.owner = options.kind
+
+    @abstractmethod
+    def is_due(self, at: SavePoint) -> bool: ...
+
+    @abstractmethod
+    def requests(self, folder: Folder, at: SavePoint) -> list[SaveRequest]:
+        """On rank 0, when due. This must change nothing."""
+
+    @abstractmethod
+    def served(self, at: SavePoint) -> None: ...
+
+    @abstractmethod
+    def inspect(self, folder: Folder) -> FileMetadata | None:
+        """On rank 0, once the folder is open. Returns the file that `last.ckpt` should be, if any."""
+
+    def view(self, folder: Folder) -> Any:
+        """On rank 0: what every rank should `show`."""
+        return None
+
+    def show(self, view: Any) -> None:
+        return None

@@ -1,0 +1,1 @@
+"""Random state, submodules and the parts of a loader. It knows torch, and not Lightning."""

@@ -1,0 +1,56 @@
+"""The part of a module that a dotted path names, and its keys without wrappers."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from lightning_ckpt_hooks.messages import did_you_mean, listed
+
+
+def _inner_name(module: nn.Module) -> str | None:
+    """The child that a wrapper holds its module under."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def find_submodule(root: nn.Module, path: str) -> tuple[str, nn.Module]:
+    """The prefix of a submodule's keys, and the submodule. The path need not name wrappers."""
+    prefix, module = "", root
+    for part in path.split("."):
+        while (inner := _inner_name(module)) and part != inner:
+            prefix, module = f"{prefix}{inner}.", module.get_submodule(inner)
+        child = module._modules.get(part)
+        if child is None:
+            children = [name for name, each in module._modules.items() if each is not None]
+            where = repr(prefix.rstrip(".")) if prefix else type(root).__name__
+            raise ValueError(
+                f"There is no submodule {path!r}: {where} has no child {part!r}. "
+                f"Its children: {listed(children)}.{did_you_mean(part, children)}"
+            )
+        prefix, module = f"{prefix}{part}.", child
+    return prefix, module
+
+
+def plain_key(module: nn.Module, key: str) -> str:
+    """A key of `module`'s state dict, as a copy without DDP and `torch.compile` wrappers has it."""
+    kept, node = [], module
+    for part in key.split("."):
+        if part != _inner_name(node):
+            kept.append(part)
+        child = node._modules.get(part)
+        node = node if child is None else child
+    return ".".join(kept)
+
+
+def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """From the state dict of `root`, that of a plain copy of one submodule."""
+    prefix, module = find_submodule(root, path)
+    # The submodule names the keys, since a LightningModule may leave frozen parts out of its own.
+    own = module.state_dict()
+    part: Any = OrderedDict((plain_key(module, key), weights.get(prefix + key, value)) for key, value in own.items())
+    # Some layers refuse a state dict without their version.
+    part._metadata = {plain_key(module, key): value for key, value in getattr(own, "_metadata", {}).items()}
+    return part  # type: ignore[no-any-return]
