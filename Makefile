@@ -38,16 +38,23 @@ test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
 test-projects: .venv/has-dev
 	PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
 
-# The oldest of all that pyproject.toml allows, in an environment of its own. That torch is a download of some GB.
-FLOORS := torch==2.1.0 torchmetrics==0.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 'numpy<2' 'setuptools<80'
+# The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.
+FLOORS := torch==2.1.0 torchmetrics==0.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilities==0.10.0 \
+	fsspec==2022.5.0 tqdm==4.57.0 'numpy<2' 'setuptools<80'
+FLOOR_PYTEST := .venv-floors/bin/pytest -q -n 2 -m 'not slow' -k 'not mlflow'
+ANY_LIGHTNING := tests/bridge tests/formats tests/run tests/saving tests/test_drop_in.py tests/test_ordinary_projects.py
 
 .venv-floors/has-it: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile $(FLOORS) --editable '.[tensorboard]' hypothesis psutil pytest pytest-timeout pytest-xdist rich
+	$(@D)/bin/pip install --quiet --no-compile $(FLOORS) --editable '.[tensorboard]' \
+		hypothesis psutil pytest pytest-timeout pytest-xdist requests rich
 	touch $@
 
-test-floors: .venv-floors/has-it
-	.venv-floors/bin/pytest -q -n 2 -m 'not install and not slow' $(FLOOR_TESTS)
+# test_exact_resume.py needs newer data libraries, so the stored files stand in for it, on Lightning 2.5.
+test-floors: .venv-floors/has-it .venv/lightning-2.5/has-it
+	PROJECTS=2 $(FLOOR_PYTEST) $(ANY_LIGHTNING) tests/callbacks tests/distributed tests/test_cli.py \
+		tests/storage/test_folder.py --ignore tests/callbacks/test_exact_resume.py
+	PROJECTS=2 PYTHONPATH=$(CURDIR)/.venv/lightning-2.5 $(FLOOR_PYTEST) $(ANY_LIGHTNING)
 
 test-install: .venv/has-dev
 	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 ROOT = Path(__file__).parent.parent
 LIGHTNING = tuple(map(int, lightning.__version__.split(".")[:2]))
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 class Counting:
@@ -86,7 +87,7 @@ def names(folder="ckpts"):
 
 
 def load(path):
-    return torch.load(path, weights_only=True)
+    return torch.load(os.fspath(path), weights_only=True)
 
 
 def count_in(path):

@@ -20,7 +20,7 @@ from lightning.pytorch.tuner import Tuner
 
 import lightning_ckpt_hooks as hooks
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
-from tests.kit import LIGHTNING, Counting, ListLogger, Model, batches, count_in, fit, load, names, trainer
+from tests.kit import LIGHTNING, TORCH, Counting, ListLogger, Model, batches, count_in, fit, load, names, trainer
 from tests.ranks import on_ranks
 
 SCORES = [1, 9, 2, 3]
@@ -181,6 +181,7 @@ def test_weight_averaging_saves_and_exports_what_was_validated():
     assert best.best_model_score == saved == load("ckpts/part-best.pt")["0.bias"][0] == 3.5
 
 
+@pytest.mark.skipif(TORCH < (2, 2), reason="fails there without our callbacks too")
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_compiled_and_bf16_on_two_ranks(precision):
     class Logs(Model):

@@ -48,6 +48,7 @@ class Project:
     val_check_interval: float = 1.0
     readers: tuple = ()
     saves_by_hand: bool = False
+    reads_early: bool = False
 
     @classmethod
     def draw(cls, seed):
@@ -143,6 +144,11 @@ class Net(L.LightningModule):
         if self.project.saves_by_hand:
             checkpoint["metrics"] = dict(self.trainer.callback_metrics)
 
+    def on_validation_epoch_start(self):
+        if self.project.reads_early:
+            self.log("val_start", 1.0, sync_dist=True)
+            assert not self.trainer.is_global_zero or self.trainer.callback_metrics is not None
+
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         loss = self.part(batch).square().mean()
         self.note("val", loss)
@@ -207,6 +213,10 @@ def test_lightnings_defaults_with_a_synced_epoch_value():
 
 def test_a_save_by_hand_while_the_bar_waits_for_a_synced_value():
     check(Project(saves_by_hand=True, objects=True), singly=False)
+
+
+def test_a_read_on_one_rank_as_a_validation_starts():
+    check(Project(reads_early=True), singly=False)
 
 
 def test_a_metric_object_is_not_computed_before_its_last_update():

@@ -22,7 +22,7 @@ from lightning_ckpt_hooks.bridge.callbacks import (
     callbacks_of,
     overrides,
 )
-from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
+from lightning_ckpt_hooks.bridge.compat import lightning_classes, require, unsupported
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import Patches, wrap_class
 
@@ -32,6 +32,8 @@ class LoadRequest:
     path: Any = None
     alias: str | None = None
     """Either "last" or "best". Our savers put their answer in `path`."""
+    implied: bool = False
+    """The user gave no `ckpt_path`."""
 
 
 _requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDictionary()
@@ -40,10 +42,17 @@ _requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDi
 def take_load_request(trainer: Trainer) -> LoadRequest:
     """Call this once, at set-up. `trainer.ckpt_path` is set only later."""
     connector, request = trainer._checkpoint_connector, _requests.pop(trainer, None)
-    require(connector, "_parse_ckpt_path _user_managed")
+    require(connector, "_parse_ckpt_path _user_managed _loaded_checkpoint")
     if connector._user_managed:
         return LoadRequest(trainer.ckpt_path)
+    if request and request.path and request.path == trainer.ckpt_path and connector._loaded_checkpoint:
+        raise unsupported(trainer, "which loads the checkpoint before it sets up the callbacks")
     return request or _request_on_stack(trainer)
+
+
+def is_new_call(trainer: Trainer) -> bool:
+    """Whether `fit` or the like has been called since the last set-up."""
+    return trainer in _requests
 
 
 def _request_on_stack(trainer: Trainer) -> LoadRequest:
@@ -53,7 +62,7 @@ def _request_on_stack(trainer: Trainer) -> LoadRequest:
         if frame.f_code.co_name == trainer.state.fn and frame.f_locals.get("self") is trainer:
             path = frame.f_locals.get("ckpt_path")
             alias = _alias(trainer, path, model_provided=frame.f_locals.get("model") is not None)
-            return LoadRequest(None if alias else path, alias)
+            return LoadRequest(None if alias else path, alias, implied=path is None)
     return LoadRequest()
 
 
@@ -83,7 +92,7 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
         return lightnings_choice()
     given = inspect.signature(original).bind(connector, *args, **kwargs).arguments
     alias = _alias(trainer, given["ckpt_path"], model_provided=given["model_provided"])
-    request = _requests[trainer] = LoadRequest(alias=alias)
+    request = _requests[trainer] = LoadRequest(None, alias, implied=given["ckpt_path"] is None)
     if not request.alias or not (may_add_ours or _has_our_saver(trainer)):
         request.path = lightnings_choice()
     elif not _has_our_saver(trainer):
@@ -93,25 +102,26 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _with_complaints_put_off(trainer: Trainer, choose: Callable[[], Any]) -> Any:
     """That Lightning finds no file matters only if the module turns out to bring no saver of ours."""
-    path, failure = None, None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            path = choose()
-        except ValueError as error:
-            failure = error
     connector, patches = trainer._callback_connector, Patches()
 
     def add_module_callbacks() -> None:
         patches.undo()
+        earlier = callbacks_of(trainer)
         connector._attach_model_callbacks()
         if not _has_our_saver(trainer):
-            for each in caught:
-                warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
-            if failure:
-                raise failure
+            patches.set(trainer, "callbacks", earlier)
+            try:
+                choose()  # This time for its warning or error.
+            finally:
+                patches.undo()
 
-    if caught or failure:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            path, complained = choose(), False
+        except ValueError:
+            path, complained = None, True
+    if complained or caught:
         require(connector, "_attach_model_callbacks")
         patches.set(connector, "_attach_model_callbacks", add_module_callbacks)
     return path

@@ -32,10 +32,13 @@ class Event(Enum):
     BEFORE_EPOCH_HOOKS = auto()
     BEFORE_MONITORS = auto()  # Only stock monitors have yet to see `on_train_epoch_end`.
     EPOCH_HOOKS_DONE = auto()
+    BEFORE_EPOCH_UPDATES = auto()  # The same point, with what exact resume assumes about it.
     EPOCH_DONE = auto()
     BEFORE_TRAIN_END = auto()
     TRAIN_END = auto()
     TRAIN_DONE = auto()
+    TEARDOWN = auto()
+    EXCEPTION = auto()
 
     # Any validation or test loop, the sanity check too.
     BEFORE_VAL_ITERATOR = auto()
@@ -77,4 +80,4 @@ class Event(Enum):
     ATTACHED = auto()  # Every callback has subscribed.
     SAVE_POINT = auto()
     BEFORE_WORKERS = auto()  # With loaders whose workers we start ourselves.
-    RESUMED_IN_BATCH_HOOKS = auto()  # With the step before that batch.
+    SUSPENDING = auto()  # A hook has called `validate` or `test`, with whether that is on this Trainer.

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.compat import require
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.progress import evaluation_loop, in_hook
-from lightning_ckpt_hooks.bridge.timeline import Timeline
+from lightning_ckpt_hooks.bridge.timeline import Counts, Timeline
 
 
 class Assumption(NamedTuple):
@@ -40,7 +40,12 @@ class Seam:
     """Some supported versions lack the method."""
 
 
-HOOKS = {Event.EVAL_START: "on_{eval}_start", Event.TRAIN_END: "on_train_end"}
+HOOKS = {
+    Event.EVAL_START: ("before", "on_{eval}_start"),
+    Event.TRAIN_END: ("before", "on_train_end"),
+    Event.TEARDOWN: ("after", "teardown"),
+    Event.EXCEPTION: ("before", "on_exception"),
+}
 
 OWNERS: dict[str, Callable[[Any], list[Any]]] = {
     "fit_loop": lambda trainer: [trainer.fit_loop],
@@ -60,6 +65,7 @@ OWNERS: dict[str, Callable[[Any], list[Any]]] = {
 }
 OWNER_NAMES = """
     _logger_connector _signal_connector _checkpoint_connector _callback_connector fit_loop.epoch_loop._results
+    fit_loop.epoch_loop._batches_that_stepped lightning_module._current_fx_name
 """
 CLASSES = {
     "Trainer": "trainer.trainer",
@@ -69,9 +75,9 @@ CLASSES = {
 
 
 def _has_no_iterator_yet(trainer: Any, seen: Timeline) -> bool:
-    if seen.has_come("on_train_start") or in_hook(trainer):
-        return True  # This is a reload, which may find an earlier iterator over the same loaders.
     loop, fetcher = trainer.fit_loop, trainer.fit_loop._data_fetcher
+    if loop._last_train_dl_reload_epoch >= 0:
+        return True  # This is a reload, which may find an earlier iterator over the same loaders.
     return fetcher is None or fetcher.iterator is None or fetcher.combined_loader is not loop._combined_loader
 
 
@@ -85,13 +91,22 @@ def _schedulers_came_first(trainer: Any, seen: Timeline) -> bool:
     return not hooks_ran or seen.counted("on_train_batch_end").scheduler_steps == 0
 
 
+def _epoch_hooks_have_run(seen: Timeline) -> bool:
+    """False too where one of them has gone back to a checkpoint, and so has changed the counts."""
+    start = Event.BEFORE_EPOCH_HOOKS
+    ran = seen.has_come(start) and seen.came_since("on_train_epoch_end", start)
+    return ran and not seen.came_since("on_load_checkpoint", start)
+
+
 def _epoch_is_counted_in_order(trainer: Any, seen: Timeline) -> bool:
-    if not (
-        seen.has_come(Event.BEFORE_EPOCH_HOOKS) and seen.came_since("on_train_epoch_end", Event.BEFORE_EPOCH_HOOKS)
-    ):
+    if not _epoch_hooks_have_run(seen):
         return True
-    up_to_hooks = seen.counted(Event.BEFORE_EPOCH_HOOKS, "on_train_epoch_end")
-    return up_to_hooks == (0, 1, 0) and seen.counted("on_train_epoch_end").epochs_completed == 1
+    before, after = seen.counted(Event.BEFORE_EPOCH_HOOKS, "on_train_epoch_end"), seen.counted("on_train_epoch_end")
+    return (before.epochs_processed, before.epochs_completed, after.epochs_completed) == (1, 0, 1)
+
+
+def _epoch_updates_are_left(trainer: Any, seen: Timeline) -> bool:
+    return not _epoch_hooks_have_run(seen) or seen.counted(Event.BEFORE_EPOCH_HOOKS) == Counts(epochs_processed=1)
 
 
 def _saver_step(saver: Any, trainer: Trainer, *_: Any, **__: Any) -> tuple[bool]:
@@ -119,13 +134,20 @@ _LOADED = Assumption(
     "_checkpoint_connector._loaded_checkpoint",
 )
 _NO_ITERATOR = Assumption(
-    "the train iterator is made after it", _has_no_iterator_yet, "fit_loop._data_fetcher fit_loop._combined_loader"
+    "the train iterator is made after it",
+    _has_no_iterator_yet,
+    "fit_loop._data_fetcher fit_loop._combined_loader fit_loop._last_train_dl_reload_epoch",
 )
 _IN_BATCH_END = Assumption("it is called inside `epoch_loop.on_advance_end`", _is_inside_batch_end)
 _SCHEDULERS_FIRST = Assumption("schedulers step before `on_train_batch_end`", _schedulers_came_first)
 _EPOCH_COUNTED = Assumption(
-    "an epoch counts as processed before `on_train_epoch_end`, and plateau schedulers and its completion follow",
+    "an epoch counts as processed before `on_train_epoch_end`, and as completed after it",
     _epoch_is_counted_in_order,
+)
+_UPDATES_LEFT = Assumption("plateau schedulers and the loggers' step change only after it", _epoch_updates_are_left)
+_END_HOOKS_FIRST = Assumption(
+    "`on_validation_end` comes before it",
+    lambda _, seen: not seen.came_since("on_validation_start", "on_validation_end"),
 )
 _EPOCH_HOOKS_FIRST = Assumption(
     "`on_validation_epoch_end` comes before it",
@@ -164,11 +186,14 @@ SEAMS = {
     Event.VALIDATION_END: Seam(
         "before", "eval_loop._on_evaluation_end", _TO_EVAL_END, _EPOCH_HOOKS_FIRST, _no_sanity_check
     ),
-    Event.VALIDATION_DONE: Seam("after", "eval_loop.run", ("on_{eval}_end", "on_{eval}_start"), only=_no_sanity_check),
+    Event.VALIDATION_DONE: Seam("after", "eval_loop.run", None, _END_HOOKS_FIRST, _no_sanity_check),
     Event.BATCH_DONE: Seam("after", "epoch_loop.on_advance_end", _TO_NEXT_BATCH),
     Event.BEFORE_EPOCH_HOOKS: Seam("before", "fit_loop.on_advance_end", ("on_train_batch_end", "on_train_epoch_end")),
     Event.BEFORE_MONITORS: Seam("before", "first_monitor.on_train_epoch_end"),
     Event.EPOCH_HOOKS_DONE: Seam("before", "logger_connector.on_epoch_end", _TO_NEXT_EPOCH, only=_training),
+    Event.BEFORE_EPOCH_UPDATES: Seam(
+        "before", "logger_connector.on_epoch_end", _TO_NEXT_EPOCH, _UPDATES_LEFT, _training
+    ),
     Event.EPOCH_DONE: Seam("after", "fit_loop.on_advance_end", _TO_NEXT_EPOCH, _EPOCH_COUNTED),
     Event.BEFORE_TRAIN_END: Seam("before", "fit_loop.on_run_end", ("on_train_epoch_end", "on_train_end")),
     Event.TRAIN_DONE: Seam("after", "fit_loop.on_run_end", ("on_train_end", "on_fit_end")),

@@ -1,5 +1,6 @@
 """Where Lightning's loops stand. The Trainer shows the step and the epoch, and none of the rest."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ _NAMES = """
     fit_loop.epoch_loop._should_check_val_fx fit_loop.epoch_loop.batch_progress.total.ready
     fit_loop.epoch_progress.current.processed lightning_module._current_fx_name
 """
+_HOOK_CALLERS = "_call_callback_hooks", "_call_lightning_module_hook", "_call_strategy_hook"
 
 
 def evaluation_loop(trainer: Trainer) -> Any:
@@ -29,6 +31,12 @@ def current_hook(trainer: Trainer) -> str | None:
 
 def in_hook(trainer: Trainer) -> bool:
     return current_hook(trainer) is not None
+
+
+def is_called_from_a_hook() -> bool:
+    """Inside one hook: whether it comes from a loop that another hook has started. Only the stack tells."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return sum(code.co_name in _HOOK_CALLERS for code in frames) > 1
 
 
 class Progress:

@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.bridge.compat import require, unsupported
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.loops import HOOKS, OWNER_NAMES, OWNERS, SEAMS, Seam
 from lightning_ckpt_hooks.bridge.patches import Patches
-from lightning_ckpt_hooks.bridge.progress import current_hook
+from lightning_ckpt_hooks.bridge.progress import current_hook, is_called_from_a_hook
 from lightning_ckpt_hooks.bridge.timeline import Timeline
 
 # Hooks follow each other within one of these. A validation may be called from anywhere in training.
@@ -76,13 +76,17 @@ class Seams:
         self._due_at: dict[str, list[tuple[Event, str | None]]] = defaultdict(list)
         self._watched: set[str] = set()
         self._latest_hook: dict[str, str] = {}
+        self._in_users_evaluation = False
+        self.suspended = False
 
     def subscribe(self, event: Event, subscriber: Callable[..., Any], order: Order) -> None:
         if event not in self._subscribers:
             self._subscribers[event] = []
             if event in HOOKS:
-                wrapper = self._wrapper(self._listener, HOOKS[event].format(**self._words))
-                wrapper.steps["before"].append(lambda *_: self.emit(event))
+                when, hook = HOOKS[event]
+                self._wrapper(self._listener, hook.format(**self._words)).steps[when].append(
+                    lambda *_: self.emit(event)
+                )
             elif event in SEAMS:
                 self._install(event, SEAMS[event])
         insort(self._subscribers[event], (order, subscriber), key=lambda each: each[0])
@@ -105,7 +109,8 @@ class Seams:
         self._patches.undo()
 
     def _is_active(self) -> bool:
-        return self._listener in callbacks_of(self._trainer)  # The Tuner runs the loops with other callbacks.
+        # The Tuner runs the loops with other callbacks.
+        return not self.suspended and self._listener in callbacks_of(self._trainer)
 
     def _wrapper(self, owner: object, name: str) -> _Wrapper:
         if (id(owner), name) not in self._wrappers:
@@ -125,7 +130,7 @@ class Seams:
             first, second = (hook and hook.format(**self._words) for hook in seam.gap)
             self._due_at[str(second)].append((event, first))
         if seam.gap or seam.assumes:
-            for track in _TRAIN_HOOKS, _EVAL_HOOKS, "on_predict_start":
+            for track in _TRAIN_HOOKS, _EVAL_HOOKS, "on_predict_start", "on_load_checkpoint":
                 self._watch(track)
 
     def _wrap(self, event: Event, owner: object, name: str) -> None:
@@ -157,6 +162,10 @@ class Seams:
         trainer = self._trainer
         if trainer.sanity_checking or trainer.state.fn != self._stage or current_hook(trainer) != hook:
             return  # The seams are not all there, or the user has called the hook or another stage.
+        if track == _EVAL_HOOKS and hook == "on_{eval}_start".format(**self._words):
+            self._in_users_evaluation = is_called_from_a_hook()
+        if track == _EVAL_HOOKS and self._in_users_evaluation:
+            return
         for event, first in self._due_at[hook]:
             follows = first is None or first == self._latest_hook.get(track)
             if follows and not self._timeline.came_since(event, first or hook):

@@ -11,20 +11,22 @@ Point = Event | str
 
 
 class Counts(NamedTuple):
-    scheduler_steps: int
-    epochs_processed: int
-    epochs_completed: int
+    scheduler_steps: int = 0
+    logging_steps: int = 0
+    epochs_processed: int = 0
+    epochs_completed: int = 0
 
 
 class Timeline:
     def __init__(self, trainer: Trainer) -> None:
-        self._schedulers = trainer.fit_loop.epoch_loop.scheduler_progress
+        self._loop = trainer.fit_loop.epoch_loop
         self._epochs: Any = trainer.fit_loop.epoch_progress
         self._clock = 0
-        self._marks: dict[Point, tuple[int, tuple[int, int, int]]] = {}
+        self._marks: dict[Point, tuple[int, tuple[int, ...]]] = {}
 
-    def _counts(self) -> tuple[int, int, int]:
-        return self._schedulers.total.completed, self._epochs.total.processed, self._epochs.total.completed
+    def _counts(self) -> tuple[int, ...]:
+        loop, epochs = self._loop, self._epochs.total
+        return loop.scheduler_progress.total.completed, loop._batches_that_stepped, epochs.processed, epochs.completed
 
     def mark(self, point: Point) -> None:
         self._clock += 1

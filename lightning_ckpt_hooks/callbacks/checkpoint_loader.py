@@ -1,16 +1,15 @@
 import os
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.resume import warm_start
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.resolve import Resolver
 from lightning_ckpt_hooks.storage.formats.weights import load, state_dict_in
 
 
@@ -37,19 +36,16 @@ class CheckpointLoader(RunCallback):
         self._strict = arguments.flag("strict", strict)
         self._resume = arguments.flag("resume", resume)
 
-    def _attach(self, run: Run) -> None:
-        if run.is_first_fit:
-            run.on(Event.ATTACHED, partial(self._refuse_sharded, run), Order.EXIT)  # Once "last" is resolved.
-
-    def _refuse_sharded(self, run: Run) -> None:
-        if not run.load_request.path:
-            refuse_sharded(run.trainer, "CheckpointLoader")
-
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at set-up: the module's parts and its optimizers are made after that.
         run = self._run
-        if not (run and run.is_first_fit) or run.load_request.path:
+        if not (run and run.is_first_fit):
             return
+        if resolver := run.find(Resolver):
+            resolver.resolve()  # Some strategies load their checkpoint only later.
+        if run.load_request.path:
+            return
+        refuse_sharded(trainer, "CheckpointLoader")
         mismatch = run.ranks.on_each(lambda: self._load(run))[0]
         if run.is_global_zero:
             log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")

@@ -5,9 +5,11 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.metrics.reducer import TrainingReducer
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
 
@@ -25,6 +27,9 @@ class FunctionHook(RunCallback):
         every: "after_iter" runs once n, 2n, ... steps are done, and "before_iter" when 0, n, 2n, ... are.
     """
 
+    _needs_setup = False
+    _in_batch_end_hook = True
+
     def __init__(self, fn: Callable[..., Any], *, position: str, every: int = 1) -> None:
         self._fn = arguments.function("fn", fn)
         self._position = arguments.choice("position", position, *POSITIONS)
@@ -39,15 +44,20 @@ class FunctionHook(RunCallback):
             self._seen_step = None
         if run.is_fit:
             run.keep(type(self).__name__, Part(lambda: self._seen_step, self._restore))
-            run.on(Event.RESUMED_IN_BATCH_HOOKS, partial(self._catch_up, run.trainer))
+        if run.is_fit and self._position == "after_iter":
+            run.on(Event.ATTACHED, partial(self._choose_place, run))
+
+    def _choose_place(self, run: Run) -> None:
+        """Follow all hooks of the batch and its reduction, where other callbacks have wrapped the loop for that."""
+        position, reducer = run.find(Position), run.find(TrainingReducer)
+        self._in_batch_end_hook = not (position or reducer)
+        if position:
+            run.on(Event.BATCH_END, lambda: self._call_if_due(run.trainer, position.previous_step))
+        elif reducer:
+            run.on(Event.BATCH_HOOKS_DONE, lambda: self._call_if_due(run.trainer, self._seen_step))
 
     def _restore(self, step: int | None) -> None:
-        self._seen_step = self._restored_step = step
-
-    def _catch_up(self, trainer: Trainer, previous_step: int) -> None:
-        """The checkpoint was saved among the hooks of a batch's end, perhaps before this one."""
-        if self._position == "after_iter":
-            self._call_if_due(trainer, previous_step if self._restored_step is None else self._restored_step)
+        self._seen_step = step
 
     def _call_if_due(self, trainer: Trainer, previous_step: int | None) -> None:
         step = self._seen_step = trainer.global_step
@@ -67,7 +77,7 @@ class FunctionHook(RunCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._position == "after_iter":
+        if self._position == "after_iter" and self._in_batch_end_hook:
             self._call_if_due(trainer, self._seen_step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -66,6 +66,7 @@ class PeriodicEvaluation(RunCallback):
         if self._rank_zero_only:
             refuse_sharded(run.trainer, "PeriodicEvaluation(rank_zero_only=True)")
         self._request.attach(run)
+        run.use(LazySyncs)
         run.use(GlobalMetrics).check.promised.add(self._name)
         run.on(Event.BATCH_END, partial(self._serve_request, run))
 

@@ -18,8 +18,8 @@ class SamplerEpochSetter(RunCallback):
 
     def _attach(self, run: Run) -> None:
         self._warned = False
-        self._iterator_epoch: int | None = None
         if run.is_fit:
+            self._iterator_epoch: int | None = None
             run.on(Event.BEFORE_TRAIN_ITERATOR, partial(self._before_train, run), Order.TRACK)
         if run.stage in ("fit", "validate"):
             run.on(Event.BEFORE_VAL_ITERATOR, partial(self._before_validation, run), Order.TRACK)

@@ -14,6 +14,7 @@ from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
 from lightning_ckpt_hooks.metrics.overlay import Overlay
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
+from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.run import Run
 
 _HAS_LOGGER, _HAS_READER = 1, 2
@@ -23,6 +24,7 @@ class EvaluationReducer:
     def __init__(self, run: Run) -> None:
         recorder = run.use(EvalRounds).step_recorder = run.use(EvaluationValues).recorder
         Overlay(run, recorder)
+        run.use(LazySyncs)
         run.on(Event.MOVE_VALUE, move_if_needed)
 
 

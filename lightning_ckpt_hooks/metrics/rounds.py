@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.metrics.recorder import LogRecorder
+from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.run import Run
 
 _ROUND_SECONDS, _LONGEST_STRIDE = 0.2, 16
@@ -22,7 +23,7 @@ class EvalRounds:
         self.step_recorder: LogRecorder | None = None
         """Its step values are reduced after each batch."""
         self.on_loader_end: list[Callable[[], None]] = []
-        self._ranks = run.ranks
+        self._run, self._ranks = run, run.ranks
         self._start()
         run.on(Event.EVAL_START, self._start, Order.TRACK)
         run.on(Event.EVAL_BATCH_END, self._end_batch, Order.SYNC)
@@ -32,7 +33,7 @@ class EvalRounds:
         run.on(Event.EVAL_LOADERS_DONE, lambda: self._end_loaders(run.loaders.evaluation_passes), Order.SYNC)
 
     def _start(self) -> None:
-        self._loaders_done = 0
+        self._loaders_done, self._start_hooks_may_read = 0, True
         self._start_loader()
 
     def _start_loader(self) -> None:
@@ -65,6 +66,9 @@ class EvalRounds:
         return bool(any_batch)
 
     def _end_loaders(self, count: int) -> None:
+        if self._start_hooks_may_read and self.step_recorder:  # Rounds for `watch` alone follow a training batch.
+            self._start_hooks_may_read = False
+            self._run.use(LazySyncs).finish()
         while self._loaders_done < count:
             while self._in_rounds and self._round(has_batch=False):
                 pass

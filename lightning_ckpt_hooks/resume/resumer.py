@@ -52,6 +52,7 @@ class Resumer:
         run.on(Event.RESET_EPOCH_LOOP, lambda reset: None if self._saved else reset())
         run.on(Event.START_EPOCH_LOOP, self._resume_in_epoch)
         run.on(Event.IS_VALIDATION_DUE, self._is_validation_due)
+        run.on(Event.BEFORE_EPOCH_UPDATES, lambda: None)  # For its assertion: a resume makes those updates itself.
         run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
 
     def _begin(self) -> None:
@@ -67,14 +68,15 @@ class Resumer:
     # Saving.
 
     def _capture_rank(self) -> dict[str, Any] | None:
-        if self._point.phase in ("unstarted", "inside"):
+        # Lightning drops its loaders when a hook calls `validate` or `test`.
+        if self._point.phase in ("unstarted", "inside") or not self._run.loaders.train:
             return None
         state: dict[str, Any] = {"reasons": []}
         for part in self._parts:
             state.update(part.capture(self._point.phase, state["reasons"]))
         return state
 
-    def _gather(self) -> dict[str, Any]:
+    def _gather(self) -> dict[str, Any] | None:
         """The state is whole on rank 0 only."""
         if self._saved:
             return self._saved.shared
@@ -85,7 +87,7 @@ class Resumer:
         # A signal handler may save while the ranks are at different points, so all must take part.
         ranks = self._run.ranks.gather_on_rank_zero(own)
         if own is None or None in ranks:
-            return self._state_after_error()
+            return self._state_after_error() if self._run.loaders.train else None
         metrics = self._run.find(GlobalMetrics)
         return {
             "phase": mark.phase,
@@ -99,10 +101,12 @@ class Resumer:
             "ranks": ranks,
         }
 
-    def _state_after_error(self) -> dict[str, Any]:
+    def _state_after_error(self) -> dict[str, Any] | None:
         if self._saved:
             return self._saved.shared
-        return {"phase": "unstarted" if self._point.phase == "unstarted" else "inside"}
+        if self._point.phase != "unstarted":
+            return {"phase": "inside"}
+        return None if self._trainer.global_step else {"phase": "unstarted"}
 
     # Resuming.
 
@@ -153,8 +157,6 @@ class Resumer:
             bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
         self._restore(saved)
         phase = saved.shared["phase"]
-        if phase == "batch_ending":
-            self._run.emit(Event.RESUMED_IN_BATCH_HOOKS, saved.shared["previous_step"])
         if phase != "between_batches":
             self._finishing = phase
             self._restart.finish_batch(phase)

@@ -34,8 +34,8 @@ class RunningMetrics(ResumePart):
             return
         objects, training = metric_objects(self._run.trainer.lightning_module), self._run.find(TrainingValues)
         for name, fields in state["objects"].items():
-            if name in objects:
-                set_state(objects[name], copied_to(fields, objects[name].device))
+            if name in objects and not set_state(objects[name], copied_to(fields, objects[name].device)):
+                saved.reasons.append(f"the metric {name!r} has other states than before, so it starts anew")
         for key, result in copied_to(state["results"], device).items():
             if self._restart.restore_result(key, result, objects) and training:
                 line = training.recorder.add_line(key)

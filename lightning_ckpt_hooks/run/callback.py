@@ -1,23 +1,25 @@
 """The base class of our callbacks. A callback's whole private contract is `_attach`."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge import launcher
 from lightning_ckpt_hooks.bridge.callbacks import OwnCallback, callbacks_of
+from lightning_ckpt_hooks.bridge.ckpt_path import is_new_call
 from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.metadata import KEY
 
-_ALWAYS_RUN = "setup", "on_fit_start", "teardown", "on_exception", "on_save_checkpoint", "on_load_checkpoint"
+_ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint"
 """These run even where a subclass overrides them without `super()`, so each may be called twice."""
 
 
 class RunCallback(OwnCallback):
+    _needs_setup = True
     _run: Run | None = None
     _run_id: str | None = None
     _final_state: tuple[int, dict[str, Any]] | None = None
@@ -46,20 +48,13 @@ class RunCallback(OwnCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self not in callbacks_of(trainer):  # A callback of the user's passes its hooks on to this one.
             raise ValueError(f"{type(self).__name__} must itself stand in the Trainer's list of callbacks.")
-        if self._run is None:
+        run = self._run
+        if run is None or run.trainer is not trainer or run.stage != stage or is_new_call(trainer):
             _start(trainer, getattr(stage, "value", stage))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is None:
+        if self._run is None and self._needs_setup:
             raise RuntimeError(f"`{type(self).__name__}.setup` has not run, so the callback would do nothing.")
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._run and self._run.stage == stage:
-            _close(self._run)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._run:
-            _close(self._run)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # One key of our own, not `state_dict`: Lightning warns of callback state that it cannot place.
@@ -90,19 +85,35 @@ def _ours(callbacks: Any) -> list[RunCallback]:
 
 def _start(trainer: Trainer, stage: str) -> None:
     callbacks = _ours(callbacks_of(trainer))
+    for each in callbacks:
+        while stage == "fit" and each._run:  # It was left open: an earlier callback's `on_exception` has raised.
+            each._run.emit(Event.EXCEPTION)
     if trainer.is_global_zero:
         warn_if_untested(version_of(trainer))
+    outer_runs = [each._run for each in callbacks]
+    for outer in dict.fromkeys(filter(None, outer_runs)):  # One of its hooks has called `validate` or `test`.
+        outer.emit(Event.SUSPENDING, outer.trainer is trainer)
+        outer.seams.suspended = True
+        _remember_id(outer)
     run = Run(trainer, stage, callbacks, callbacks[0]._run_id)
     for each in callbacks:
         each._run, each._final_state = run, None
+    for event in Event.TEARDOWN, Event.EXCEPTION:
+        run.on(event, partial(_close, run, outer_runs))
     for each in callbacks:
         each._see_others(trainer)
         each._attach(run)
     run.emit(Event.ATTACHED)
     if run.is_fit:
-        run.on(Event.TRAIN_END, lambda: _keep_final_state(run, alone=False), Order.SAVE)
+        run.on(Event.TRAIN_END, partial(_keep_final_state, run, alone=False), Order.SAVE)
     for each in callbacks:
         run.seams.mute_empty_hooks(each)
+
+
+def _remember_id(run: Run) -> None:
+    if run.writes:
+        for each in _ours(run.callbacks):
+            each._run_id = run.state.id
 
 
 def _keep_final_state(run: Run, *, alone: bool) -> None:
@@ -111,14 +122,15 @@ def _keep_final_state(run: Run, *, alone: bool) -> None:
         each._final_state = final
 
 
-def _close(run: Run) -> None:
+def _close(run: Run, outer_runs: list[Run | None]) -> None:
     callbacks = _ours(run.callbacks)
     try:
         if run.is_fit and callbacks[0]._final_state is None:
             _keep_final_state(run, alone=True)
     finally:
-        for each in callbacks:
-            each._run = None
-            if run.writes:
-                each._run_id = run.state.id
+        _remember_id(run)
+        for each, outer in zip(callbacks, outer_runs, strict=True):
+            each._run = outer
+            if outer:
+                outer.seams.suspended = False
         run.close()

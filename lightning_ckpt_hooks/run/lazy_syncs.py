@@ -16,6 +16,11 @@ class LazySyncs:
         self._trainer, self._ranks, self._readers = run.trainer, run.ranks, Readers(run.trainer)
         self._results = {training: Results(run.trainer, training=training) for training in (True, False)}
 
+    def finish(self) -> None:
+        """Call this between hooks that may have read the epoch's values and collectives of ours."""
+        with self.finished():
+            pass
+
     @contextmanager
     def finished(self) -> Iterator[None]:
         """Put this around collectives of ours inside a hook."""

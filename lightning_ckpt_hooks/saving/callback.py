@@ -1,6 +1,7 @@
 """The base classes of the callbacks that write files."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,7 +62,9 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
             self._files = SavedFiles()
         if self.save_weights_only and run.is_fit:
             refuse_sharded(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
-        source = Source(self._dirpath_in(run.trainer), self.monitor, self.mode, self._run_id, self._files)
+        self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
+        dirpath = partial(self._dirpath_in, run.trainer)
+        source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files)
         run.use(Resolver).sources.append(source)
 
     def _options(self, run: Run, kind: str, stored_arguments: str) -> SaverOptions:

@@ -40,6 +40,7 @@ class Checkpointer:
         run.state.order_after_error = self._order_after_error
         run.use(BatchFlags).add(self._has_failed, lambda _: self.finish())
         run.on(Event.RESTORED, self._open, Order.SAVE)
+        run.on(Event.SUSPENDING, lambda on_all_ranks: self.finish() if on_all_ranks else self.wait())
         run.on_close(self._close)
 
     def add(self, saver: Saver) -> None:

@@ -23,7 +23,8 @@ from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 class Source(NamedTuple):
     """A callback's checkpoints."""
 
-    dirpath: str
+    dirpath: Callable[[], str]
+    keeps_last: bool
     monitor: str | None
     mode: str
     run_id: str | None
@@ -36,16 +37,21 @@ class Resolver:
         self.sources: list[Source] = []
         self._choice = Choice()
         self._notice: str | None = None
-        if self._request.alias or self._request.path:
-            run.on(Event.ATTACHED, self._agree)
-        if self._request.alias:
+        self._unresolved = bool(self._request.alias or self._request.path)
+        if self._unresolved:
+            self._ranks = run.ranks
             run.on(Event.LOAD_CHECKPOINT, self._load)
 
     def _load(self, load: Callable[[Any], None]) -> None:
+        self.resolve()
         load(self._request.path)
 
-    def _agree(self) -> None:
-        reports = self._run.ranks.on_each(self._resolve)
+    def resolve(self) -> None:
+        """On all ranks. This comes after every `setup` hook, since one of them may change a `dirpath`."""
+        if not self._unresolved:
+            return
+        self._unresolved = False
+        reports = self._ranks.on_each(self._resolve_here)
         for rank, (identity, path) in enumerate(reports):
             if identity != reports[0][0]:
                 raise RuntimeError(
@@ -59,7 +65,7 @@ class Resolver:
         if checkpointer := self._run.find(Checkpointer):
             checkpointer.damaged.update(self._choice.skipped)
 
-    def _resolve(self) -> tuple[Any, str]:
+    def _resolve_here(self) -> tuple[Any, str]:
         """What tells this rank's file from another, and its path."""
         request = self._request
         if request.alias:
@@ -70,7 +76,10 @@ class Resolver:
         return (found[1].order, found[1].step) if found else bool(request.path), str(request.path or "nothing")
 
     def _last(self, *, resumable: bool) -> str | None:
-        stores = {store.identity: store for store in (store_at(source.dirpath) for source in self.sources)}
+        sources = self.sources
+        if self._request.implied and self._run.is_fit and not any(each.keeps_last for each in sources):
+            sources = []  # As in Lightning, a best file alone does not make a plain `fit` go on.
+        stores = {store.identity: store for store in (store_at(source.dirpath()) for source in sources)}
         found = {store.path(e.name): (store, e) for store in stores.values() for e in catalog.scan(store).values()}
         after_errors = [each.ckpt_path for each in builtin_callbacks(self._trainer, "OnExceptionCheckpoint")]
         for path in *after_errors, *builtin_last_checkpoints(self._trainer):
@@ -98,7 +107,7 @@ class Resolver:
         )
 
     def _best_of(self, source: Source) -> str:
-        store = store_at(source.dirpath)
+        store = store_at(source.dirpath())
         entries = [each for each in catalog.scan(store).values() if each.mode in (None, source.mode)]
         self._choice = catalog.choose_best(store, entries, source.monitor, source.run_id)
         if self._choice.found is None:

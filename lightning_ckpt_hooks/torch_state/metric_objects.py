@@ -22,10 +22,14 @@ def state_of(metric: Metric) -> dict[str, Any]:
     return {name: getattr(metric, name) for name in (*metric._defaults, *loose, *counters)}
 
 
-def set_state(metric: Metric, state: dict[str, Any]) -> None:
+def set_state(metric: Metric, state: dict[str, Any]) -> bool:
+    """False if the state is that of another class or version. The metric then stays as it is."""
+    if metric._defaults.keys() - state.keys():
+        return False
     for name, value in state.items():
         setattr(metric, name, value)
     metric._computed = None
+    return True
 
 
 @contextmanager

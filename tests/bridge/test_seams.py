@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import operator
 import re
 import textwrap
 
@@ -10,6 +11,7 @@ import lightning.pytorch as L
 import pytest
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from lightning.pytorch.utilities import CombinedLoader
 from torch.optim import lr_scheduler
 
 import lightning_ckpt_hooks as hooks
@@ -33,7 +35,7 @@ class Records(RunCallback):
             self.calls.append(event.name)
             return args[0]() if SEAMS[event].when == "around" else None
 
-        for event in set(IN_A_RUN) - {Event.READ_VALUES, Event.RESET_VALUES}:
+        for event in [each for each in IN_A_RUN if each not in (Event.READ_VALUES, Event.RESET_VALUES)]:
             run.on(event, lambda *args, event=event: note(event, *args), Order.TRACK)
 
 
@@ -60,7 +62,7 @@ def test_the_order_of_seams_and_hooks():
         EVAL_LOADER_END EVAL_LOADERS_DONE on_validation_epoch_end EVAL_HOOKS_DONE
         VALIDATION_END on_validation_end VALIDATION_DONE BATCH_DONE
         BEFORE_EPOCH_HOOKS SIGTERM_CHECK on_train_epoch_end module.on_train_epoch_end BEFORE_MONITORS
-        EPOCH_HOOKS_DONE EPOCH_DONE
+        EPOCH_HOOKS_DONE BEFORE_EPOCH_UPDATES EPOCH_DONE
         BEFORE_TRAIN_END on_train_end TRAIN_DONE
     """
     assert calls == expected.split()
@@ -114,7 +116,10 @@ def schedulers_for(optimizer):
         (_FitLoop, "on_advance_end", "increment_processed", "increment_completed"),
         (_FitLoop, "on_advance_end", "increment_completed", "monitoring_callbacks=False"),
         (_FitLoop, "on_advance_end", "_logger_connector.on_epoch_end", "monitoring_callbacks=False"),
-        (_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=False"),
+        pytest.param(_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=False", marks=NEEDS_2_5),
+        pytest.param(_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=True", marks=NEEDS_2_5),
+        pytest.param(_FitLoop, "on_advance_end", "stepped -= 1", "monitoring_callbacks=False", marks=NEEDS_2_5),
+        (L.Trainer, "_run", "_restore_modules_and_callbacks", "_call_setup_hook"),
         (_EvaluationLoop, "on_run_end", "_on_evaluation_end", "_on_evaluation_epoch_end"),
         pytest.param(_TrainingEpochLoop, "advance", "update_lr_schedulers('step'", None, marks=NEEDS_2_5),
         pytest.param(_TrainingEpochLoop, "run", "self.reset()", "while not self.done", marks=NEEDS_2_5),
@@ -127,16 +132,37 @@ def test_a_moved_statement_is_an_error_that_names_the_version(monkeypatch, owner
         resumed_job()
 
 
+def test_a_load_before_set_up_is_an_error_without_a_saver_too(monkeypatch):
+    fit(hooks.IntervalCheckpoint("ckpts"), max_epochs=1)
+    move(monkeypatch, L.Trainer, "_run", "_restore_modules_and_callbacks", before="_call_setup_hook")
+    with pytest.raises(RuntimeError, match="loads the checkpoint before it sets up the callbacks"):
+        fit(hooks.LogPrinter(), max_epochs=2, ckpt_path="ckpts/last.ckpt")
+
+
+def test_a_reload_of_the_same_combined_loader_breaks_no_assertion():
+    class Estimates(Model):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    for epochs in 1, 2:
+        options = {"max_epochs": epochs, "reload_dataloaders_every_n_epochs": 1, "ckpt_path": "last"}
+        made = fit(hooks.IntervalCheckpoint("ckpts"), model=Estimates(), train=CombinedLoader([batches(4)]), **options)
+    assert made.global_step == 8
+
+
 def test_the_job_of_those_cases_runs_on_an_unchanged_lightning():
     resumed_job()
     assert names() == ["best-epoch=3-step=16-score=4.0000.ckpt", "epoch=3-step=16.ckpt", "last.ckpt"]
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"])
-def test_a_hook_that_drives_the_loops_itself_breaks_no_assertion(hook):
+@pytest.mark.parametrize("loop", ["fit_loop.epoch_loop.val_loop", "validate_loop"])
+def test_a_hook_that_drives_the_loops_itself_breaks_no_assertion(hook, loop):
     def validate(trainer):
         trainer.validating = True
-        trainer.fit_loop.epoch_loop.val_loop.run()
+        trainer.validate_loop._data_source.instance = batches(1)
+        operator.attrgetter(loop)(trainer).run()
         trainer.training = True
         trainer._logger_connector._first_loop_iter = None if "epoch" in hook else False
         trainer.fit_loop.setup_data()

@@ -376,6 +376,18 @@ def test_persistent_validation_workers_that_draw_are_named():
     assert ["workers draw random numbers" in each for each in messages] == [True]
 
 
+def test_a_metric_with_other_states_is_named():
+    def run(metric, **options):
+        model = Model()
+        model.metric = metric
+        with our_warnings() as messages:
+            fit(*every_step("ckpts"), ExactResume(), model=model, ckpt_path="last", **options)
+        return messages
+
+    run(CatMetric(), max_steps=2)
+    assert ["the metric 'metric' has other states" in each for each in run(MeanMetric(), max_steps=4)] == [True]
+
+
 def test_a_checkpoint_that_the_user_saves_after_fit():
     case = Case(savers=lambda folder: [])
     straight = case.run("none", 0)

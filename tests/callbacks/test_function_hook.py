@@ -1,7 +1,7 @@
 import pytest
 
-from lightning_ckpt_hooks import FunctionHook, IntervalCheckpoint
-from tests.kit import fit
+from lightning_ckpt_hooks import FunctionHook, IntervalCheckpoint, LogReducer
+from tests.kit import ListLogger, Model, fit
 from tests.ranks import on_ranks
 
 
@@ -23,6 +23,32 @@ def test_positions_count_optimizer_steps_on_every_rank_across_a_resume():
     assert on_ranks(work) == 2 * [
         {"before_run": [0, 4], "before_iter": [0, 3, 6], "after_iter": [3, 6], "after_run": [4, 7]}
     ]
+
+
+@pytest.mark.parametrize("others", [[], [LogReducer], [LogReducer, IntervalCheckpoint]])
+def test_after_iter_sees_the_reduced_values_of_its_step(others):
+    class Logs(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("value", float(batch_idx + self.global_rank))
+            return -self.count
+
+    def work(rank):
+        seen = []
+        hook = FunctionHook(
+            lambda t, _: seen.append(t.callback_metrics["value"].item()), position="after_iter", every=3
+        )
+        fit(
+            hook,
+            *(kind() for kind in others),
+            model=Logs(),
+            train=6,
+            max_epochs=1,
+            logger=ListLogger(),
+            log_every_n_steps=3,
+        )
+        return seen
+
+    assert on_ranks(work) == ([[2.5, 5.5]] * 2 if others else [[2, 5], [3, 6]])
 
 
 @pytest.mark.parametrize(

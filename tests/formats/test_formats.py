@@ -4,9 +4,10 @@ import json
 import shutil
 
 import pytest
+from torchmetrics import SumMetric
 
 from lightning_ckpt_hooks import IntervalCheckpoint
-from tests.formats.jobs import exact_job, shared_folder_job
+from tests.formats.jobs import exact_job, shared_folder_job, store
 from tests.kit import LIGHTNING, ROOT, load, names, our_warnings
 from tests.ranks import on_ranks
 
@@ -21,10 +22,20 @@ STEPS = {
 }
 
 
+@pytest.fixture(scope="module")
+def phases(tmp_path_factory):
+    """In old torchmetrics, a sum has another state than the stored one, so there the files are made anew."""
+    if hasattr(SumMetric(), "sum_value"):
+        return STORED / "phases"
+    folder = tmp_path_factory.mktemp("stored")
+    on_ranks(lambda rank: store(folder), size=1)
+    return folder / "phases"
+
+
 @pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 @pytest.mark.parametrize(("phase", "step"), STEPS.items())
-def test_a_two_rank_file_of_each_phase_resumes_bit_for_bit(phase, step):
-    path = STORED / f"phases/{phase}.ckpt"
+def test_a_two_rank_file_of_each_phase_resumes_bit_for_bit(phases, phase, step):
+    path = phases / f"{phase}.ckpt"
     assert load(path)["lightning_ckpt_hooks"]["callbacks"]["exact resume #1"]["phase"] == phase
     monitors = phase != "validation_due"
 
@@ -32,7 +43,7 @@ def test_a_two_rank_file_of_each_phase_resumes_bit_for_bit(phase, step):
         with our_warnings() as messages:
             return exact_job(IntervalCheckpoint("ckpts"), monitors=monitors, seed=7, ckpt_path=path), messages
 
-    never_stopped = json.loads((STORED / "phases/never_stopped.json").read_text())
+    never_stopped = json.loads((phases / "never_stopped.json").read_text())
     for (resumed, messages), straight in zip(on_ranks(work), never_stopped, strict=True):
         assert (resumed["weight"], messages) == (straight["weight"], [])
         assert resumed["best"] == (straight["best"] if monitors else None)

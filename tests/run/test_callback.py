@@ -1,5 +1,6 @@
 """Subclasses of our callbacks, strangers beside them, and the group that they share."""
 
+import copy
 import os
 
 import lightning.pytorch as L
@@ -7,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import lightning_ckpt_hooks as hooks
-from tests.kit import Crash, Model, at, counted_collectives, crash_after, fit, names
+from tests.kit import LIGHTNING, Crash, Model, at, batches, count_in, counted_collectives, crash_after, fit, names
 from tests.ranks import join_group, launch, on_ranks
 
 HOOKS = [name for name in vars(L.Callback) if name.startswith(("on_", "setup", "teardown"))]
@@ -46,8 +47,10 @@ def test_a_subclass_may_choose_its_folder_in_setup():
             self.dirpath = "chosen"
             super().setup(trainer, pl_module, stage)
 
-    fit(Chooses("ckpts"), max_epochs=1)
-    assert (os.listdir(), names("chosen")) == (["chosen"], ["epoch=0-step=4.ckpt", "last.ckpt"])
+    for epochs in 1, 2:
+        made = fit(hooks.LogReducer(), Chooses("ckpts", keep_last=1), max_epochs=epochs, ckpt_path="last")
+    assert made.ckpt_path.endswith("chosen/epoch=0-step=4.ckpt")
+    assert (os.listdir(), names("chosen")) == (["chosen"], ["epoch=1-step=8.ckpt", "last.ckpt"])
 
 
 def test_a_setup_that_was_replaced_on_the_instance_is_named():
@@ -102,3 +105,40 @@ def test_the_collectives_of_a_quiet_step_and_of_a_save():
         return calls[marks[1] : marks[2]], calls[marks[2] : marks[3]]
 
     assert on_ranks(work) == [(["all_reduce"], ["broadcast_object_list"] * 3 + ["all_reduce"])] * 2
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_end", "on_fit_end"])
+def test_a_hook_may_test_in_the_middle_of_a_fit(hook, size):
+    def work(rank):
+        results = []
+
+        def test(made):
+            state, hook_name, step = copy.copy(made.state), made.lightning_module._current_fx_name, made.global_step
+            if step == 12:
+                results.extend(made.test(dataloaders=batches(1), ckpt_path="best", verbose=False))
+                made.lightning_module.count.data.fill_(step)
+                if hook == "on_train_epoch_end":  # Lightning leaves it to the hook to put the Trainer back.
+                    made.state, made.lightning_module._current_fx_name = state, hook_name
+
+        ours = [
+            hooks.IntervalCheckpoint("ckpts", keep_last=1),
+            hooks.BestCheckpoint("ckpts", monitor="score", mode="max", filename="best"),
+            hooks.LogReducer(),
+            hooks.SamplerEpochSetter(),
+            *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
+        ]
+        made = fit(at(hook, test), *ours, model=Model([1, 9, 2]))
+        return results + made.test(dataloaders=batches(1), ckpt_path="best", verbose=False)
+
+    assert on_ranks(work, size) == [[{"count": 8}] * 2] * size
+    assert (names(), count_in("ckpts/last.ckpt")) == (["best.ckpt", "epoch=2-step=12.ckpt", "last.ckpt"], 12)
+    assert not os.path.exists("ckpts/.ckpt-hooks.lock")
+
+
+def test_a_saver_that_never_heard_of_the_exception_can_be_used_again():
+    saver = hooks.IntervalCheckpoint("ckpts", keep_last=1)
+    with pytest.raises(ZeroDivisionError):
+        fit(at("on_exception", lambda _: 1 / 0), crash_after(5), saver, max_epochs=2)
+    assert fit(saver, max_epochs=2, ckpt_path="last").ckpt_path.endswith("step=4.ckpt")
+    assert names() == ["epoch=1-step=8.ckpt", "last.ckpt"]

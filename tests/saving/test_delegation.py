@@ -21,7 +21,7 @@ from lightning_ckpt_hooks import (
     best_checkpoint,
     list_checkpoints,
 )
-from tests.kit import LIGHTNING, Model, batches, fit, names, our_warnings, trainer
+from tests.kit import LIGHTNING, TORCH, Model, batches, fit, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
 
@@ -118,6 +118,7 @@ def sharded(*callbacks, as_folder=True, **options):
 
 
 @pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
+@pytest.mark.skipif(TORCH < (2, 4), reason="ModelParallelStrategy needs torch 2.4")
 @pytest.mark.parametrize("as_folder", [True, False])
 def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
     def work(rank):
@@ -137,6 +138,7 @@ def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
     assert os.path.isdir("ckpts/last.ckpt") == as_folder
 
 
+@pytest.mark.skipif(TORCH < (2, 4), reason="ModelParallelStrategy needs torch 2.4")
 @pytest.mark.parametrize(
     ("callback", "words"),
     [

@@ -56,6 +56,12 @@ def test_a_file_saved_on_an_exception_is_the_newest_of_the_same_run(kind, ckpt_p
     assert [each.step for each in list_checkpoints("ckpts")] == [60]
 
 
+def test_a_best_file_alone_does_not_make_a_plain_fit_go_on():
+    for _ in range(2):
+        savers = BestCheckpoint("ckpts", monitor="score", mode="max"), OnExceptionCheckpoint("guard")
+        assert fit(*savers, model=Model(SCORES)).ckpt_path is None
+
+
 def test_on_two_ranks():
     def work(rank):
         with pytest.raises(Crash):
@@ -125,5 +131,9 @@ def test_a_module_that_brings_no_saver_of_ours_gets_lightnings_own_answers():
         fit(ModelCheckpoint("ckpts", save_last=True), model=model, max_epochs=1, ckpt_path="last")
     made = fit(ModelCheckpoint("ckpts", save_last=True), model=model, max_epochs=2, ckpt_path="last")
     assert (os.path.basename(made.ckpt_path), model.calls) == ("last.ckpt", 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*no last checkpoint")
+        warnings.filterwarnings("ignore", module="lightning.pytorch")
+        fit(model=model, max_epochs=1, ckpt_path="last")
     with pytest.raises(ValueError, match="is not configured to save the best model"):
         trainer(ModelCheckpoint("ckpts")).test(model, batches(1), ckpt_path="best")
