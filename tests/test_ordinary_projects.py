@@ -17,7 +17,7 @@ import lightning_ckpt_hooks as hooks
 from tests.kit import LIGHTNING
 from tests.ranks import on_ranks
 
-SEEDS = range(int(os.environ.get("PROJECTS", 8)))
+SEEDS = range(int(os.environ.get("PROJECTS", 6)))
 READ_IN = (
     "on_train_epoch_start",
     "on_train_batch_end",

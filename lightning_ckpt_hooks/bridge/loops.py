@@ -204,7 +204,9 @@ SEAMS = {
         ("on_{eval}_start", "on_{eval}_batch_start"),
         passes=lambda loop, batch, batch_idx, dataloader_idx, *_: (dataloader_idx,),
     ),
-    Event.EVAL_BATCH_END: Seam("before", "logger_connector.on_batch_end", _TO_EVAL_HOOKS, only=_evaluating),
+    Event.EVAL_BATCH_END: Seam(
+        "before", "logger_connector.on_batch_end", ("on_{eval}_batch_end", "on_{eval}_batch_start"), only=_evaluating
+    ),
     Event.EVAL_LOADER_END: Seam("before", "eval_loop._store_dataloader_outputs", _TO_EVAL_HOOKS),
     Event.EVAL_LOADERS_DONE: Seam("before", "eval_loop.on_run_end", _TO_EVAL_HOOKS),
     Event.EVAL_HOOKS_DONE: Seam("before", "logger_connector.on_epoch_end", _TO_EVAL_END, only=_evaluating),

@@ -166,6 +166,9 @@ class Seams:
             self._in_users_evaluation = is_called_from_a_hook()
         if track == _EVAL_HOOKS and self._in_users_evaluation:
             return
+        if track == _TRAIN_HOOKS and not trainer.training:  # A StopIteration has left a validation half done.
+            self._latest_hook.pop(track, None)
+            return
         for event, first in self._due_at[hook]:
             follows = first is None or first == self._latest_hook.get(track)
             if follows and not self._timeline.came_since(event, first or hook):

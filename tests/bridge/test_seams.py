@@ -139,6 +139,14 @@ def test_a_load_before_set_up_is_an_error_without_a_saver_too(monkeypatch):
         fit(hooks.LogPrinter(), max_epochs=2, ckpt_path="ckpts/last.ckpt")
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end", "on_validation_end"])
+def test_a_hook_that_raises_stop_iteration_breaks_no_assertion(hook):
+    def run(*ours):
+        return fit(*ours, at(hook, lambda _: next(iter(())), 4), model=Model([1, 2, 3])).global_step
+
+    assert run(hooks.IntervalCheckpoint("ckpts"), hooks.LogPrinter()) == run() == 12
+
+
 def test_a_reload_of_the_same_combined_loader_breaks_no_assertion():
     class Estimates(Model):
         def configure_optimizers(self):
