@@ -222,7 +222,11 @@ SEAMS = {
         passes=lambda results, key, value, batch_size: (results.training, key, value),
     ),
     Event.LOAD_CHECKPOINT: Seam(
-        "around", "checkpoint_connector._restore_modules_and_callbacks", (None, "on_{run}_start")
+        "around",
+        "checkpoint_connector._restore_modules_and_callbacks",
+        (None, "on_{run}_start"),
+        # Where Lightning passes no `weights_only`, it loads any object.
+        passes=lambda connector, path=None, weights_only=False: (weights_only,),
     ),
     Event.READ_VALUES: Seam("around", "results.metrics", passes=lambda results, on_step: (results.training, on_step)),
     Event.RESET_VALUES: Seam(

@@ -1,5 +1,4 @@
 import os
-from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -10,6 +9,7 @@ from lightning_ckpt_hooks.resume import warm_start
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.resolve import Resolver
+from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
 from lightning_ckpt_hooks.storage.formats.weights import load, state_dict_in
 
 
@@ -23,18 +23,26 @@ class CheckpointLoader(RunCallback):
         submodule: The dotted path of the part to load into. The default is the whole module.
         strict: False loads the keys that match, and warns of the others.
         resume: Also restore the optimizers, the schedulers and the step count.
+        weights_only: False loads any object, which can run code. Pass it only for a file that you trust.
     """
 
     _weights_suffice = False
     """DI-engine's hook resumes if the file lets it."""
 
     def __init__(
-        self, path: str | os.PathLike[str], *, submodule: str | None = None, strict: bool = True, resume: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        submodule: str | None = None,
+        strict: bool = True,
+        resume: bool = False,
+        weights_only: bool = True,
     ) -> None:
         self._path = arguments.location("path", path)
         self._submodule = None if submodule is None else arguments.text("submodule", submodule)
         self._strict = arguments.flag("strict", strict)
         self._resume = arguments.flag("resume", resume)
+        self._weights_only = arguments.flag("weights_only", weights_only)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at set-up: the module's parts and its optimizers are made after that.
@@ -54,7 +62,10 @@ class CheckpointLoader(RunCallback):
 
     def _load(self, run: Run) -> str:
         trainer, pl_module = run.trainer, run.trainer.lightning_module
-        content: Any = load(self._path)
+        try:
+            content = load(self._path, unpickle=not self._weights_only)
+        except NeedsUnpickling as error:
+            raise NeedsUnpickling(f"{error} If you trust the file, pass `weights_only=False`.") from error
         weights = state_dict_in(content, self._path)
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
         if resume:

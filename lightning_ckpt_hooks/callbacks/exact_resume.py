@@ -1,4 +1,5 @@
 from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.resume.resumer import Resumer
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
@@ -22,4 +23,5 @@ class ExactResume(RunCallback):
             return
         if sum(isinstance(each, ExactResume) for each in run.callbacks) > 1:
             raise ValueError("The Trainer has more than one ExactResume. Keep one.")
+        run.use(Loading)
         Resumer(run, replay=self._replay)

@@ -13,6 +13,7 @@ from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.submodules import uncompiled
 
 
 class Buckets(ResumePart):
@@ -25,7 +26,7 @@ class Buckets(ResumePart):
             and (self._ddp.static_graph or not self._ddp.find_unused_parameters)
         )
         named = trainer.lightning_module.named_parameters() if self._matters else ()
-        self._weights = {name: weight for name, weight in named if weight.requires_grad}
+        self._weights = {uncompiled(name): weight for name, weight in named if weight.requires_grad}
         self._order: dict[str, None] = {}
         self._hooked = any(w._backward_hooks or w._post_accumulate_grad_hooks for w in self._weights.values())
         self._handles = [
@@ -46,7 +47,7 @@ class Buckets(ResumePart):
         """Show DDP a backward pass in the saved order."""
         if not self._matters or self._trainer.global_step == 0:
             return
-        order = saved.shared["buckets"]
+        order = list(map(uncompiled, saved.shared["buckets"]))
         sparse = any(getattr(module, "sparse", False) is True for module in self._ddp.modules())
         steps_in_backward = self._hooked or any(hasattr(w, "_in_backward_optimizers") for w in self._weights.values())
         if set(order) != set(self._weights) or self._ddp.static_graph or sparse or steps_in_backward:

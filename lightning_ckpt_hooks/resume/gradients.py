@@ -6,6 +6,7 @@ from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
 
 class PendingGradients(ResumePart):
@@ -41,7 +42,7 @@ class PendingGradients(ResumePart):
         return {"gradients": copied_to(captured["gradients"], "cpu")}
 
     def restore(self, saved: SavedState) -> None:
-        pending = {} if saved.is_new_rank else saved.own["gradients"]
-        for name, weight in self._module.named_parameters():
+        pending = {} if saved.is_new_rank else by_uncompiled_name(saved.own["gradients"].items())
+        for name, weight in by_uncompiled_name(self._module.named_parameters()).items():
             if name in pending:
                 weight.grad = pending[name].to(weight.device, copy=True)

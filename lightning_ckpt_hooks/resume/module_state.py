@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
 
 class ModuleState(ResumePart):
@@ -44,12 +45,15 @@ class ModuleState(ResumePart):
 
     def restore(self, saved: SavedState) -> None:
         state = saved.own["module"]
+        trainable, modes, buffers = (
+            by_uncompiled_name(state[k].items()) for k in ("requires_grad", "training", "buffers")
+        )
         for name, weight, _ in self._weights:
-            weight.requires_grad = state["requires_grad"].get(name, weight.requires_grad)
+            weight.requires_grad = trainable.get(uncompiled(name), weight.requires_grad)
         for name, module, _ in self._modules:
-            module.training = state["training"].get(name, module.training)
-        for name, buffer in self._module.named_buffers():
-            if name in state["buffers"]:
-                buffer.copy_(state["buffers"][name])
+            module.training = modes.get(uncompiled(name), module.training)
+        for name, buffer in by_uncompiled_name(self._module.named_buffers()).items():
+            if name in buffers:
+                buffer.copy_(buffers[name])
         if isinstance(self._trainer.model, DistributedDataParallel):
             self._trainer.model.require_forward_param_sync = state["syncs_buffers"]

@@ -7,6 +7,7 @@ from lightning_ckpt_hooks.metrics.training import TrainingValues
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_state, state_of
+from lightning_ckpt_hooks.torch_state.submodules import uncompiled
 
 _LINE_FIELDS = "value", "weight", "tick", "samples"
 
@@ -33,10 +34,14 @@ class RunningMetrics(ResumePart):
         if saved.is_new_rank:
             return
         objects, training = metric_objects(self._run.trainer.lightning_module), self._run.find(TrainingValues)
-        for name, fields in state["objects"].items():
-            if name in objects and not set_state(objects[name], copied_to(fields, objects[name].device)):
+        names = {uncompiled(name): name for name in objects}
+        for stored_name, fields in state["objects"].items():
+            name = names.get(uncompiled(stored_name))
+            if name and not set_state(objects[name], copied_to(fields, objects[name].device)):
                 saved.reasons.append(f"the metric {name!r} has other states than before, so it starts anew")
         for key, result in copied_to(state["results"], device).items():
+            if attribute := result["meta"]["metric_attribute"]:
+                result["meta"]["metric_attribute"] = names.get(uncompiled(attribute))
             if self._restart.restore_result(key, result, objects) and training:
                 line = training.recorder.add_line(key)
                 for name, value in (result["line"] or {"value": line.logged.step_value}).items():

@@ -28,6 +28,7 @@ class RunState:
         """The file that this run goes on from."""
         self.loading: dict[str, Any] = {}
         """Its content, while the parts are restored."""
+        self.on_restored: list[Callable[[dict[str, Any]], None]] = []
         self.highest_order = 0
         self.order_after_error: Callable[[], int] = self.next_order
         self.around_collectives: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -77,3 +78,5 @@ class RunState:
                 part.restore(stored.get("callbacks", {}).get(key))
         finally:
             self.loading = {}
+        for listener in self.on_restored:
+            listener(checkpoint)

@@ -8,6 +8,7 @@ from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, has_own_writer, require_dump
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.resume.point import ResumePoint
 from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.run import Run
@@ -52,6 +53,8 @@ class Checkpointer:
                 "AsyncCheckpointIO does not say when a file is whole, so older ones could not be deleted "
                 "safely. Remove the plugin: these callbacks write in the background themselves."
             )
+        if saver.options.model_checkpoint:
+            self._run.use(Loading)
         self.savers = sorted([*self.savers, saver], key=lambda each: each.commit_order)
 
     def is_due(self, at: SavePoint) -> bool:
@@ -74,6 +77,8 @@ class Checkpointer:
                 checkpoint = dump_checkpoint(self._trainer) | {"epoch": at.epoch}
                 if "loops" in checkpoint:
                     checkpoint["loops"]["fit_loop"] = self._point.loops()
+                if not self.backend.delegates:
+                    self._run.use(Loading).warn_if_unloadable(checkpoint)
             self._pending = self.backend.start(plan, checkpoint) or self._pending
         except BaseException:
             self._folders.roll_back()

@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, builtin_las
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import has_own_writer
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles
@@ -39,10 +40,11 @@ class Resolver:
         self._notice: str | None = None
         self._unresolved = bool(self._request.alias or self._request.path)
         if self._unresolved:
+            run.use(Loading)
             self._ranks = run.ranks
             run.on(Event.LOAD_CHECKPOINT, self._load)
 
-    def _load(self, load: Callable[[Any], None]) -> None:
+    def _load(self, load: Callable[[Any], None], weights_only: bool | None) -> None:
         self.resolve()
         load(self._request.path)
 

@@ -1,12 +1,15 @@
 """The part of a module that a dotted path names, and its keys without wrappers."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from torch import nn
 
 from lightning_ckpt_hooks.messages import did_you_mean, listed
+
+T = TypeVar("T")
 
 
 def _inner_name(module: nn.Module) -> str | None:
@@ -54,3 +57,29 @@ def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, 
     # Some layers refuse a state dict without their version.
     part._metadata = {plain_key(module, key): value for key, value in getattr(own, "_metadata", {}).items()}
     return part  # type: ignore[no-any-return]
+
+
+def uncompiled(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def by_uncompiled_name(named: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Names that are the same whether or not a submodule is compiled."""
+    return {uncompiled(name): each for name, each in named}
+
+
+@contextmanager
+def ignoring_compile(module: nn.Module) -> Iterator[None]:
+    """In the block, the module loads a state dict in which other submodules were compiled."""
+
+    def rename(weights: dict[str, Any], prefix: str, *_: Any) -> None:
+        keys = [each for each in weights if each.startswith(prefix)]
+        if not any("_orig_mod" in name for name in (*keys, *dict(module.named_modules()))):
+            return
+        own_keys = {uncompiled(key): key for key in module.state_dict(prefix=prefix)}
+        for key in keys:
+            if (own := own_keys.get(uncompiled(key), key)) not in weights:
+                weights[own] = weights.pop(key)
+
+    with module._register_load_state_dict_pre_hook(rename):  # The public name is from torch 2.5.
+        yield

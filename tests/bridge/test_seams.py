@@ -238,7 +238,8 @@ def test_a_callback_wraps_only_what_it_needs():
     assert wrapped_by(hooks.FunctionHook(lambda *_: None, position="after_iter"), hooks.LogReducer()) == set()
     assert wrapped_by(hooks.SamplerEpochSetter()) == {"_load_combined_loader_states", "reset"}
     assert wrapped_by(hooks.IntervalCheckpoint("a", signals=())) == {
-        *("register_signal_handlers", "on_advance_end", "run", "_on_evaluation_end", "on_run_end")
+        *("register_signal_handlers", "on_advance_end", "run", "_on_evaluation_end", "on_run_end"),
+        "_restore_modules_and_callbacks",
     }
     assert "update_metrics" not in wrapped_by(hooks.IntervalCheckpoint("b"))
 

@@ -10,6 +10,7 @@ import torch
 
 from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling, is_safetensors, require_intact
+from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, refusal_in
 from lightning_ckpt_hooks.storage.metadata import KEY
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.storage.stores.locate import split
@@ -30,10 +31,10 @@ def load(path: str | os.PathLike[str], *, unpickle: bool = False) -> Any:
                 return safetensors.torch.load_file(store.path(name))
             return safetensors.torch.load(stream.read())
         try:
-            return torch.load(stream, map_location="cpu", weights_only=not unpickle)
+            with allowing_inert_types():
+                return torch.load(stream, map_location="cpu", weights_only=not unpickle)
         except pickle.UnpicklingError as error:
-            cause = next((line.strip() for line in str(error).splitlines() if "WeightsUnpickler" in line), error)
-            raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {cause}") from error
+            raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {refusal_in(error)}") from error
 
 
 def state_dict_in(content: Any, source: str) -> dict[str, Any]:

@@ -1,0 +1,78 @@
+"""What `weights_only=True` may load beside tensors: types that hyperparameters commonly hold, and that run no code."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import fractions
+import io
+import pathlib
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_STANDARD = (
+    *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
+    *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, frozenset, slice),
+    *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
+)
+_OF_LOADED_MODULES = {
+    "omegaconf": "DictConfig ListConfig",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.nodes": "AnyNode BooleanNode BytesNode FloatNode IntegerNode PathNode StringNode",
+}
+
+
+def _inert_types() -> list[Any]:
+    # NumPy's functions for rebuilding an array and a scalar have moved between private modules.
+    rebuilders = np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
+    found = [*_STANDARD, (range, "builtins.range"), np.ndarray, np.dtype, *rebuilders, *dtypes]
+    if "omegaconf" in sys.modules:  # Its nodes name these as their types, and have an empty defaultdict.
+        found += [Any, dict, list, int, str, float, bool, collections.defaultdict]
+        for module, names in _OF_LOADED_MODULES.items():
+            found += [getattr(sys.modules[module], n) for n in names.split() if hasattr(sys.modules[module], n)]
+    return found
+
+
+@contextmanager
+def allowing_inert_types() -> Iterator[None]:
+    if not hasattr(torch.serialization, "safe_globals"):  # Before torch 2.5, no list can be given.
+        yield
+        return
+    allowed = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
+    with torch.serialization.safe_globals([each for each in _inert_types() if each not in allowed]):
+        yield
+
+
+class _WithoutTensors(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (complex, ()) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+def why_unloadable(content: Any, *, weights_only: bool | None) -> str | None:
+    """What in `content` would make `torch.load` refuse its file, if anything. This copies no tensor."""
+    skeleton = io.BytesIO()
+    try:
+        torch.save(content, skeleton, pickle_module=types.SimpleNamespace(Pickler=_WithoutTensors, __name__="pickle"))
+    except Exception:
+        return None  # The write will report what cannot be pickled.
+    with allowing_inert_types():
+        try:
+            torch.load(io.BytesIO(skeleton.getvalue()), weights_only=weights_only)
+        except pickle.UnpicklingError as error:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(skeleton.getvalue()))
+            return ", ".join(sorted(names)) or refusal_in(error)
+    return None
+
+
+def refusal_in(error: pickle.UnpicklingError) -> str:
+    """The line of torch's long message that names the cause."""
+    lines = [line.strip() for line in str(error).partition("WeightsUnpickler error:")[2].splitlines()]
+    return next(filter(None, lines), str(error))
