@@ -5,7 +5,7 @@ LIGHTNING_VERSIONS ?= 2.4 2.5 2.6
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-floors test-projects test-install lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-data test-floors test-projects test-install lint format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -27,12 +27,24 @@ demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -n 2 -m 'not install' $(PYTEST_ARGS)
+	$(BIN)/pytest -q -n 2 -m 'not install and not data' $(PYTEST_ARGS)
 
 test-versions: $(LIGHTNING_VERSIONS:%=test-lightning-%)
 
 test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
-	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m 'not install' $(PYTEST_ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m 'not install and not data' $(PYTEST_ARGS)
+
+# litdata asks for torchvision, which would bring another torch, and does without it. So these come without their
+# dependencies, of which .venv has the rest.
+DATA := litdata obstore tifffile webdataset braceexpand datasets dill multiprocess pandas pyarrow xxhash \
+	huggingface-hub httpx2 httpcore2 truststore anyio h11
+
+.venv/data/has-it: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) $(DATA)
+	touch $@
+
+test-data: .venv/has-dev .venv/data/has-it
+	PYTHONPATH=$(CURDIR)/.venv/data $(BIN)/pytest -q -n 2 -m data
 
 # Many more ordinary projects than the suite draws.
 test-projects: .venv/has-dev

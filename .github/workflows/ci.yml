@@ -20,6 +20,7 @@ jobs:
           - { target: test-lightning-2.4, python: "3.10" }
           - { target: test-lightning-2.5, python: "3.11" }
           - { target: test, python: "3.12" }
+          - { target: test-data, python: "3.11" }
           - { target: test-install, python: "3.11" }
     steps:
       - uses: actions/checkout@v4

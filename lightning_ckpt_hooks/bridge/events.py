@@ -63,6 +63,8 @@ class Event(Enum):
     SIGTERM_BROADCAST = auto()
     SIGTERM_CHECK = auto()
     SET_UP_TRAIN_DATA = auto()
+    SET_UP_VAL_DATA = auto()
+    FINDER_SEARCH = auto()
     RESET_FIT_LOOP = auto()
     RESET_EPOCH_LOOP = auto()
     START_EPOCH_LOOP = auto()

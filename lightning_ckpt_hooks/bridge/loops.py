@@ -59,6 +59,7 @@ OWNERS: dict[str, Callable[[Any], list[Any]]] = {
     "checkpoint_connector": lambda trainer: [trainer._checkpoint_connector],
     "callback_connector": lambda trainer: [trainer._callback_connector],
     "first_monitor": lambda trainer: builtin_callbacks(trainer, "EarlyStopping", "Checkpoint")[:1],
+    "finder": lambda trainer: builtin_callbacks(trainer, "LearningRateFinder", "BatchSizeFinder"),
     "progress_bar": lambda trainer: builtin_callbacks(trainer, "ProgressBar"),
     "lr_monitor": lambda trainer: builtin_callbacks(trainer, "LearningRateMonitor"),
     "model_checkpoint": lambda trainer: builtin_callbacks(trainer, "ModelCheckpoint"),
@@ -240,6 +241,8 @@ SEAMS = {
         "around", "eval_loop._evaluation_step epoch_loop.on_advance_end fit_loop.on_advance_end", _TO_NEXT_BATCH
     ),
     Event.SET_UP_TRAIN_DATA: Seam("around", "fit_loop.setup_data", _TO_TRAINING),
+    Event.SET_UP_VAL_DATA: Seam("around", "eval_loop.setup_data", _EVAL_START),
+    Event.FINDER_SEARCH: Seam("around", "finder.on_fit_start", passes=lambda finder, *_: (finder,)),
     Event.RESET_FIT_LOOP: Seam("around", "fit_loop.reset", _TO_TRAINING),
     Event.RESET_EPOCH_LOOP: Seam("around", "epoch_loop.reset", _TO_FIRST_BATCH),
     Event.START_EPOCH_LOOP: Seam("around", "epoch_loop.on_run_start", _TO_FIRST_BATCH, _RESET_FIRST),

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -103,10 +103,15 @@ class Progress:
             self._trainer.should_stop = True
 
     @contextmanager
-    def in_finished_epoch(self) -> Iterator[None]:
-        """Between two epochs, make `trainer.current_epoch` the one that has just ended."""
-        self._fit_loop.epoch_progress.current.completed -= 1
+    def as_epoch(self, epoch: int) -> Iterator[None]:
+        """In the block, `trainer.current_epoch` is this one."""
+        counts = self._fit_loop.epoch_progress.current
+        earlier, counts.completed = counts.completed, epoch
         try:
             yield
         finally:
-            self._fit_loop.epoch_progress.current.completed += 1
+            counts.completed = earlier
+
+    def in_finished_epoch(self) -> AbstractContextManager[None]:
+        """Between two epochs, make `trainer.current_epoch` the one that has just ended."""
+        return self.as_epoch(self._trainer.current_epoch - 1)

@@ -71,6 +71,7 @@ class Restart:
         self._loop: Any = trainer.fit_loop.epoch_loop
         if not hasattr(self._fit_loop, "restarted_mid_epoch"):
             raise RuntimeError(f"ExactResume needs Lightning 2.5 or later, and this is {version_of(trainer)}.")
+        self._lifted = False
         require(self._fit_loop, _FIT_LOOP_NAMES)
         require(self._connector, _CONNECTOR)
         self._classes = sys.modules[type(self._loop._results).__module__]
@@ -85,6 +86,15 @@ class Restart:
             loop.on_iteration_done()
         if phase not in AFTER_EPOCH:
             self._fit_loop._restart_stage = "restarted_mid_epoch"  # Or the epoch's first hooks would run again.
+
+    def lift_max_steps(self) -> None:
+        """Lightning does not enter its loops once the limit is reached."""
+        self._loop.max_steps += 1
+        self._lifted = True
+
+    def restore_max_steps(self) -> None:
+        self._loop.max_steps -= self._lifted
+        self._lifted = False
 
     def set_batches_done_in_epoch(self, count: int) -> None:
         current = self._loop.batch_progress.current

@@ -5,7 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned_names
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.hyperparameters import differing
 from lightning_ckpt_hooks.run.run import Run
@@ -20,6 +22,7 @@ class Loading:
         """What the Trainer passes to `torch.load`."""
         self._checked = False
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
+        run.on(Event.FINDER_SEARCH, self._search)
         run.state.on_restored.append(self._compare_hyperparameters)
 
     def warn_if_unloadable(self, checkpoint: dict[str, Any]) -> None:
@@ -41,10 +44,20 @@ class Loading:
                 stack.enter_context(ignoring_compile(module))
             load()
 
+    def _search(self, search: Callable[[], None], finder: Any) -> None:
+        if not self._run.state.source:
+            search()
+        elif not isinstance(finder, lightning_classes("callbacks.LearningRateFinder")):  # The optimizer has its rate.
+            with keeping_loaded_checkpoint(self._run.trainer):
+                search()
+
     def _compare_hyperparameters(self, checkpoint: dict[str, Any]) -> None:
         module = self._run.trainer.lightning_module
         stored = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)
-        if self._run.is_global_zero and isinstance(stored, Mapping) and (names := differing(stored, module.hparams)):
+        if not (self._run.is_global_zero and isinstance(stored, Mapping)):
+            return
+        tuned = tuned_names(self._run.trainer)
+        if names := [name for name in differing(stored, module.hparams) if name not in tuned]:
             warn(
                 f"{self._run.state.source} was saved with other hyperparameters: {listed(names)}. Training goes on "
                 "from that file. If this is another experiment, such as a trial of a sweep, give it its own `dirpath`."

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
@@ -44,6 +45,8 @@ class ModuleState(ResumePart):
         return {"module": copied_to(captured["module"], "cpu")}
 
     def restore(self, saved: SavedState) -> None:
+        if builtin_callbacks(self._trainer, "ModelPruning"):
+            saved.reasons.append("ModelPruning saves neither its masks nor the weights that it resets to")
         state = saved.own["module"]
         trainable, modes, buffers = (
             by_uncompiled_name(state[k].items()) for k in ("requires_grad", "training", "buffers")

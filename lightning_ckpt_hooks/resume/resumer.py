@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
+from lightning_ckpt_hooks.resume.averaging import Averaging
 from lightning_ckpt_hooks.resume.buckets import Buckets
 from lightning_ckpt_hooks.resume.generators import Generators
 from lightning_ckpt_hooks.resume.gradients import PendingGradients
@@ -27,6 +28,7 @@ from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
 
 _STORED_KIND = "exact resume"
+_BEFORE_BATCH_DONE = "batch_ending", "validation_due", "validation_ending"
 
 
 class Resumer:
@@ -47,6 +49,7 @@ class Resumer:
         run.state.around_collectives = run.use(LazySyncs).finished
         run.on(Event.RESTORED, self._begin, Order.DECIDE)
         run.on(Event.RESTORED, self._end_finished_job, Order.EXIT)
+        run.on_close(self._restart.restore_max_steps)
         run.on(Event.RESET_FIT_LOOP, self._reset_fit_loop)
         run.on(Event.EPOCH_START, self._resume_between_epochs, Order.TRACK)
         run.on(Event.RESET_EPOCH_LOOP, lambda reset: None if self._saved else reset())
@@ -60,10 +63,16 @@ class Resumer:
         run = self._run
         self._buckets = Buckets(run)
         in_model = ModuleState(run), self._metrics, PendingGradients(run)
-        self._parts = [self._validation, self._data, self._buckets, *in_model, self._generators]
+        self._parts = [Averaging(run), self._validation, self._data, self._buckets, *in_model, self._generators]
         stoppers = builtin_callbacks(self._trainer, "EarlyStopping")
         if self._saved and self._saved.shared["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):
             self._trainer.should_stop = True  # Stock EarlyStopping would let a finished job train on.
+        if (
+            self._saved
+            and self._saved.shared["phase"] in _BEFORE_BATCH_DONE
+            and self._trainer.max_steps == self._trainer.global_step
+        ):
+            self._restart.lift_max_steps()  # Or the last validation, the last hooks and the final files are skipped.
 
     # Saving.
 
@@ -116,6 +125,7 @@ class Resumer:
             own = shared["ranks"][rank % size]
             self._saved = SavedState(shared, own, rank >= size, list(own["reasons"]))
             self._data.park(self._saved)
+            self._validation.park(self._saved)
             loops = self._run.state.loading["loops"]["fit_loop"] = copy.deepcopy(shared["loops"])
             loops["state_dict"].pop("combined_loader", None)  # That is rank 0's.
         elif self._run.is_global_zero and not (shared and shared["phase"] == "unstarted"):
@@ -137,6 +147,7 @@ class Resumer:
             reset()
 
     def _resume_between_epochs(self) -> None:
+        self._restart.restore_max_steps()
         saved = self._saved
         if not (saved and saved.after_epoch):
             return

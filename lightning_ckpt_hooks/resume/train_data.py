@@ -1,6 +1,7 @@
 """Follow Lightning's train iterator through an epoch, and take a new one to the same point."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -24,6 +25,7 @@ class TrainData(ResumePart):
         self._parked = False
         self._built = ""
         """The random state in which the loaders were made."""
+        self._built_in = 0
         self._before_fetch: dict[str, Any] = {}
         run.loaders.stand_ins = self._cursors_for
         run.on(Event.SET_UP_TRAIN_DATA, self._set_up)
@@ -35,6 +37,7 @@ class TrainData(ResumePart):
     def park(self, saved: SavedState) -> None:
         """A resume is coming, so Lightning's first iterator must load nothing."""
         self._parked, self._built = True, "" if saved.is_new_rank else saved.own["built"]
+        self._built_in = saved.own["reloads"][0]
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         over = phase in AFTER_EPOCH or self._run.progress.last_batch
@@ -74,7 +77,7 @@ class TrainData(ResumePart):
                 cursor.go_to_epoch_start(mark, warm=any(own["warm"][index : index + 1]))
             return
         for cursor, mark in zip(self.cursors, marks, strict=True):
-            cursor.go_to(mark, replay=self._replay, show_progress=self._run.is_global_zero)
+            saved.reasons += cursor.go_to(mark, replay=self._replay, show_progress=self._run.is_global_zero)
         self._loaders.restore_iterator(data)
         if self._loaders.reads_ahead:
             if (random := random_state.decode(data["random"])) is not None:
@@ -83,13 +86,14 @@ class TrainData(ResumePart):
             self._loaders.read_ahead()
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
-        # `train_dataloader()` may draw its data, so a resumed run calls it in the same random state.
+        # `train_dataloader()` may draw its data or read the epoch, so a resumed run calls it as the first did.
         random, cursors = RandomState(self._trainer.strategy.root_device), self.cursors
         if self._parked and self._built:
             random.set(random_state.decode(self._built))
         before = random.get()
         try:
-            set_up()
+            with self._run.progress.as_epoch(self._built_in) if self._parked else nullcontext():
+                set_up()
         finally:
             self._loaders.hide_stand_ins()
         if self.cursors is not cursors:

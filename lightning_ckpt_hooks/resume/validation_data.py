@@ -1,5 +1,7 @@
 """The validation loaders. Starting persistent workers draws a seed, so a resumed run starts them as before."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
@@ -14,6 +16,17 @@ class ValidationData(ResumePart):
     def __init__(self, run: Run, restart: Restart) -> None:
         self._run, self._restart = run, restart
         self.draws: list[DrawWatch] = []
+        self._built_in: int | None = None
+        run.on(Event.SET_UP_VAL_DATA, self._set_up)
+
+    def park(self, saved: SavedState) -> None:
+        """A resume is coming, and `val_dataloader()` may read the epoch."""
+        if saved.own["validation_warm"]:
+            self._built_in = max(saved.own["reloads"][1], 0)
+
+    def _set_up(self, set_up: Callable[[], None]) -> None:
+        with nullcontext() if self._built_in is None else self._run.progress.as_epoch(self._built_in):
+            set_up()
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         warm = [is_warm(each) for each in self._run.loaders.evaluation]
@@ -30,3 +43,4 @@ class ValidationData(ResumePart):
             with self.draws[-1].watching(loader, warm):
                 set_warm(loader, warm)
         self._restart.reload_epochs = saved.own["reloads"]
+        self._built_in = None

@@ -43,7 +43,15 @@ def _may_hold_parts(item: Any) -> bool:
     if isinstance(item, nn.Module | type) or inspect.isroutine(item):
         return False
     yields_data = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__") or callable(item)  # A transform.
-    return hasattr(kind, "set_epoch") or (yields_data and bool(getattr(item, "__dict__", None)))
+    return (
+        hasattr(kind, "set_epoch")
+        or is_from(item, "webdataset")
+        or (yields_data and bool(getattr(item, "__dict__", None)))
+    )
+
+
+def is_from(part: Any, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(part).__mro__)
 
 
 def has_persistent_workers(loader: Any) -> bool:

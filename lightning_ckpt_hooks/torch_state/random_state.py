@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from lightning_ckpt_hooks.torch_state.data_libraries import counts_its_epochs
 from lightning_ckpt_hooks.torch_state.loader_parts import parts
 
 _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
@@ -23,7 +24,8 @@ class RandomState:
         self._backend: Any = getattr(torch, device.type, None) if device.type != "cpu" else None
         found: dict[int, Any] = {}
         for part in parts(*loaders):
-            if isinstance(part, DistributedSampler):  # Lightning seeds it from the environment.
+            # Lightning seeds a `DistributedSampler` from the environment.
+            if isinstance(part, DistributedSampler) or counts_its_epochs(part):
                 found[id(part)] = part
             fields = getattr(part, "__dict__", {}).values()
             found.update((id(each), each) for each in fields if isinstance(each, _GENERATORS))
@@ -65,6 +67,8 @@ def _kind(generator: Any) -> str:
 def _get(generator: Any) -> Any:
     if isinstance(generator, DistributedSampler):
         return generator.seed
+    if counts_its_epochs(generator):
+        return generator.epoch
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
@@ -73,6 +77,8 @@ def _get(generator: Any) -> Any:
 def _set(generator: Any, state: Any) -> None:
     if isinstance(generator, DistributedSampler):
         generator.seed = state
+    elif counts_its_epochs(generator):
+        generator.epoch = state
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):

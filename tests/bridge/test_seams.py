@@ -53,11 +53,11 @@ def test_the_order_of_seams_and_hooks():
     fit(Records(calls), notes, L.callbacks.EarlyStopping("score"), model=Notes([1]), train=1, num_sanity_val_steps=0)
     expected = """
         LOAD_CHECKPOINT on_fit_start RESTORED
-        SET_UP_TRAIN_DATA BEFORE_TRAIN_ITERATOR TRAIN_LOADERS_RESTORED RESET_FIT_LOOP on_train_start
+        SET_UP_TRAIN_DATA BEFORE_TRAIN_ITERATOR TRAIN_LOADERS_RESTORED RESET_FIT_LOOP SET_UP_VAL_DATA on_train_start
         EPOCH_START SET_UP_TRAIN_DATA on_train_epoch_start RESET_EPOCH_LOOP START_EPOCH_LOOP
         BATCH_START on_train_batch_start BATCH_TRAINED on_train_batch_end BATCH_HOOKS_DONE BATCH_LOGGED
         BATCH_END SIGTERM_CHECK IS_VALIDATION_DUE
-        BEFORE_VALIDATION BEFORE_VAL_ITERATOR on_validation_start
+        BEFORE_VALIDATION SET_UP_VAL_DATA BEFORE_VAL_ITERATOR on_validation_start
         EVAL_BATCH_START SIGTERM_CHECK BATCH_SIZE_GIVEN VALUE_LOGGED on_validation_batch_end EVAL_BATCH_END
         EVAL_LOADER_END EVAL_LOADERS_DONE on_validation_epoch_end EVAL_HOOKS_DONE
         VALIDATION_END on_validation_end VALIDATION_DONE BATCH_DONE

@@ -1,0 +1,46 @@
+"""What Lightning's two callbacks for averaging leave out of a checkpoint."""
+
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
+from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
+
+
+class Averaging(ResumePart):
+    def __init__(self, run: Run) -> None:
+        self._trainer = run.trainer
+
+    def _buffers(self) -> list[dict[str, torch.Tensor]]:
+        """Each rank averages its own buffers, and the checkpoint has those of rank 0."""
+        averages = averaged_modules(self._trainer)
+        if not averages or self._trainer.is_global_zero:
+            return []
+        return [by_uncompiled_name(each.named_buffers()) for each in (self._trainer.lightning_module, *averages)]
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        buffers = self._buffers()
+        if self._trainer.world_size * sum(each.nbytes for own in buffers for each in own.values()) > MAX_BYTES:
+            reasons.append("the ranks' own averaged buffers were too large to keep")
+            return {}
+        return {"averaged_buffers": copied_to(buffers, "cpu")}
+
+    def restore(self, saved: SavedState) -> None:
+        for buffers, stored in zip(self._buffers(), saved.own.get("averaged_buffers", []), strict=False):
+            for name in buffers.keys() & stored.keys():
+                buffers[name].copy_(stored[name])
+        if not saved.after_epoch:
+            self._start_swa_epoch()
+
+    def _start_swa_epoch(self) -> None:
+        """`StochasticWeightAveraging` makes its scheduler, or starts its pass for BatchNorm, as an epoch starts."""
+        module = self._trainer.lightning_module
+        for swa in builtin_callbacks(self._trainer, "StochasticWeightAveraging"):
+            buffers = {name: each.clone() for name, each in module.named_buffers()}
+            swa.on_train_epoch_start(self._trainer, module)
+            for name, each in module.named_buffers():
+                each.copy_(buffers[name])

@@ -1,0 +1,25 @@
+"""Where well-known data libraries need more than `state_dict` and `load_state_dict`. None is imported here."""
+
+from typing import Any
+
+from lightning_ckpt_hooks.torch_state.loader_parts import is_from, parts
+
+
+def end_restoring(loader: Any) -> None:
+    """Make the next iterator start an epoch, after one that went on from a loaded state."""
+    if is_from(
+        loader, "litdata"
+    ):  # It waits for an iterator to be run past its last batch, which Lightning never does.
+        loader.restore = False
+    for part in parts(loader):
+        if is_from(part, "datasets") and hasattr(part, "_starting_state_dict"):  # It would start each epoch from that.
+            part._starting_state_dict = None
+
+
+def has_shuffle_buffer(loader: Any) -> bool:
+    return any(is_from(each, "datasets") and "BufferShuffled" in type(each).__name__ for each in parts(loader))
+
+
+def counts_its_epochs(part: Any) -> bool:
+    """webdataset's stages shuffle by how often they have been run."""
+    return is_from(part, "webdataset") and isinstance(getattr(part, "epoch", None), int)
