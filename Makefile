@@ -3,9 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 LIGHTNING_VERSIONS ?= 2.4 2.5 2.6
 PYTEST_ARGS ?=
+QUICK := not install and not data and not trial
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-data test-floors test-projects test-install lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-data test-floors test-trials test-install lint format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -27,12 +28,12 @@ demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -n 2 -m 'not install and not data' $(PYTEST_ARGS)
+	$(BIN)/pytest -q -n 2 -m '$(QUICK)' $(PYTEST_ARGS)
 
 test-versions: $(LIGHTNING_VERSIONS:%=test-lightning-%)
 
 test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
-	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m 'not install and not data' $(PYTEST_ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m '$(QUICK)' $(PYTEST_ARGS)
 
 # litdata asks for torchvision, which would bring another torch, and does without it. So these come without their
 # dependencies, of which .venv has the rest.
@@ -46,8 +47,9 @@ DATA := litdata obstore tifffile webdataset braceexpand datasets dill multiproce
 test-data: .venv/has-dev .venv/data/has-it
 	PYTHONPATH=$(CURDIR)/.venv/data $(BIN)/pytest -q -n 2 -m data
 
-# Many more ordinary projects than the suite draws.
-test-projects: .venv/has-dev
+# The long example, and many more ordinary projects than the suite draws.
+test-trials: .venv/has-dev
+	$(BIN)/pytest -q -m trial
 	PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
 
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.

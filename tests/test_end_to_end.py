@@ -22,7 +22,7 @@ def job(own_directory):
     return ROOT / "tests/job.py"
 
 
-@pytest.mark.slow
+@pytest.mark.trial
 @pytest.mark.timeout(400)
 @pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 def test_a_two_rank_script_that_is_killed_three_times_ends_with_identical_weights():

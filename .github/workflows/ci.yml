@@ -21,6 +21,7 @@ jobs:
           - { target: test-lightning-2.5, python: "3.11" }
           - { target: test, python: "3.12" }
           - { target: test-data, python: "3.11" }
+          - { target: test-trials, python: "3.11" }
           - { target: test-install, python: "3.11" }
     steps:
       - uses: actions/checkout@v4

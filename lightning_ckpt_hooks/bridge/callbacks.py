@@ -62,14 +62,15 @@ def overrides(target: object, hook: str) -> bool:
     """Whether a module or a callback has code for a hook that is not Lightning's empty default."""
     method: Any = getattr(target, hook, None)
     module = getattr(inspect.unwrap(method), "__module__", None) or ""
-    return not module.endswith((".core.hooks", ".core.module", ".callbacks.callback"))
+    return not module.endswith((".core.hooks", ".core.module", ".callbacks.callback", "nn.modules.module"))
 
 
-def has_epoch_end_code(trainer: Trainer) -> bool:
-    """Whether the end of a training epoch may still log a value or change the weights."""
-    passive = builtin_callbacks(trainer, "ProgressBar", "Timer", "ModelCheckpoint", "EarlyStopping")
+def has_code_for(trainer: Trainer, hooks: str, but: str = "") -> bool:
+    """Whether the module or a callback may log a value or change the weights in one of these hooks."""
+    passive = builtin_callbacks(trainer, "ProgressBar", "Timer", "ModelCheckpoint", "EarlyStopping", *but.split())
     others = [each for each in callbacks_of(trainer) if each not in passive]
-    return any(overrides(each, "on_train_epoch_end") for each in (trainer.lightning_module, *others))
+    targets = trainer.lightning_module, *others
+    return any(overrides(each, hook) for each in targets for hook in hooks.split() if hasattr(type(each), hook))
 
 
 def hooks_of(callback: object) -> list[str]:

@@ -44,6 +44,7 @@ class Event(Enum):
     BEFORE_VAL_ITERATOR = auto()
     EVAL_START = auto()
     EVAL_BATCH_START = auto()  # With the index of its loader.
+    EVAL_STEP = auto()  # The hooks at the batch's start have run.
     EVAL_BATCH_END = auto()
     EVAL_LOADER_END = auto()
     EVAL_LOADERS_DONE = auto()
@@ -55,6 +56,7 @@ class Event(Enum):
 
     # Calls that a subscriber may change or leave out. Its first argument is a function that makes the call.
     LOAD_CHECKPOINT = auto()
+    DUMP_WEIGHTS = auto()
     READ_VALUES = auto()
     RESET_VALUES = auto()
     MOVE_VALUE = auto()

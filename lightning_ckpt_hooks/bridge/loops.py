@@ -52,6 +52,8 @@ OWNERS: dict[str, Callable[[Any], list[Any]]] = {
     "epoch_loop": lambda trainer: [trainer.fit_loop.epoch_loop],
     "batch_progress": lambda trainer: [trainer.fit_loop.epoch_loop.batch_progress],
     "eval_loop": lambda trainer: [evaluation_loop(trainer)],
+    "eval_progress": lambda trainer: [evaluation_loop(trainer).batch_progress],
+    "strategy": lambda trainer: [trainer.strategy],
     "results": lambda trainer: [trainer.fit_loop.epoch_loop._results, evaluation_loop(trainer)._results],
     "result": lambda trainer: [],  # They are made as values are logged: see `Seams.extend`.
     "logger_connector": lambda trainer: [trainer._logger_connector],
@@ -205,6 +207,7 @@ SEAMS = {
         ("on_{eval}_start", "on_{eval}_batch_start"),
         passes=lambda loop, batch, batch_idx, dataloader_idx, *_: (dataloader_idx,),
     ),
+    Event.EVAL_STEP: Seam("after", "eval_progress.increment_started", ("on_{eval}_batch_start", "on_{eval}_batch_end")),
     Event.EVAL_BATCH_END: Seam(
         "before", "logger_connector.on_batch_end", ("on_{eval}_batch_end", "on_{eval}_batch_start"), only=_evaluating
     ),
@@ -229,6 +232,7 @@ SEAMS = {
         # Where Lightning passes no `weights_only`, it loads any object.
         passes=lambda connector, path=None, weights_only=False: (weights_only,),
     ),
+    Event.DUMP_WEIGHTS: Seam("around", "strategy.lightning_module_state_dict"),
     Event.READ_VALUES: Seam("around", "results.metrics", passes=lambda results, on_step: (results.training, on_step)),
     Event.RESET_VALUES: Seam(
         "around", "results.reset", passes=lambda results, metrics=None, fx=None: (results.training, fx is None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt_hooks.bridge.callbacks import has_epoch_end_code
+from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.logging import Readers
 from lightning_ckpt_hooks.messages import warn
@@ -29,9 +29,9 @@ class GlobalMetrics:
         self.latest: dict[str, float] = {}
         """The latest value of each metric that has been observed."""
         self.monitors: list[tuple[str, Monitor]] = []
-        self.has_epoch_end_code = run.ranks.any(has_epoch_end_code(run.trainer))
+        epoch_end_code = run.ranks.any(has_code_for(run.trainer, "on_train_epoch_end"))
         recorders = self._training.recorder, self._validation.recorder
-        self.check = MonitorCheck(run.trainer, run.ranks, recorders, self.has_epoch_end_code)
+        self.check = MonitorCheck(run.trainer, run.ranks, recorders, epoch_end_code)
         self.epoch_unjudged = False
         """The hooks at an epoch's end have begun, and its values have yet to be observed."""
         self._observers: list[Callable[[Observation], None]] = []

@@ -17,6 +17,7 @@ class Scored(Protocol):
 
 
 S = TypeVar("S", bound=Scored)
+EarnedBy = Literal["step", "validation", "epoch"]
 Kind = Literal["batch", "validation", "evaluation", "epoch"]
 
 
@@ -42,8 +43,7 @@ class Observation:
 
 class Candidate(NamedTuple):
     score: float
-    early: bool
-    """It was earned before the hooks at the epoch's end."""
+    earned_by: EarnedBy
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Monitor:
         score = self.fresh(seen)
         if score is None or not self.beats(score, earlier.score if earlier else None):
             return earlier
-        return Candidate(score, early=seen.kind != "epoch")
+        return Candidate(score, seen.kind if seen.kind in ("validation", "epoch") else "step")
 
     def gain(self, score: float, other: float) -> float:
         return score - other if self.mode == "max" else other - score

@@ -17,7 +17,7 @@ from lightning_ckpt_hooks.storage.commit import Output, commit
 from lightning_ckpt_hooks.storage.folder import with_context
 from lightning_ckpt_hooks.storage.formats.examine import description
 from lightning_ckpt_hooks.storage.metadata import KEY
-from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
+from lightning_ckpt_hooks.storage.staging.stager import Part, Stager, on_host
 
 
 class SaveReport(NamedTuple):
@@ -87,7 +87,9 @@ def _commit(
     pending, savers = PendingSave(), plan.savers
     try:
         has_exports = len(plan.checkpoints) < len(plan.files)
-        outputs, wait = _stage(plan.outputs(checkpoint, validated_weights(trainer) if has_exports else {}), stager)
+        outputs, wait = _stage(
+            plan.outputs(checkpoint, validated_weights(trainer) if has_exports else {}), stager, plan
+        )
     except Exception as error:
         failure = with_context(error, f"Could not save {plan.files[0].target.path}")
         failure.__cause__ = error
@@ -104,6 +106,7 @@ def _commit(
     if stager is None:
         write()
         return pending
+    plan.kept_checkpoint = None
     checkpoint.clear()  # Freeing a tensor lets go of the GIL, which would be slow to get back from the writer.
     # Not a daemon: the interpreter must not exit under a write.
     threading.Thread(target=write, name="ckpt-hooks-writer", daemon=False).start()
@@ -111,10 +114,11 @@ def _commit(
     return pending
 
 
-def _stage(outputs: list[Output], stager: Stager | None) -> tuple[list[Output], Callable[[], None]]:
+def _stage(outputs: list[Output], stager: Stager | None, plan: SavePlan) -> tuple[list[Output], Callable[[], None]]:
     """What to write, and a function to call before its tensors are read."""
     if stager:
-        contents, wait = stager.take([output.content for output in outputs])
+        part: Part = "rest of unchanged" if plan.weights_are_staged else "rest" if plan.kept else "whole"
+        contents, wait = stager.take([output.content for output in outputs], part=part)
         return [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)], wait
     for output in outputs:
         if not output.targets[0].entry.is_checkpoint:

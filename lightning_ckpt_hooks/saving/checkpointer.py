@@ -1,5 +1,6 @@
 """The one save path of a Trainer. Rank 0 plans, all ranks dump, and a backend writes."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
+from lightning_ckpt_hooks.saving.validated_weights import KeptWeights, validated_weights
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.staging.stager import Stager
 
@@ -36,7 +37,8 @@ class Checkpointer:
         if has_own_writer(run.trainer):
             self.backend = DelegatingBackend(run.trainer, run.ranks)
         self._pending: PendingSave | None = None
-        self._kept: KeptWeights | None = None
+        self.kept: KeptWeights | None = None
+        self._weights_to_dump: dict[str, Any] | None = None
         run.state.new_id = run.ranks.broadcast(run.state.new_id)
         run.state.order_after_error = self._order_after_error
         run.use(BatchFlags).add(self._has_failed, lambda _: self.finish())
@@ -60,25 +62,31 @@ class Checkpointer:
     def is_due(self, at: SavePoint) -> bool:
         return any(saver.is_due(at) for saver in self.savers)
 
-    def keep_validated_weights(self, at: SavePoint) -> None:
-        """Call this before the hooks at an epoch's end, if those may change the weights."""
-        if self._ranks.is_global_zero and not self.backend.delegates and any(r.early for _, r in self._requests(at)):
+    def has_winner(self, at: SavePoint, *earned_by: str) -> bool:
+        """On rank 0: whether such a score is waiting for its file."""
+        return any(request.earned_by in earned_by for _, request in self._requests(at))
+
+    def keep(self, weights: dict[str, Any], *, swapped: bool) -> None:
+        """On rank 0: these are the weights for the scores of the next save."""
+        if not self.backend.delegates:
             self.wait()
-            self._kept = KeptWeights(self._trainer, self._stager)
+            self.kept = KeptWeights(weights, self._stager, swapped=swapped)
+
+    def weights_for_dump(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        weights = own()  # The module's `state_dict` may be a collective.
+        return weights if self._weights_to_dump is None else self._weights_to_dump
 
     def save(self, at: SavePoint) -> None:
         plan = SavePlan()
-        has_checkpoints = self._together(lambda: self._plan(plan, at))
+        has_checkpoints, has_kept = self._together(lambda: self._plan(plan, at))
         for saver in self.savers:
             saver.served(at)
         try:
-            checkpoint: dict[str, Any] = {}
-            if has_checkpoints:  # All ranks dump, because hooks may gather.
-                checkpoint = dump_checkpoint(self._trainer) | {"epoch": at.epoch}
-                if "loops" in checkpoint:
-                    checkpoint["loops"]["fit_loop"] = self._point.loops()
-                if not self.backend.delegates:
-                    self._run.use(Loading).warn_if_unloadable(checkpoint)
+            checkpoint = self._dump(at) if has_checkpoints else {}
+            if checkpoint and not self.backend.delegates:
+                self._run.use(Loading).warn_if_unloadable(checkpoint)
+            if has_kept and self._ranks.on_rank_zero(lambda: self._compare_kept(plan, checkpoint)):
+                self._dump_kept(plan, at)
             self._pending = self.backend.start(plan, checkpoint) or self._pending
         except BaseException:
             self._folders.roll_back()
@@ -105,7 +113,7 @@ class Checkpointer:
         except Exception as error:
             warn(str(error))  # The exception that ends the run is another one.
         finally:
-            self._kept = None
+            self.kept = None
             self._stager.release()
             self._folders.close()
 
@@ -122,18 +130,45 @@ class Checkpointer:
         due = (saver for saver in self.savers if saver.is_due(at))
         return [(saver, request) for saver in due for request in saver.requests(self._folders.of[saver], at)]
 
-    def _plan(self, plan: SavePlan, at: SavePoint) -> bool:
-        """Returns whether the plan has a checkpoint, and not only exports."""
-        requests, kept, self._kept = self._requests(at), self._kept, None
+    def _plan(self, plan: SavePlan, at: SavePoint) -> tuple[bool, bool]:
+        """Returns whether the plan has a checkpoint, and not only exports, and whether it has kept weights."""
+        requests, kept, self.kept = self._requests(at), self.kept, None
         if not requests:
-            return False
+            return False, False
         self._collect()  # One write at a time: a slow disk makes training wait, and memory stays flat.
-        plan.validated = kept.if_changed() if kept else None
+        plan.kept = kept if kept and any(kept.serve(request) for _, request in requests) else None
         state = self._run.state
         base = FileMetadata("", at.epoch, at.step, state.next_order(), state.id, delegated=self.backend.delegates)
         for saver, request in requests:
             plan.add(saver, request, self._folders, base)
-        return bool(plan.checkpoints)
+        return bool(plan.checkpoints), plan.kept is not None
+
+    def _dump(self, at: SavePoint, weights: dict[str, Any] | None = None) -> dict[str, Any]:
+        """All ranks dump, because hooks may gather."""
+        self._weights_to_dump = weights
+        try:
+            checkpoint = dump_checkpoint(self._trainer) | {"epoch": at.epoch}
+        finally:
+            self._weights_to_dump = None
+        if "loops" in checkpoint:
+            checkpoint["loops"]["fit_loop"] = self._point.loops()
+        return checkpoint
+
+    def _compare_kept(self, plan: SavePlan, checkpoint: dict[str, Any]) -> bool:
+        """Returns whether the kept weights need a checkpoint of their own."""
+        assert plan.kept is not None
+        if not plan.kept.swapped and plan.kept.equal(validated_weights(self._trainer)):
+            plan.kept, plan.weights_are_staged = None, True
+            return False
+        # An averaging callback may have put the same weights there, and the training ones under another key.
+        return bool(plan.kept_checkpoints) and not plan.kept.equal(checkpoint.get("state_dict", {}))
+
+    def _dump_kept(self, plan: SavePlan, at: SavePoint) -> None:
+        """A second dump, so that what `on_save_checkpoint` does to the weights holds for these too."""
+        checkpoint = self._dump(at, copy.copy(plan.kept.snapshot) if plan.kept else None)
+        if plan.kept:
+            checkpoint["state_dict"] = plan.kept.in_place_of_live(checkpoint["state_dict"], self._trainer)
+            plan.use_for_kept(checkpoint)
 
     def _together(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. If it fails, all ranks show the committed files, and raise."""

@@ -8,6 +8,7 @@ from lightning_ckpt_hooks.policy.naming import free_name
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
+from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
 from lightning_ckpt_hooks.storage.commit import Output, Target
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
@@ -23,8 +24,12 @@ class SavePlan:
     """On the other ranks it has no files."""
 
     files: list[PlannedFile] = field(default_factory=list)
-    validated: dict[str, Any] | None = None
-    """The weights of an early score, where hooks have changed the module's since."""
+    kept: KeptWeights | None = None
+    """The weights of a score, where they are no longer the ones at hand."""
+    kept_checkpoint: dict[str, Any] | None = None
+    """The checkpoint with those weights, where the ordinary one has others."""
+    weights_are_staged: bool = False
+    """The kept weights are still the ones at hand, so they need no second copy."""
 
     @property
     def savers(self) -> list[Saver]:
@@ -39,7 +44,7 @@ class SavePlan:
         folder, delegated = folders.of[saver], base.delegated and not request.select
         replaceable = [] if delegated else request.obsolete  # We cannot know that a plugin replaces a file in one act.
         name = free_name(request.stem, request.suffix, partial(folder.is_free, replaceable=replaceable))
-        resumable = request.with_optimizer and not request.select and not (request.early and self.validated)
+        resumable = request.with_optimizer and not request.select
         entry = replace(base, name=name, owner=request.owner, resumable=resumable, delegated=delegated)
         if monitor := request.monitor:
             entry = replace(entry, monitor=monitor.name, mode=monitor.mode, ties=monitor.ties, score=request.score)
@@ -50,21 +55,31 @@ class SavePlan:
         spare_names = folders.spare_last_names(folder) if request.is_last else None
         self.files.append(PlannedFile(saver, request, Target(folder, entry, obsolete, spare_names)))
 
+    @property
+    def kept_checkpoints(self) -> list[PlannedFile]:
+        return [each for each in self.checkpoints if self.kept and self.kept.serve(each.request)]
+
+    def use_for_kept(self, checkpoint: dict[str, Any]) -> None:
+        """Training cannot go on from its weights."""
+        self.kept_checkpoint = checkpoint
+        for _, request, target in self.kept_checkpoints:
+            target.entry = replace(target.entry, resumable=False)
+            target.folder.owned(request.owner).add(target.entry)
+
     def outputs(self, checkpoint: dict[str, Any], weights: dict[str, Any]) -> list[Output]:
         """Exports come from `weights`."""
         outputs: list[Output] = []
-        shared: dict[tuple[bool, bool], Output] = {}
+        shared: dict[tuple[bool, int], Output] = {}
         for _, request, target in self.files:
-            own_weights = self.validated if request.early else None
+            kept = self.kept if self.kept and self.kept.serve(request) else None
             if request.select:
-                outputs.append(Output(request.select(own_weights or weights), [target]))
+                outputs.append(Output(request.select(kept.snapshot if kept else weights), [target]))
                 continue
-            variant = request.with_optimizer, own_weights is not None
+            content = self.kept_checkpoint if kept and self.kept_checkpoint else checkpoint
+            variant = request.with_optimizer, id(content)
             output = shared.get(variant)
             if output is None or not output.has_room_for(target.entry):
-                content = checkpoint if request.with_optimizer else without_optimizer(checkpoint)
-                if own_weights:
-                    content = {**content, "state_dict": own_weights}
+                content = content if request.with_optimizer else without_optimizer(content)
                 output = shared[variant] = Output(None if target.entry.delegated else content, [])
                 outputs.append(output)
             output.targets.append(target)

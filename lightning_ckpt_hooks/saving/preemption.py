@@ -15,9 +15,9 @@ from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.save_points import SavePoints
-from lightning_ckpt_hooks.saving.validated_weights import Fingerprint
 from lightning_ckpt_hooks.torch_state.worker_shield import WorkerShield
 
 

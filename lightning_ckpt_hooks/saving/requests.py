@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_ckpt_hooks.policy.scores import Monitor
+from lightning_ckpt_hooks.policy.scores import EarnedBy, Monitor
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
@@ -34,8 +34,8 @@ class SaveRequest:
     obsolete: list[FileMetadata] = field(default_factory=list)
     monitor: Monitor | None = None
     score: float | None = None
-    early: bool = False
-    """The score was earned before the hooks at the epoch's end, which may change the weights."""
+    earned_by: EarnedBy | None = None
+    """Hooks may have changed the weights since a step or a validation."""
     with_optimizer: bool = True
     is_last: bool = False
     select: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None

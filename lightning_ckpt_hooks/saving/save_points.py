@@ -11,9 +11,9 @@ from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.validated_weights import Fingerprint
 
 
 class SavePoints:
@@ -40,7 +40,7 @@ class SavePoints:
 
     def save_here(self, *, final: bool = False, weights_changed: bool = False, between_epochs: bool = False) -> None:
         """Write what is due. All ranks call this."""
-        at = replace(self._point(), final=final, weights_changed=weights_changed)
+        at = replace(self.point(), final=final, weights_changed=weights_changed)
         if self._checkpointer.is_due(at):
             if self._names_metrics:
                 metrics = self._run.use(GlobalMetrics)
@@ -49,7 +49,7 @@ class SavePoints:
             self._checkpointer.save(at)
         self._run.emit(Event.SAVE_POINT, at)
 
-    def _point(self) -> SavePoint:
+    def point(self) -> SavePoint:
         stepped, step = self._position.stepped, self._run.trainer.global_step
         return SavePoint(self._position.epoch, step, signal=self.signal if stepped else 0, stepped=stepped)
 
@@ -62,8 +62,6 @@ class SavePoints:
     def _after_batch(self) -> None:
         if not (self._progress.last_batch or self._progress.stopping):
             self.save_here()
-        elif (metrics := self._run.find(GlobalMetrics)) and metrics.has_epoch_end_code:
-            self._checkpointer.keep_validated_weights(self._point())
 
     def _after_epoch(self) -> None:
         final = self._progress.finished

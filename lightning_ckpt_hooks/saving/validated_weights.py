@@ -1,15 +1,15 @@
-"""The weights that a validation ran on, which hooks may have changed by the time of a save."""
+"""The weights that earned a score, which hooks may have changed by the time of the save."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import nn
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
-from lightning_ckpt_hooks.distributed.fused import floats
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.storage.staging.stager import Stager
 
 
@@ -18,35 +18,40 @@ def validated_weights(trainer: Trainer) -> dict[str, Any]:
     return [trainer.lightning_module, *averaged_modules(trainer)][-1].state_dict()
 
 
-class Fingerprint:
-    """Tells whether weights have changed, without a copy of them. Taking one does not wait for the device."""
-
-    def __init__(self, weights: Iterable[Any]) -> None:
-        plain = [each for each in weights if type(each) in (torch.Tensor, nn.Parameter)]
-        dense = [each for each in plain if each.layout == torch.strided and each.is_floating_point()]
-        self._marks: list[torch.Tensor] = []
-        with torch.no_grad():
-            for each in dense:
-                if each.element_size() > 1 and not each.is_meta:
-                    wide = torch.promote_types(each.dtype, torch.float32)
-                    self._marks += each.sum(dtype=wide), torch.linalg.vector_norm(each, dtype=wide)
-
-    def matches(self, other: "Fingerprint") -> bool:
-        return repr(floats(self._marks)) == repr(floats(other._marks))  # As text, NaN equals NaN.
-
-
 class KeptWeights:
-    """A winning score is saved after the epoch's last hooks. This keeps its weights, in case those change them."""
+    """A copy in the staging pool. If the weights turn out not to change, it is the save's own snapshot of them."""
 
-    def __init__(self, trainer: Trainer, stager: Stager) -> None:
-        self._trainer = trainer
-        weights = validated_weights(trainer)
-        self._snapshot, ready = stager.take(weights)
+    def __init__(self, weights: dict[str, Any], stager: Stager, *, swapped: bool) -> None:
+        """`swapped` says that they are in the module for a validation only."""
+        self.swapped = swapped
+        self.snapshot, ready = stager.take(weights, part="first")
         ready()
-        self._fingerprint = Fingerprint(weights.values())
+        self._fingerprints = {key: Fingerprint([value]) for key, value in weights.items()}
 
-    def if_changed(self) -> dict[str, Any] | None:
-        if self._fingerprint.matches(Fingerprint(validated_weights(self._trainer).values())):
-            return None
-        weights: dict[str, Any] = copy.deepcopy(self._snapshot)  # Copy out of the staging pool, which this save reuses.
-        return weights
+    def serve(self, request: SaveRequest) -> bool:
+        return request.earned_by == "validation" or (request.earned_by == "step" and not self.swapped)
+
+    def equal(self, weights: Mapping[str, Any]) -> bool:
+        """Whether `weights` holds these, or a part of them. False if it has keys of its own."""
+        if not weights.keys() <= self._fingerprints.keys():
+            return False
+        return Fingerprint.joined(self._fingerprints[key] for key in weights).matches(Fingerprint(weights.values()))
+
+    def in_place_of_live(self, node: Any, trainer: Trainer) -> Any:
+        """A copy of a state dict, in which each tensor that a hook has taken from a module is the kept one."""
+        modules = trainer.lightning_module, *averaged_modules(trainer)
+        live = (item for module in modules for item in module.state_dict().items())
+        kept = {
+            _identity(value): self.snapshot[key] for key, value in live if key in self.snapshot and _is_dense(value)
+        }
+        replaced = copy.copy(node)
+        replaced.update({key: kept.get(_identity(value), value) for key, value in node.items() if _is_dense(value)})
+        return replaced
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided
+
+
+def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype

@@ -58,7 +58,7 @@ def test_the_order_of_seams_and_hooks():
         BATCH_START on_train_batch_start BATCH_TRAINED on_train_batch_end BATCH_HOOKS_DONE BATCH_LOGGED
         BATCH_END SIGTERM_CHECK IS_VALIDATION_DUE
         BEFORE_VALIDATION SET_UP_VAL_DATA BEFORE_VAL_ITERATOR on_validation_start
-        EVAL_BATCH_START SIGTERM_CHECK BATCH_SIZE_GIVEN VALUE_LOGGED on_validation_batch_end EVAL_BATCH_END
+        EVAL_BATCH_START SIGTERM_CHECK EVAL_STEP BATCH_SIZE_GIVEN VALUE_LOGGED on_validation_batch_end EVAL_BATCH_END
         EVAL_LOADER_END EVAL_LOADERS_DONE on_validation_epoch_end EVAL_HOOKS_DONE
         VALIDATION_END on_validation_end VALIDATION_DONE BATCH_DONE
         BEFORE_EPOCH_HOOKS SIGTERM_CHECK on_train_epoch_end module.on_train_epoch_end BEFORE_MONITORS

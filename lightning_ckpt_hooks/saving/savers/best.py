@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.policy.scores import Candidate, Monitor, Observation
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles, Saver, SaverOptions
+from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
 from lightning_ckpt_hooks.storage.folder import Folder
 
 
@@ -43,6 +44,7 @@ class BestSaver(Saver):
         self._candidate: Candidate | None = None
         files.scores = {}  # Opening the folder gives them all.
         run.use(GlobalMetrics).watch(self._observe)
+        run.use(WeightKeeper)
         if run.is_global_zero:
             run.on(Event.TRAIN_DONE, self._name_the_best, Order.SAVE)
 
@@ -54,7 +56,7 @@ class BestSaver(Saver):
 
     def requests(self, folder: Folder, at: SavePoint) -> list[SaveRequest]:
         assert self._candidate is not None
-        score, early = self._candidate
+        score, earned_by = self._candidate
         owned = folder.owned(self.owner)
         ranked = owned.sorted_by(self._monitor.rank)
         if any(each.score == score and folder.exists(each) for each in owned.at(at.epoch, at.step)):
@@ -70,7 +72,7 @@ class BestSaver(Saver):
         else:
             stem = safe(f"best-epoch={at.epoch}-step={at.step}-{name}={score:.4f}")
         return [
-            SaveRequest(self.owner, stem, ".ckpt", losers + gone, self._monitor, score, early, self._with_optimizer)
+            SaveRequest(self.owner, stem, ".ckpt", losers + gone, self._monitor, score, earned_by, self._with_optimizer)
         ]
 
     def served(self, at: SavePoint) -> None:

@@ -13,6 +13,7 @@ from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
+from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.series import Series
 from lightning_ckpt_hooks.torch_state.submodules import select
@@ -41,6 +42,7 @@ class ExportSaver(Saver):
         run.on(Event.EPOCH_DONE, self._end_epoch)
         if monitor:
             run.use(GlobalMetrics).watch(partial(self._observe, monitor))
+            run.use(WeightKeeper)
 
     def _end_epoch(self) -> None:
         self._epoch_due |= self._position.epoch_is_due(self._every)
@@ -69,11 +71,13 @@ class ExportSaver(Saver):
             expired = self._retention.expired(owned.without(redone), folder.exists)
             requests.append(replace(new, obsolete=redone + expired))
         if self._monitor and self._candidate:
-            score, early = self._candidate
+            score, earned_by = self._candidate
             new, owned = request(self._best_series, "best")
             ranked = owned.sorted_by(self._monitor.rank)
             if self._monitor.displaced(score, list(filter(folder.exists, ranked)), 1) is not None:
-                requests.append(replace(new, obsolete=ranked.copy(), monitor=self._monitor, score=score, early=early))
+                requests.append(
+                    replace(new, obsolete=ranked.copy(), monitor=self._monitor, score=score, earned_by=earned_by)
+                )
         if self._final_due(at):
             new, owned = request("final", "final")
             requests.append(replace(new, obsolete=owned.by_age.copy()))

@@ -32,6 +32,10 @@ class Buffer:
                 memory = memory.pin_memory() if from_gpu else memory
         self._storage, self._view = memory.untyped_storage(), memory
 
+    @property
+    def key(self) -> int:
+        return int(self._storage._cdata)
+
     def as_tensor(self, like: Tensor) -> Tensor:
         layout = (like.dtype, like.storage_offset(), like.shape, like.stride())
         if layout != self._layout:
@@ -66,17 +70,17 @@ class Pool:
     def __init__(self) -> None:
         self._buffers: list[Buffer] = []
         self._spare: dict[tuple[int, bool], list[Buffer]] = defaultdict(list)
-        self._largest = 0
+        self._largest = self._lent = 0
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
-        """One snapshot. The same sizes in the same order get the same buffers, with their views."""
-        while self._buffers:
+    def lending(self, *, take_back: bool = True) -> Iterator[None]:
+        """One snapshot, or more of the last. The same sizes in the same order get the same buffers and views."""
+        while len(self._buffers) > (0 if take_back else self._lent):
             self._take_back(self._buffers.pop())
         try:
             yield
         finally:
-            lent = sum([each.size for each in self._buffers])
+            self._lent, lent = len(self._buffers), sum([each.size for each in self._buffers])
             self._largest = max(self._largest, lent)
             room = self._largest - lent
             for spare in (each for alike in self._spare.values() for each in reversed(alike)):

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from lightning_ckpt_hooks.storage.staging.buffers import Buffer, Pool
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
+Part = Literal["whole", "first", "rest", "rest of unchanged"]
+"""A snapshot may be taken in two parts. The rest does not copy the first part's copies again, nor, if they are
+unchanged, their originals."""
 
 
 class Stager:
@@ -24,18 +27,27 @@ class Stager:
 
     def __init__(self) -> None:
         self._pool = Pool()
+        self._first: tuple[Any, dict[int, Buffer]] | None = None
+        """The data of a first part, kept alive so that its keys stay its own, and its buffers by those keys."""
 
     def release(self) -> None:
         """Give the buffers back to the system."""
-        self._pool = Pool()
+        self._pool, self._first = Pool(), None
 
-    def take(self, data: Any) -> tuple[Any, Callable[[], None]]:
+    def take(self, data: Any, *, part: Part = "whole") -> tuple[Any, Callable[[], None]]:
         """The copy, and a function to call before its tensors are read."""
-        walk = _Walk(self._pool)
+        walk, first, self._first = _Walk(self._pool), self._first, None
+        adds = part in ("rest", "rest of unchanged")
+        if adds and first:
+            walk.staged = {buffer.key: buffer for buffer in first[1].values()}
+            if part == "rest of unchanged":
+                walk.staged.update(first[1])
         with torch.inference_mode(False), torch.no_grad():
-            with self._pool.lending():
+            with self._pool.lending(take_back=not adds):
                 snapshot = walk.copy(data)
             events = walk.finish()
+        if part == "first":
+            self._first = data, walk.staged
 
         def wait() -> None:
             for gpu, event in events.items():

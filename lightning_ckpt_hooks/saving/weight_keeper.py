@@ -1,0 +1,89 @@
+"""Keep the weights that earn a score, wherever a hook could change them before the save.
+
+A validation's score is known only after hooks may have swapped its weights out again. So weights that were
+swapped in are kept before the first batch, and all others only once they have won.
+"""
+
+from lightning_ckpt_hooks.bridge.callbacks import has_code_for
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.save_points import SavePoints
+from lightning_ckpt_hooks.saving.validated_weights import validated_weights
+
+_UP_TO_SCORE = """
+    on_validation_model_eval on_validation_start on_validation_epoch_start on_validation_batch_start
+    on_validation_batch_end on_validation_epoch_end train
+"""
+_AFTER_SCORE = "on_validation_end on_validation_model_train train"
+
+
+class WeightKeeper:
+    """It acts on rank 0 alone, whose weights are saved."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer = run, run.trainer
+        self._checkpointer, self._points = run.use(Checkpointer), run.use(SavePoints)
+        self._before: Fingerprint | None = None
+        self._validated: Fingerprint | None = None
+        self._always_keep = self._warned = False
+        if run.is_global_zero:
+            run.on(Event.RESTORED, self._look_for_hooks)
+
+    def _look_for_hooks(self) -> None:
+        run, trainer = self._run, self._trainer
+        self._epoch_end_code = has_code_for(trainer, "on_train_epoch_end")
+        self._code_after_score = has_code_for(trainer, _AFTER_SCORE)
+        if has_code_for(trainer, _UP_TO_SCORE, but="WeightAveraging"):  # That one's average is at hand in any case.
+            run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
+            run.on(Event.EVAL_STEP, self._before_step)
+        run.on(Event.DUMP_WEIGHTS, self._checkpointer.weights_for_dump)
+        run.on(Event.VALIDATION_END, self._end_validation, Order.SAVE)
+        run.on(Event.BATCH_DONE, self._before_epoch_hooks, Order.DECIDE)
+
+    def _fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._trainer.lightning_module.state_dict().values())
+
+    def _start_validation(self) -> None:
+        self._before, self._validated = self._fingerprint(), None
+
+    def _before_step(self) -> None:
+        before, self._before = self._before, None
+        if before is None:
+            return
+        if self._always_keep or not before.matches(self._fingerprint()):
+            if self._checkpointer.backend.delegates:
+                self._warn("a strategy or plugin writes the files, so the best ones hold the training weights")
+            self._checkpointer.keep(self._trainer.lightning_module.state_dict(), swapped=True)
+        else:
+            self._validated = Fingerprint(self._trainer.lightning_module.parameters())
+
+    def _end_validation(self) -> None:
+        validated, self._validated = self._validated, None
+        if not self._checkpointer.has_winner(self._points.point(), "validation"):
+            self._checkpointer.kept = None
+        elif self._checkpointer.kept is None:
+            if validated and not validated.matches(Fingerprint(self._trainer.lightning_module.parameters())):
+                self._always_keep = True
+                self._warn(
+                    f"they were gone by its end, so the best file of step {self._trainer.global_step} lacks them"
+                )
+            if self._code_after_score:
+                self._checkpointer.keep(validated_weights(self._trainer), swapped=False)
+
+    def _before_epoch_hooks(self) -> None:
+        progress = self._run.progress
+        waits = self._epoch_end_code and (progress.last_batch or progress.stopping)
+        if (
+            waits
+            and not self._checkpointer.kept
+            and self._checkpointer.has_winner(self._points.point(), "validation", "step")
+        ):
+            self._checkpointer.keep(validated_weights(self._trainer), swapped=False)
+
+    def _warn(self, consequence: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"A hook has swapped other weights in for a validation, and {consequence}.")

@@ -1,0 +1,138 @@
+"""The best file scores what its label says."""
+
+import lightning.pytorch as L
+import pytest
+import torch
+
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint, list_checkpoints
+from lightning_ckpt_hooks.storage.staging.buffers import Buffer
+from tests.kit import Model, at, count_in, fit, load, our_warnings
+from tests.ranks import on_ranks
+from tests.saving.test_delegation import OwnFormat
+
+
+class Scored(Model):
+    """Its score is its own weight, which `part` holds too."""
+
+    def on_before_zero_grad(self, optimizer):
+        self.part[0].bias.data.fill_(self.global_step + 1)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", self.count.item(), batch_size=1)
+
+
+def shift(by):
+    def action(trainer):
+        trainer.lightning_module.count.data += by
+        trainer.lightning_module.part[0].bias.data += by
+
+    return action
+
+
+def savers(**options):
+    return (
+        BestCheckpoint("ckpts", monitor="score", mode="max", save_top_k=-1, **options),
+        SubmoduleSaver("ckpts", submodule="part", monitor="score", mode="max"),
+        IntervalCheckpoint("ckpts", **options),
+    )
+
+
+def files():
+    return [(each.score, count_in(each), each.resumable) for each in list_checkpoints("ckpts")]
+
+
+SWAPPED = [(104, 104, False), (None, 4, True), (108, 108, False), (None, 8, True)]
+
+
+@pytest.mark.parametrize("background", [True, False])
+@pytest.mark.parametrize(
+    ("swap_in", "swap_out"),
+    [
+        ("on_validation_start", "on_validation_end"),
+        ("on_validation_epoch_start", "on_validation_epoch_end"),
+        ("on_validation_batch_start", "on_validation_batch_end"),
+        ("on_validation_start", "on_train_epoch_end"),
+    ],
+)
+def test_weights_that_a_callback_swaps_in_are_the_best_files_alone(swap_in, swap_out, background):
+    swaps = at(swap_in, shift(100)), at(swap_out, shift(-100))
+    with our_warnings() as messages:
+        fit(*swaps, *savers(background=background), model=Scored(), val=2, max_epochs=2)
+    assert (files(), messages) == (SWAPPED, [])
+    assert [load(f"ckpts/part-{name}.pt")["0.bias"][0] for name in ("best", "epoch=1", "final")] == [108, 8, 8]
+    assert count_in(latest_checkpoint("ckpts")) == 8
+
+
+def test_a_schedule_free_optimizer_on_two_ranks_with_lightnings_defaults():
+    class Switches(Scored):
+        def on_validation_model_eval(self):
+            shift(100)(self.trainer)
+
+        def on_validation_model_train(self):
+            shift(-100)(self.trainer)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["ranks"] = self.all_gather(self.global_rank).tolist()
+
+    defaults = {"logger": True, "enable_progress_bar": True}
+    on_ranks(lambda rank: fit(*savers(), model=Switches(), val=2, max_epochs=2, **defaults) and None)
+    assert files() == SWAPPED
+
+
+def test_weights_that_are_swapped_in_before_the_validation_and_out_after_it():
+    swaps = [at("on_train_batch_end", shift(100), step) for step in (4, 8)]
+    fit(*swaps, at("on_validation_end", shift(-100)), *savers(), model=Scored(), val=2, max_epochs=2)
+    assert files() == SWAPPED
+
+
+def test_a_swap_that_is_seen_too_late_is_named_once_and_kept_from_then_on():
+    swaps = [at("on_train_batch_end", shift(100), step) for step in (4, 8)]
+    with our_warnings() as messages:
+        fit(*swaps, at("on_validation_epoch_end", shift(-100)), *savers(), model=Scored(), val=2, max_epochs=2)
+    assert ["the best file of step 4 lacks them" in each for each in messages] == [True]
+    assert files()[2:] == SWAPPED[2:]
+
+
+def test_a_plugin_that_cannot_have_them_is_named():
+    swaps = at("on_validation_start", shift(100)), at("on_validation_end", shift(-100))
+    with our_warnings() as messages:
+        fit(*swaps, savers()[0], model=Scored(), val=1, max_epochs=2, plugins=[OwnFormat()])
+    assert ["the best ones hold the training weights" in each for each in messages] == [True]
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "module"])
+def test_what_on_save_checkpoint_does_holds_in_every_file(source):
+    class Trims(Scored):
+        def on_train_epoch_end(self):
+            self.count.data += 0.5
+
+        def on_save_checkpoint(self, checkpoint):
+            weights = checkpoint["state_dict"] if source == "checkpoint" else self.state_dict()
+            checkpoint["state_dict"] = {"count": weights["count"], "half": checkpoint["state_dict"]["count"].half()}
+
+    fit(*savers(), model=Trims(), val=1, max_epochs=1)
+    saved = [load(each)["state_dict"] for each in list_checkpoints("ckpts")]
+    assert saved == [{"count": 4, "half": 4}, {"count": 4.5, "half": 4.5}]
+
+
+def test_a_score_of_training_steps_keeps_the_training_weights():
+    class Both(Scored):
+        def training_step(self, batch, batch_idx):
+            self.log("rising", float(self.global_step))
+            return -self.count
+
+    by_step = BestCheckpoint("steps", monitor="rising", mode="max", every_n_train_steps=4)
+    swaps = at("on_validation_start", shift(100)), at("on_validation_end", shift(-100))
+    fit(*swaps, by_step, *savers(), model=Both(), val=1, max_epochs=2)
+    assert (count_in(by_step.best_model_path), files()) == (8, SWAPPED)
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end", "on_validation_epoch_end"])
+def test_a_hook_that_changes_nothing_costs_no_second_copy(monkeypatch, hook):
+    copies, fill = [], Buffer.fill
+    monkeypatch.setattr(Buffer, "fill", lambda buffer, source: copies.append(buffer.size) or fill(buffer, source))
+    model, idle = Scored(ballast=100_000), L.callbacks.LambdaCallback(**{hook: lambda *_: None})
+    fit(idle, *savers(), model=model, val=1, max_epochs=2)
+    assert copies == [400_000] * 2
+    assert files() == [(4, 4, True), (None, 4, True), (8, 8, True), (None, 8, True)]
+    assert torch.equal(load("ckpts/last.ckpt")["state_dict"]["ballast"], model.ballast)
