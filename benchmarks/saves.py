@@ -41,6 +41,8 @@ class Heavy(L.LightningModule):
 
     def validation_step(self, batch, batch_idx):
         self.log("score", float(self.global_step), batch_size=1)
+        if not self.trainer.sanity_checking:
+            self.trainer.callbacks[0].validated()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.layer.parameters(), 0.0)
@@ -74,10 +76,10 @@ class Clock(L.Callback):
             self.ended = now(self.device)
             self.save_starts.append(self.ended)
 
-    def on_validation_end(self, trainer, module):
-        if not trainer.sanity_checking:
-            started, self.ended = self.ended, now(self.device)
-            self.validations.append(self.ended - started)
+    def validated(self):
+        """Called by the one validation step. A hook here would change what is measured: it might swap weights."""
+        started, self.ended = self.ended, now(self.device)
+        self.validations.append(self.ended - started)
 
     def on_train_batch_start(self, *args):
         if self.ended:

@@ -147,9 +147,10 @@ class Checkpointer:
         """All ranks dump, because hooks may gather."""
         self._weights_to_dump = weights
         try:
-            checkpoint = dump_checkpoint(self._trainer) | {"epoch": at.epoch}
+            checkpoint = dump_checkpoint(self._trainer)
         finally:
             self._weights_to_dump = None
+        checkpoint["epoch"] = at.epoch
         if "loops" in checkpoint:
             checkpoint["loops"]["fit_loop"] = self._point.loops()
         return checkpoint

@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.distributed.fused import floats
+from lightning_ckpt_hooks.run.run import Run
+
+_TAIL = 1024
 
 
 class Fingerprint:
@@ -19,8 +23,7 @@ class Fingerprint:
         with torch.no_grad():
             for each in dense:
                 if each.element_size() > 1 and not each.is_meta:
-                    wide = torch.promote_types(each.dtype, torch.float32)
-                    self._marks += each.sum(dtype=wide), torch.linalg.vector_norm(each, dtype=wide)
+                    self._marks += _marks(each)
 
     @classmethod
     def joined(cls, parts: Iterable["Fingerprint"]) -> "Fingerprint":
@@ -30,3 +33,30 @@ class Fingerprint:
 
     def matches(self, other: "Fingerprint") -> bool:
         return repr(floats(self._marks)) == repr(floats(other._marks))  # As text, NaN equals NaN.
+
+
+class ParametersBeforeValidation:
+    """One fingerprint for each validation, however many ask for it."""
+
+    def __init__(self, run: Run) -> None:
+        self._trainer = run.trainer
+        self._taken: Fingerprint | None = None
+        run.on(Event.BEFORE_VALIDATION, self._forget, Order.TRACK)
+
+    def get(self) -> Fingerprint:
+        """Call this at `BEFORE_VALIDATION`."""
+        self._taken = self._taken or Fingerprint(self._trainer.lightning_module.parameters())
+        return self._taken
+
+    def _forget(self) -> None:
+        self._taken = None
+
+
+def _marks(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    wide, size = torch.promote_types(tensor.dtype, torch.float32), tensor.element_size()
+    in_words = tensor.is_contiguous() and tensor.storage_offset() * size % 8 == 0
+    if tensor.numel() <= _TAIL or not in_words:
+        return tensor.sum(dtype=wide), torch.linalg.vector_norm(tensor, dtype=wide)
+    # One exact pass over the bits. Flipped signs can cancel in it, and then show in the sum of the last values.
+    flat = tensor.view(-1)
+    return flat[: len(flat) // 4 * 4].view(torch.int64).sum(), flat[-_TAIL:].sum(dtype=wide)

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
-from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint, ParametersBeforeValidation
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.torch_state.worker_shield import WorkerShield
@@ -26,6 +26,7 @@ class Preemption:
         self._run, self._trainer, self._ranks = run, run.trainer, run.ranks
         self._points, self._checkpointer = run.use(SavePoints), run.use(Checkpointer)
         self._position, self._flags, self._rounds = run.use(Position), run.use(BatchFlags), run.use(EvalRounds)
+        self._parameters = run.use(ParametersBeforeValidation)
         self._wanted: set[signal.Signals] = set()
         self._received = self._requeue_received = self._requeue_agreed = 0
         self._requeue_handler: Handler | None = None
@@ -84,7 +85,7 @@ class Preemption:
 
     def _watch_validation(self) -> None:
         if self._position.stepped and not self._run.progress.stopping and not self._checkpointer.backend.delegates:
-            self._before_validation = Fingerprint(self._trainer.lightning_module.parameters())
+            self._before_validation = self._parameters.get()
             self._rounds.watch = self._leave_validation_if_signalled
 
     def _stop_watching(self) -> None:

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+
+CHANGES = {
+    "one value": lambda each: each[-1].add_(1),
+    "every sign": torch.Tensor.neg_,
+    "every value": lambda each: each.mul_(1.01),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("view", [slice(None), slice(1, None), slice(None, None, 2), slice(8)])
+def test_a_change_is_seen_and_a_copy_matches(change, dtype, view):
+    weights = torch.randn(4099, generator=torch.Generator().manual_seed(0)).to(dtype)[view]
+    before = Fingerprint([weights])
+    assert before.matches(Fingerprint([weights.detach()]))
+    CHANGES[change](weights)
+    assert not before.matches(Fingerprint([weights]))
