@@ -46,8 +46,9 @@ def _table(entries: list[FileMetadata], rows: list[dict[str, Any]]) -> str:
 
 
 def _in_units(amount: float | None, *units: tuple[str, int]) -> str | None:
-    for unit, limit in units if amount is not None else ():
-        assert amount is not None
+    if amount is None:
+        return None
+    for unit, limit in units:
         if not limit or amount < limit:
             return f"{amount:.{1 if amount < 10 and amount % 1 else 0}f} {unit}"
         amount /= limit

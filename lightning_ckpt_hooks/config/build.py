@@ -5,8 +5,20 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import lightning_ckpt_hooks
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
+from lightning_ckpt_hooks.callbacks.best_checkpoint import BestCheckpoint
+from lightning_ckpt_hooks.callbacks.best_stats_tracker import BestStatsTracker
+from lightning_ckpt_hooks.callbacks.checkpoint_loader import CheckpointLoader
+from lightning_ckpt_hooks.callbacks.early_stopper import EarlyStopper
+from lightning_ckpt_hooks.callbacks.exact_resume import ExactResume
+from lightning_ckpt_hooks.callbacks.function_hook import FunctionHook
+from lightning_ckpt_hooks.callbacks.interval_checkpoint import IntervalCheckpoint
+from lightning_ckpt_hooks.callbacks.log_printer import LogPrinter
+from lightning_ckpt_hooks.callbacks.log_reducer import LogReducer
+from lightning_ckpt_hooks.callbacks.periodic_evaluation import PeriodicEvaluation
+from lightning_ckpt_hooks.callbacks.sampler_epoch_setter import SamplerEpochSetter
+from lightning_ckpt_hooks.callbacks.submodule_saver import SubmoduleSaver
+from lightning_ckpt_hooks.callbacks.tensorboard_stats import TensorBoardStats
 from lightning_ckpt_hooks.config import files, foreign
 from lightning_ckpt_hooks.config.calling import as_number, as_truth, call
 from lightning_ckpt_hooks.messages import did_you_mean, listed
@@ -17,8 +29,24 @@ _DEFAULT_PRIORITY = 100
 _CALLBACK = lightning_classes("callbacks.Callback")
 _SECTIONS = "callbacks", "hooks", "hook"
 
+_OURS = (
+    BestCheckpoint,
+    BestStatsTracker,
+    CheckpointLoader,
+    EarlyStopper,
+    ExactResume,
+    FunctionHook,
+    IntervalCheckpoint,
+    LogPrinter,
+    LogReducer,
+    PeriodicEvaluation,
+    SamplerEpochSetter,
+    SubmoduleSaver,
+    TensorBoardStats,
+)
+
 _types: dict[str, Callable[..., Any]] = {
-    **{name: getattr(lightning_ckpt_hooks, name) for name in lightning_ckpt_hooks.__all__ if name[0].isupper()},
+    **{each.__name__: each for each in _OURS},
     **foreign.FORMS,
     **foreign.LONG_FORMS,
 }

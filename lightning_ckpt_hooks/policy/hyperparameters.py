@@ -30,6 +30,6 @@ def _plain(value: Any) -> Any:
         return "nan"
     if hasattr(value, "tolist") and not isinstance(value, type):
         return _plain(value.tolist())
-    if value is None or type(value).__eq__ is not object.__eq__:
+    if value is None or any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return value
     return type(value), getattr(value, "__qualname__", None), getattr(value, "_name_", None)  # A function, an Enum.
