@@ -155,10 +155,18 @@ class Restart:
             }
         return results
 
-    def restore_result(self, key: str, saved: dict[str, Any], objects: Mapping[str, Any]) -> bool:
+    def restore_result(self, key: str, saved: dict[str, Any], objects: Mapping[str, Any], *, regrouped: bool) -> bool:
         """False for a metric object that the module no longer has."""
-        meta = self._classes._Metadata(**saved["meta"])
-        meta.sync = self._classes._Sync(fn=self._trainer.strategy.reduce, **saved["sync"])
+        meta, sync_class = self._classes._Metadata(**saved["meta"]), self._classes._Sync
+
+        def take_new_sync(_: object, new: object) -> bool:
+            meta.sync = new
+            return True
+
+        if regrouped:
+            # On one device Lightning drops `sync_dist`, and it refuses a value that is logged again in another way.
+            sync_class = type("_Sync", (sync_class,), {"__eq__": take_new_sync})
+        meta.sync = sync_class(fn=self._trainer.strategy.reduce, **saved["sync"])
         if not saved["is_tensor"] and meta.metric_attribute not in objects:
             return False
         result = self._loop._results[key] = self._classes._ResultMetric(meta, saved["is_tensor"])
@@ -175,12 +183,9 @@ class Restart:
         steps = dict(self._loop.val_loop._seen_batches_per_dataloader)
         return {"connector": _fields(self._connector, _CONNECTOR), "validation_steps": steps}
 
-    def restore_logger_state(self, state: dict[str, Any], *, with_values: bool) -> None:
-        if with_values:
-            vars(self._connector).update(state["connector"])
-            self._loop.val_loop._seen_batches_per_dataloader.update(state["validation_steps"])
-        else:
-            self._connector._first_loop_iter = state["connector"]["_first_loop_iter"]
+    def restore_logger_state(self, state: dict[str, Any]) -> None:
+        vars(self._connector).update(state["connector"])
+        self._loop.val_loop._seen_batches_per_dataloader.update(state["validation_steps"])
 
 
 def _fields(target: Any, names: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring, has_shuffle_buffer
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
+from lightning_ckpt_hooks.torch_state.global_order import GlobalOrder
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, parts, set_warm, with_fields
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import has_indices, skipping
@@ -32,10 +33,13 @@ class Cursor(Transient):
     iterator is made, and when its first batch is asked for.
     """
 
-    def __init__(self, loader: Any, device: torch.device, *, parked: bool) -> None:
+    def __init__(self, loader: Any, device: torch.device, world_size: int, *, parked: bool) -> None:
         self.loader = loader
         self.parked = parked
         self.draws = DrawWatch()
+        self.order = GlobalOrder.of(loader, world_size)
+        self._shift: dict[str, Any] | None = None
+        """After a change of the global batch: the samples "seen" by then, their "order", and that batch's "count"."""
         self._device = device
         self._stateful = _is_stateful(loader)
         self._iterator: Iterator[Any] = iter(())
@@ -58,7 +62,7 @@ class Cursor(Transient):
                 end_restoring(self.loader)
             self._restored = self._starts_late = False
             self._start = {"warm": is_warm(self.loader), "at_iter": self._random.get()}
-            self._count, self._exhausted = 0, False
+            self._count, self._exhausted, self._shift = 0, False, None
             self._iterator = iter(self.loader)
         return self
 
@@ -90,7 +94,15 @@ class Cursor(Transient):
     def mark(self) -> dict[str, Any]:
         own = copy.deepcopy(self.loader.state_dict()) if self._stateful else None
         position = {"start": self._start, "count": self._count, "exhausted": self._exhausted}
-        return {**position, "own": own, "own_before": self._own_before}
+        return {**position, "own": own, "own_before": self._own_before, "shift": self._shift, "seen": self._seen()}
+
+    def _seen(self) -> dict[str, Any] | None:
+        """How many samples all ranks have seen, of how many, and in which order."""
+        if self.order is None:
+            return None
+        shift: dict[str, Any] = self._shift or {"seen": 0, "count": 0, "order": self.order.recipe()}
+        seen = shift["seen"] + (self._count - shift["count"]) * self.order.batch_size
+        return {"count": seen, "of": self.order.samples, "order": shift["order"]} if shift["order"] else None
 
     def go_to_epoch_start(self, mark: dict[str, Any], *, warm: bool) -> None:
         """Leave the loader as it was between two epochs. Lightning makes the next iterator."""
@@ -110,7 +122,8 @@ class Cursor(Transient):
         stateless = has_indices(loader) and not hasattr(loader.dataset, "state_dict")
         replays = replay and (stateless or "own_before" in mark)
         uses_own = mark["own"] is not None and self._stateful and not replays
-        skips = not (replay or uses_own) and has_indices(loader)
+        self._shift = mark.get("shift") if self.order else None
+        skips = bool(self._shift) or (not (replay or uses_own) and has_indices(loader))
         self._own_before = mark.get("own_before")
         if replays and not stateless:
             self._end_epoch_with(self._own_before)
@@ -120,12 +133,17 @@ class Cursor(Transient):
             if uses_own:
                 loader.load_state_dict(copy.deepcopy(mark["own"]))
             indices.skip = count
+            if self._shift and self.order:
+                indices.instead, indices.skip = (
+                    self.order.batches_after(self._shift["seen"], self._shift["order"]),
+                    count - self._shift["count"],
+                )
             self._iterator = iter(loader)
         if uses_own:
             self._restored = True
             self._starts_late = bool(count) and isinstance(loader, DataLoader) and inspect.isgenerator(self._iterator)
             return [_LOST_BUFFER] if count and has_shuffle_buffer(loader) else []
-        if count:
+        if count or self._shift:
             self._random.set(start["at_first"])
             if skips:
                 indices.catch_up()

@@ -136,7 +136,7 @@ class Resumer:
         """It trains no more, and `callback_metrics` is to hold its last epoch."""
         saved = self._saved
         if saved and saved.shared["phase"] == "epoch_ending" and self._run.progress.finished:
-            self._metrics.restore(SavedState(saved.shared, saved.own, False, []))
+            self._metrics.restore(saved)
             self._restart.finish_epoch(log=False)
 
     def _reset_fit_loop(self, reset: Callable[[], None]) -> None:

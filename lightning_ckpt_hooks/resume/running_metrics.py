@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
 from lightning_ckpt_hooks.metrics.training import TrainingValues
+from lightning_ckpt_hooks.resume import regrouping
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_state, state_of
@@ -30,19 +31,22 @@ class RunningMetrics(ResumePart):
     def restore(self, saved: SavedState) -> None:
         state, device = saved.own["metrics"], self._run.trainer.strategy.root_device
         logger_state = copied_to({name: state[name] for name in ("connector", "validation_steps")}, device)
-        self._restart.restore_logger_state(logger_state, with_values=not saved.is_new_rank)
-        if saved.is_new_rank:
-            return
+        self._restart.restore_logger_state(logger_state)
+        ranks, states = self._run.ranks, [each["metrics"] for each in saved.shared["ranks"]]
+        regrouped = len(states) != ranks.size
+        results = regrouping.results_for(states, ranks.size) if regrouped else state["results"]
         objects, training = metric_objects(self._run.trainer.lightning_module), self._run.find(TrainingValues)
         names = {uncompiled(name): name for name in objects}
-        for stored_name, fields in state["objects"].items():
-            name = names.get(uncompiled(stored_name))
-            if name and not set_state(objects[name], copied_to(fields, objects[name].device)):
+        for stored_name in state["objects"]:
+            if (name := names.get(uncompiled(stored_name))) is None:
+                continue
+            fields = regrouping.object_state_for(objects[name], stored_name, states, ranks.rank, ranks.size)
+            if fields and not set_state(objects[name], copied_to(fields, objects[name].device)):
                 saved.reasons.append(f"the metric {name!r} has other states than before, so it starts anew")
-        for key, result in copied_to(state["results"], device).items():
+        for key, result in copied_to(results, device).items():
             if attribute := result["meta"]["metric_attribute"]:
                 result["meta"]["metric_attribute"] = names.get(uncompiled(attribute))
-            if self._restart.restore_result(key, result, objects) and training:
+            if self._restart.restore_result(key, result, objects, regrouped=regrouped) and training:
                 line = training.recorder.add_line(key)
                 for name, value in (result["line"] or {"value": line.logged.step_value}).items():
                     setattr(line, name, value)

@@ -107,7 +107,7 @@ class TrainData(ResumePart):
         """The Tuner makes the loaders anew while our seams stand aside."""
         if [id(cursor.loader) for cursor in self.cursors] != list(map(id, loaders)):
             device = self._trainer.strategy.root_device
-            self.cursors = [Cursor(loader, device, parked=self._parked) for loader in loaders]
+            self.cursors = [Cursor(loader, device, self._trainer.world_size, parked=self._parked) for loader in loaders]
         return self.cursors
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -141,19 +141,34 @@ class TrainData(ResumePart):
         return [f"the {what} was {_one(old)} and is {_one(new)}" for what, (old, new) in pairs.items() if old != new]
 
     def _rescaled(self, saved: SavedState, marks: list[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The same share of the epoch, in the batches that it has now."""
+        """The samples that are left, or else the same share of the epoch, in the batches that it has now."""
         done, batches = self._run.progress.batches_done_in_epoch, self._trainer.num_training_batches
-        if not saved.after_epoch and float("inf") not in (batches, saved.shared["batches"]):
+        shift = None if saved.own["data_over"] else self._shift_for(marks)
+        if shift:
+            done = shift["count"]
+        elif not saved.after_epoch and float("inf") not in (batches, saved.shared["batches"]):
             done = done * batches // saved.shared["batches"]
             if not saved.own["data_over"]:
                 done -= done % self._trainer.accumulate_grad_batches
+                saved.reasons.append("some samples of this epoch may come twice or not at all")
+        if not saved.after_epoch:
             self._restart.set_batches_done_in_epoch(done)
         rescaled = []
         for cursor, mark in zip(self.cursors, marks, strict=True):
             start = {"at_first": mark["start"]["at_iter"], **mark["start"]}
             count = done % (_length(cursor) or done + 1)
-            rescaled.append({"start": start, "count": count, "exhausted": False, "own": None})
+            rescaled.append({"start": start, "count": count, "exhausted": False, "own": None, "shift": shift})
         return {**saved.own["data"], **self._loaders.iterator_state_after(done)}, rescaled
+
+    def _shift_for(self, marks: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """The epoch keeps its new length, and as many batches count as done as leave room for the rest."""
+        (cursor, *others), seen = self.cursors, marks[0].get("seen")
+        if others or not (seen and cursor.order) or len(cursor) != self._trainer.num_training_batches:
+            return None
+        left = cursor.order.count_batches_after(seen["count"])
+        if seen["of"] != cursor.order.samples or not left:
+            return None
+        return {"seen": seen["count"], "order": seen["order"], "count": len(cursor) - left}
 
 
 def _shape_of(loader: Any) -> dict[str, int | None]:

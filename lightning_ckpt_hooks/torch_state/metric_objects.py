@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
 
 _COUNTERS = "_update_count", "_num_vals_seen", "_update_called"
 
@@ -30,6 +31,18 @@ def set_state(metric: Metric, state: dict[str, Any]) -> bool:
         setattr(metric, name, value)
     metric._computed = None
     return True
+
+
+def merged_state(metric: Metric, states: list[dict[str, Any]]) -> dict[str, Any]:
+    """Combined as the metric syncs. A state without a reduction stays the first one's."""
+    merged = dict(states[0])
+    for name, reduce in metric._reductions.items():
+        parts = [state[name] for state in states if name in state]
+        if parts and isinstance(parts[0], list):
+            merged[name] = [item for part in parts for item in part]
+        elif len(parts) > 1 and callable(reduce):
+            merged[name] = reduce(parts if reduce is dim_zero_cat else torch.stack(parts))
+    return merged
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class _Indices:
 
     def __init__(self, sampler: Any) -> None:
         self.skip: int | None = None
+        self.instead: list[Any] | None = None
+        """The draws of that one pass, if they are not the sampler's."""
         self._sampler = sampler
         self._current: Iterator[Any] = iter(())
 
@@ -32,7 +34,7 @@ class _Indices:
     def __iter__(self) -> Iterator[Any]:
         if self.skip is None:
             return iter(())
-        self._current = iter(self._sampler)
+        self._current = iter(self._sampler if self.instead is None else self.instead)
         return self._rest(self._current)
 
     def _rest(self, draws: Iterable[Any]) -> Iterator[Any]:
@@ -41,7 +43,7 @@ class _Indices:
 
     def catch_up(self) -> None:
         deque(itertools.islice(self._current, self.skip), maxlen=0)
-        self.skip = 0
+        self.skip, self.instead = 0, None
 
 
 @contextmanager

@@ -575,7 +575,11 @@ def test_the_file_is_an_ordinary_checkpoint():
 @pytest.mark.parametrize(
     ("second", "words", "read"),
     [
-        (lambda: DataLoader(range(16)), "the data length was 8 and is 16", list(range(8, 16))),
+        (
+            lambda: DataLoader(range(16)),
+            "the data length was 8 and is 16; some samples of this epoch may come twice or not at all",
+            list(range(8, 16)),
+        ),
         (lambda: DataLoader(range(8), 2, collate_fn=min), "the batch size was 1 and is 2", [4, 6]),
     ],
 )

@@ -1,0 +1,59 @@
+"""An epoch's order of samples over all ranks, for loaders where it does not depend on the number of ranks."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_ckpt_hooks.torch_state.skipping import has_indices
+
+
+class GlobalOrder:
+    """The ranks take its samples in turn, so what they have seen is always a start of it."""
+
+    def __init__(self, batcher: Any) -> None:
+        self._batcher = batcher
+        self._sampler: Any = batcher.sampler
+        self._distributed = isinstance(self._sampler, DistributedSampler)
+        self._rank, self._ranks = (self._sampler.rank, self._sampler.num_replicas) if self._distributed else (0, 1)
+        self.samples = len(self._sampler.dataset if self._distributed else self._sampler)
+        self.batch_size: int = batcher.batch_size * self._ranks
+
+    @classmethod
+    def of(cls, loader: Any, world_size: int) -> "GlobalOrder | None":
+        batcher: Any = loader.batch_sampler if has_indices(loader) else None
+        if type(batcher) is not BatchSampler:
+            return None
+        sampler: Any = batcher.sampler
+        kind = type(sampler)
+        if kind is DistributedSampler:
+            return cls(batcher)
+        each_once = kind is SequentialSampler or (kind is RandomSampler and not sampler.replacement)
+        return cls(batcher) if each_once and world_size == 1 and len(sampler) == len(loader.dataset) else None
+
+    def recipe(self) -> dict[str, Any] | None:
+        """Plain data from which any loader can make this epoch's order. A `RandomSampler` keeps its seed to itself."""
+        if self._distributed:
+            sampler = self._sampler
+            return {"shuffle": bool(sampler.shuffle), "seed": int(sampler.seed), "epoch": int(sampler.epoch)}
+        return {"shuffle": False, "seed": 0, "epoch": 0} if isinstance(self._sampler, SequentialSampler) else None
+
+    def count_batches_after(self, seen: int) -> int:
+        return len(self._batched(range(self._share_after(seen))))
+
+    def batches_after(self, seen: int, recipe: dict[str, Any]) -> list[list[int]]:
+        """This rank's batches of the samples that are left, padded as the sampler pads."""
+        indices: Any = range(self.samples)
+        whole: Any = DistributedSampler(indices, num_replicas=1, rank=0, shuffle=recipe["shuffle"], seed=recipe["seed"])
+        whole.set_epoch(recipe["epoch"])
+        rest = list(whole)[seen:]
+        own = (rest[(self._rank + self._ranks * turn) % len(rest)] for turn in range(self._share_after(seen)))
+        return list(self._batched(own))
+
+    def _share_after(self, seen: int) -> int:
+        share: float = max(self.samples - seen, 0) / self._ranks
+        return math.floor(share) if self._distributed and self._sampler.drop_last else math.ceil(share)
+
+    def _batched(self, indices: Iterable[int]) -> BatchSampler:
+        return BatchSampler(indices, self._batcher.batch_size, self._batcher.drop_last)
