@@ -18,8 +18,9 @@ unexport PYTHONDONTWRITEBYTECODE
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
 	touch $@
 
+# The rich bar of Lightning 2.4 fails with a newer rich.
 .venv/lightning-%/has-it: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*' 'rich<14'
 	touch $@
 
 .PRECIOUS: .venv/has-% .venv/lightning-%/has-it
@@ -61,7 +62,7 @@ ANY_LIGHTNING := tests/bridge tests/formats tests/run tests/saving tests/test_dr
 .venv-floors/has-it: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile $(FLOORS) --editable '.[tensorboard]' \
-		hypothesis psutil pytest pytest-timeout pytest-xdist requests rich
+		hypothesis psutil pytest pytest-timeout pytest-xdist requests 'rich<14'
 	touch $@
 
 # test_exact_resume.py needs newer data libraries, so the stored files stand in for it, on Lightning 2.5.

@@ -16,7 +16,8 @@ class GlobalOrder:
         self._batcher = batcher
         self._sampler: Any = batcher.sampler
         self._distributed = isinstance(self._sampler, DistributedSampler)
-        self._rank, self._ranks = (self._sampler.rank, self._sampler.num_replicas) if self._distributed else (0, 1)
+        self._rank: int = self._sampler.rank if self._distributed else 0
+        self._ranks: int = self._sampler.num_replicas if self._distributed else 1
         self.samples = len(self._sampler.dataset if self._distributed else self._sampler)
         self.batch_size: int = batcher.batch_size * self._ranks
 
