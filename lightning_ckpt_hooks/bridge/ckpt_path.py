@@ -34,6 +34,8 @@ class LoadRequest:
     """Either "last" or "best". Our savers put their answer in `path`."""
     implied: bool = False
     """The user gave no `ckpt_path`."""
+    preloaded: bool = False
+    """The user had loaded a checkpoint by hand before the call."""
 
 
 _requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDictionary()
@@ -45,7 +47,7 @@ def take_load_request(trainer: Trainer) -> LoadRequest:
     require(connector, "_parse_ckpt_path _user_managed _loaded_checkpoint")
     if connector._user_managed:
         return LoadRequest(trainer.ckpt_path)
-    if request and request.path and request.path == trainer.ckpt_path and connector._loaded_checkpoint:
+    if request and connector._loaded_checkpoint and not request.preloaded:
         raise unsupported(trainer, "which loads the checkpoint before it sets up the callbacks")
     return request or _request_on_stack(trainer)
 
@@ -93,6 +95,8 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(connector, *args, **kwargs).arguments
     alias = _alias(trainer, given["ckpt_path"], model_provided=given["model_provided"])
     request = _requests[trainer] = LoadRequest(None, alias, implied=given["ckpt_path"] is None)
+    require(connector, "_loaded_checkpoint")
+    request.preloaded = bool(connector._loaded_checkpoint)
     if not request.alias or not (may_add_ours or _has_our_saver(trainer)):
         request.path = lightnings_choice()
     elif not _has_our_saver(trainer):

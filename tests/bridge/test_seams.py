@@ -147,6 +147,14 @@ def test_a_hook_that_raises_stop_iteration_breaks_no_assertion(hook):
     assert run(hooks.IntervalCheckpoint("ckpts"), hooks.LogPrinter()) == run() == 12
 
 
+def test_a_checkpoint_that_was_loaded_by_hand_breaks_no_assertion():
+    fit(hooks.IntervalCheckpoint("ckpts"), max_epochs=1)
+    made, model = trainer(hooks.LogReducer()), Model()
+    made.strategy.connect(model)
+    made._checkpoint_connector.resume_start("ckpts/last.ckpt")
+    assert made.test(model, batches(1), ckpt_path="ckpts/last.ckpt", verbose=False) == [{"count": 4}]
+
+
 def test_a_reload_of_the_same_combined_loader_breaks_no_assertion():
     class Estimates(Model):
         def configure_optimizers(self):
