@@ -66,11 +66,11 @@ class Checkpointer:
         """On rank 0: whether such a score is waiting for its file."""
         return any(request.earned_by in earned_by for _, request in self._requests(at))
 
-    def keep(self, weights: dict[str, Any], *, swapped: bool) -> None:
+    def keep(self, weights: Callable[[], dict[str, Any]], *, swapped: bool) -> None:
         """On rank 0: these are the weights for the scores of the next save."""
-        if not self.backend.delegates:
+        if not self.backend.delegates:  # Under a strategy that shards, a state dict is a collective.
             self.wait()
-            self.kept = KeptWeights(weights, self._stager, swapped=swapped)
+            self.kept = KeptWeights(weights(), self._stager, swapped=swapped)
 
     def weights_for_dump(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         weights = own()  # The module's `state_dict` may be a collective.

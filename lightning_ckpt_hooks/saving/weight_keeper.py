@@ -4,8 +4,11 @@ A validation's score is known only after hooks may have swapped its weights out 
 swapped in are kept before the first batch, and all others only once they have won.
 """
 
+from functools import partial
+
 from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
@@ -28,7 +31,7 @@ class WeightKeeper:
         self._validated: Fingerprint | None = None
         run.use(ParametersBeforeValidation)
         self._always_keep = self._warned = False
-        if run.is_global_zero:
+        if run.is_global_zero and not is_sharded(run.trainer):
             run.on(Event.RESTORED, self._look_for_hooks)
 
     def _look_for_hooks(self) -> None:
@@ -59,7 +62,7 @@ class WeightKeeper:
         if swapped or self._always_keep:
             if self._checkpointer.backend.delegates:
                 self._warn("a strategy or plugin writes the files, so the best ones hold the training weights")
-            self._checkpointer.keep(module.state_dict(), swapped=True)
+            self._checkpointer.keep(module.state_dict, swapped=True)
         elif self._code_before_score:
             self._validated = parameters
 
@@ -74,7 +77,7 @@ class WeightKeeper:
                     f"they were gone by its end, so the best file of step {self._trainer.global_step} lacks them"
                 )
             if self._code_after_score:
-                self._checkpointer.keep(validated_weights(self._trainer), swapped=False)
+                self._checkpointer.keep(partial(validated_weights, self._trainer), swapped=False)
 
     def _before_epoch_hooks(self) -> None:
         progress = self._run.progress
@@ -84,7 +87,7 @@ class WeightKeeper:
             and not self._checkpointer.kept
             and self._checkpointer.has_winner(self._points.point(), "validation", "step")
         ):
-            self._checkpointer.keep(validated_weights(self._trainer), swapped=False)
+            self._checkpointer.keep(partial(validated_weights, self._trainer), swapped=False)
 
     def _warn(self, consequence: str) -> None:
         if not self._warned:

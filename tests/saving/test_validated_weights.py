@@ -100,6 +100,23 @@ def test_a_plugin_that_cannot_have_them_is_named():
     assert ["the best ones hold the training weights" in each for each in messages] == [True]
 
 
+def test_where_others_write_no_rank_takes_a_state_dict_alone():
+    class Counts(Scored):
+        calls = 0
+
+        def state_dict(self, *args, **kwargs):
+            self.calls += 1
+            return super().state_dict(*args, **kwargs)
+
+    def work(rank):
+        swaps = at("on_validation_start", shift(100)), at("on_train_epoch_end", shift(-100))
+        return fit(
+            *swaps, savers()[0], model=Counts(), val=1, max_epochs=2, plugins=[OwnFormat()]
+        ).lightning_module.calls
+
+    assert on_ranks(work) == [2, 2]
+
+
 @pytest.mark.parametrize("source", ["checkpoint", "module"])
 def test_what_on_save_checkpoint_does_holds_in_every_file(source):
     class Trims(Scored):
