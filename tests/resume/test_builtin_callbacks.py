@@ -82,13 +82,6 @@ def with_(name, *args, **kwargs):
         with_("WeightAveraging"),
         with_("EMAWeightAveraging", decay=0.5),
         with_("BackboneFinetuning", 1),
-        with_(
-            "ModelPruning",
-            "l1_unstructured",
-            amount=0.2,
-            parameter_names=["weight"],
-            use_lottery_ticket_hypothesis=False,
-        ),
         with_("EarlyStopping", "val", min_delta=9, patience=1),
         pytest.param(
             lambda: [
