@@ -52,6 +52,10 @@ def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
 
+def own_callbacks(trainer: Trainer) -> list[OwnCallback]:
+    return [each for each in callbacks_of(trainer) if isinstance(each, OwnCallback)]
+
+
 def builtin_callbacks(trainer: Trainer, *class_names: str) -> list[Any]:
     """The Trainer's callbacks of these Lightning classes that are not ours."""
     classes = tuple(each for name in class_names for each in lightning_classes(f"callbacks.{name}"))

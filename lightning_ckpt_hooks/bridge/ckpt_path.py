@@ -17,10 +17,10 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import (
     ModelCheckpointFacade,
-    OwnCallback,
     builtin_callbacks,
     callbacks_of,
     overrides,
+    own_callbacks,
 )
 from lightning_ckpt_hooks.bridge.compat import lightning_classes, require, unsupported
 from lightning_ckpt_hooks.bridge.events import Event
@@ -90,7 +90,7 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
     lightnings_choice = partial(original, connector, *args, **kwargs)
     module = trainer.lightning_module
     may_add_ours = module is not None and overrides(module, "configure_callbacks")
-    if not may_add_ours and not any(isinstance(each, OwnCallback) for each in callbacks_of(trainer)):
+    if not may_add_ours and not own_callbacks(trainer):
         return lightnings_choice()
     given = inspect.signature(original).bind(connector, *args, **kwargs).arguments
     alias = _alias(trainer, given["ckpt_path"], model_provided=given["model_provided"])

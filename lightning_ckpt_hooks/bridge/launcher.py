@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.multiprocessing.spawn import ProcessExitedException
 
-from lightning_ckpt_hooks.bridge.callbacks import OwnCallback, builtin_callbacks, callbacks_of
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, own_callbacks
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.bridge.signals import exit_exception, note_sigterm
@@ -25,13 +25,9 @@ def pass_signals_on() -> None:
     wrap_class(Event.LAUNCH, _launch)
 
 
-def _ours(trainer: Trainer) -> list[OwnCallback]:
-    return [each for each in callbacks_of(trainer) if isinstance(each, OwnCallback)]
-
-
 def _send_results(original: Any, launcher: Any, trainer: Trainer) -> dict[str, Any]:
     extra: dict[str, Any] = original(launcher, trainer)
-    if ours := _ours(trainer):
+    if ours := own_callbacks(trainer):
         results = [(type(each).__name__, {name: getattr(each, name) for name in each._spawn_results}) for each in ours]
         # Lightning brings back the path of the first saver only, and ours may have taken that place.
         paths = [each.best_model_path for each in builtin_callbacks(trainer, "ModelCheckpoint")[:1]]
@@ -44,7 +40,7 @@ def _receive_results(original: Any, launcher: Any, trainer: Trainer, extra: dict
     if KEY not in extra:
         return
     results, paths = pickle.loads(extra[KEY])
-    for callback, (class_name, values) in zip(_ours(trainer), results, strict=False):
+    for callback, (class_name, values) in zip(own_callbacks(trainer), results, strict=False):
         if type(callback).__name__ == class_name:
             vars(callback).update(values)
             callback._see_others(trainer)
@@ -54,7 +50,7 @@ def _receive_results(original: Any, launcher: Any, trainer: Trainer, extra: dict
 
 def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
     """Pass a signal on to the ranks, and exit as they do."""
-    wanted = {number for each in _ours(trainer) for number in each._signals} if trainer else set()
+    wanted = {number for each in own_callbacks(trainer) for number in each._signals} if trainer else set()
     if not wanted or trainer.state.fn != "fit" or threading.current_thread() is not threading.main_thread():
         return original(launcher, *args, trainer=trainer, **kwargs)
     earlier = {number: signal.getsignal(number) for number in wanted}

@@ -17,7 +17,7 @@ from lightning_ckpt_hooks.storage.commit import Output, commit
 from lightning_ckpt_hooks.storage.folder import with_context
 from lightning_ckpt_hooks.storage.formats.examine import description
 from lightning_ckpt_hooks.storage.metadata import KEY
-from lightning_ckpt_hooks.storage.staging.stager import Part, Stager, on_host
+from lightning_ckpt_hooks.storage.staging.stager import SnapshotPart, Stager, on_host
 
 
 class SaveReport(NamedTuple):
@@ -117,7 +117,7 @@ def _commit(
 def _stage(outputs: list[Output], stager: Stager | None, plan: SavePlan) -> tuple[list[Output], Callable[[], None]]:
     """What to write, and a function to call before its tensors are read."""
     if stager:
-        part: Part = "rest of unchanged" if plan.weights_are_staged else "rest" if plan.kept else "whole"
+        part: SnapshotPart = "rest of unchanged" if plan.weights_are_staged else "rest" if plan.kept else "whole"
         contents, wait = stager.take([output.content for output in outputs], part=part)
         return [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)], wait
     for output in outputs:

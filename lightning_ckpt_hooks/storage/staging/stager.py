@@ -17,7 +17,7 @@ from lightning_ckpt_hooks.storage.staging.buffers import Buffer, Pool
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
-Part = Literal["whole", "first", "rest", "rest of unchanged"]
+SnapshotPart = Literal["whole", "first", "rest", "rest of unchanged"]
 """A snapshot may be taken in two parts. The rest does not copy the first part's copies again, nor, if they are
 unchanged, their originals."""
 
@@ -34,7 +34,7 @@ class Stager:
         """Give the buffers back to the system."""
         self._pool, self._first = Pool(), None
 
-    def take(self, data: Any, *, part: Part = "whole") -> tuple[Any, Callable[[], None]]:
+    def take(self, data: Any, *, part: SnapshotPart = "whole") -> tuple[Any, Callable[[], None]]:
         """The copy, and a function to call before its tensors are read."""
         walk, first, self._first = _Walk(self._pool), self._first, None
         adds = part in ("rest", "rest of unchanged")
