@@ -17,6 +17,7 @@ from torchmetrics.classification import MulticlassAccuracy
 from lightning_ckpt_hooks import (
     BestCheckpoint,
     ExactResume,
+    ExactValidation,
     IntervalCheckpoint,
     LogReducer,
     SamplerEpochSetter,
@@ -74,7 +75,7 @@ class Digits(L.LightningDataModule):
         digits = load_digits()
         images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
         labels = torch.tensor(digits.target)
-        train, rest = train_test_split(range(len(labels)), test_size=576, random_state=0, stratify=digits.target)
+        train, rest = train_test_split(range(len(labels)), test_size=574, random_state=0, stratify=digits.target)
         self.train, self.val, self.test = (TensorDataset(images[i], labels[i]) for i in (train, rest[::2], rest[1::2]))
 
     def train_dataloader(self):
@@ -109,6 +110,7 @@ def main():
             SubmoduleSaver(folder, submodule="vision_module.encoder", keep_last=1, monitor="val/acc", mode="max"),
             SamplerEpochSetter(),
             LogReducer(),
+            ExactValidation(),  # 287 images do not divide by two.
             *([] if L.__version__.startswith("2.4.") else [ExactResume()]),  # It needs Lightning 2.5.
         ],
     )

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lightning_ckpt_hooks.callbacks.checkpoint_loader import CheckpointLoader
     from lightning_ckpt_hooks.callbacks.early_stopper import EarlyStopper
     from lightning_ckpt_hooks.callbacks.exact_resume import ExactResume
+    from lightning_ckpt_hooks.callbacks.exact_validation import ExactValidation
     from lightning_ckpt_hooks.callbacks.function_hook import FunctionHook
     from lightning_ckpt_hooks.callbacks.interval_checkpoint import IntervalCheckpoint
     from lightning_ckpt_hooks.callbacks.log_printer import LogPrinter
@@ -28,6 +29,7 @@ __all__ = [
     "CheckpointLoader",
     "EarlyStopper",
     "ExactResume",
+    "ExactValidation",
     "FunctionHook",
     "IntervalCheckpoint",
     "LogPrinter",
@@ -52,6 +54,7 @@ _HOMES = {
     "CheckpointLoader": "callbacks.checkpoint_loader",
     "EarlyStopper": "callbacks.early_stopper",
     "ExactResume": "callbacks.exact_resume",
+    "ExactValidation": "callbacks.exact_validation",
     "FunctionHook": "callbacks.function_hook",
     "IntervalCheckpoint": "callbacks.interval_checkpoint",
     "LogPrinter": "callbacks.log_printer",

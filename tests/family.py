@@ -1,4 +1,4 @@
-"""All 13 callbacks at once."""
+"""All 14 callbacks at once."""
 
 import lightning_ckpt_hooks as hooks
 from tests.kit import LIGHTNING
@@ -12,6 +12,7 @@ def family(folder, submodule, every=50):
         hooks.SubmoduleSaver(folder, submodule=submodule, save_final=False),
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
+        hooks.ExactValidation(),
         *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
         hooks.PeriodicEvaluation(lambda module: 0, name="probe"),
         hooks.EarlyStopper(monitor="key0", mode="min"),

@@ -42,6 +42,7 @@ def family(folder="ckpts"):
         hooks.BestStatsTracker(monitor="score", mode="max", path=f"{folder}/stats.json"),
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
+        hooks.ExactValidation(),
         *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
         hooks.PeriodicEvaluation(epoch_of, name="probe"),
         hooks.EarlyStopper(monitor="score", mode="max", patience=9),

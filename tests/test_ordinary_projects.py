@@ -177,6 +177,7 @@ def each_callback():
         hooks.SubmoduleSaver(submodule="part", monitor="size", mode="min"),
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
+        hooks.ExactValidation(),
         *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
         hooks.PeriodicEvaluation(lambda module: len(module.trainer.callback_metrics), name="probe"),
         hooks.EarlyStopper(monitor="epoch_end", mode="min", patience=9),

@@ -69,6 +69,9 @@ class Event(Enum):
     FINDER_SEARCH = auto()
     RESET_FIT_LOOP = auto()
     RESET_EPOCH_LOOP = auto()
+    RESET_EVAL_LOOP = auto()
+    EVALUATE = auto()
+    END_EPOCH = auto()
     START_EPOCH_LOOP = auto()
     IS_VALIDATION_DUE = auto()
 

@@ -1,10 +1,12 @@
 """The Trainer's loaders, and its iterator over the train loaders, which has no public face."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.compat import require
@@ -35,6 +37,21 @@ class Loaders:
         """How many loaders are evaluated one after the other."""
         require(self._eval_loop, "_is_sequential")
         return len(self.evaluation) if self._eval_loop._is_sequential else 1
+
+    def evaluates_all_of(self, index: int) -> bool:
+        """False where `limit_val_batches` or the like ends an evaluation loader early."""
+        return bool(self._eval_loop.max_batches[index] >= (sized_len(self.evaluation[index]) or math.inf))
+
+    @contextmanager
+    def evaluating_with(self, stand_ins: list[Any]) -> Iterator[None]:
+        """An iterator that Lightning makes in the block gets these in the place of the evaluation loaders."""
+        combined = self._eval_loop._combined_loader
+        require(combined, "_flattened")
+        real, combined._flattened = combined._flattened, stand_ins
+        try:
+            yield
+        finally:
+            combined._flattened = real
 
     def show_stand_ins(self) -> None:
         combined = self._fit_loop._combined_loader

@@ -56,6 +56,10 @@ class LoggedValue:
     def samples(self) -> Any:
         return self.result.cumulated_batch_size
 
+    @samples.setter
+    def samples(self, count: Any) -> None:
+        self.result.cumulated_batch_size = count
+
 
 class Results:
     """The values of the training loop, or of the loop that validates or tests."""

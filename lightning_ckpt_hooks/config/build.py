@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.callbacks.best_stats_tracker import BestStatsTracker
 from lightning_ckpt_hooks.callbacks.checkpoint_loader import CheckpointLoader
 from lightning_ckpt_hooks.callbacks.early_stopper import EarlyStopper
 from lightning_ckpt_hooks.callbacks.exact_resume import ExactResume
+from lightning_ckpt_hooks.callbacks.exact_validation import ExactValidation
 from lightning_ckpt_hooks.callbacks.function_hook import FunctionHook
 from lightning_ckpt_hooks.callbacks.interval_checkpoint import IntervalCheckpoint
 from lightning_ckpt_hooks.callbacks.log_printer import LogPrinter
@@ -35,6 +36,7 @@ _OURS = (
     CheckpointLoader,
     EarlyStopper,
     ExactResume,
+    ExactValidation,
     FunctionHook,
     IntervalCheckpoint,
     LogPrinter,

@@ -36,6 +36,14 @@ def collective_device() -> torch.device:
     return torch.device(kinds[0], getattr(torch, kinds[0]).current_device())
 
 
+def side_group(purpose: str, timeout: timedelta | None) -> Any:
+    """A gloo group of all ranks, made once for each purpose."""
+    groups = _side_groups.setdefault(dist.group.WORLD, {})
+    if purpose not in groups:
+        groups[purpose] = _new_side_group(timeout)
+    return groups[purpose]
+
+
 def _new_side_group(timeout: timedelta | None) -> Any:
     try:
         group = dist.new_group(backend="gloo", timeout=timeout or dist.constants.default_pg_timeout)
@@ -57,9 +65,7 @@ class Ranks:
         self.rank = dist.get_rank() if size > 1 else 0
         self.is_global_zero = self.rank == 0
         if size > 1:
-            if dist.group.WORLD not in _side_groups:
-                _side_groups[dist.group.WORLD] = _new_side_group(timeout)
-            self._group = _side_groups[dist.group.WORLD]
+            self._group = side_group("agreements", timeout)
 
     def propose(self, flags: Sequence[int]) -> Callable[[], list[int]]:
         """Start `highest` in the background. The function that this returns waits for the result."""

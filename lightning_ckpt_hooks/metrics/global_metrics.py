@@ -12,6 +12,7 @@ from lightning_ckpt_hooks.bridge.logging import Readers
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
 from lightning_ckpt_hooks.metrics.monitor_check import MonitorCheck
+from lightning_ckpt_hooks.metrics.padding_check import PaddingCheck
 from lightning_ckpt_hooks.metrics.recorder import is_scalar
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
 from lightning_ckpt_hooks.policy.scores import Kind, Monitor, Observation
@@ -32,6 +33,7 @@ class GlobalMetrics:
         epoch_end_code = run.ranks.any(has_code_for(run.trainer, "on_train_epoch_end"))
         recorders = self._training.recorder, self._validation.recorder
         self.check = MonitorCheck(run.trainer, run.ranks, recorders, epoch_end_code)
+        self._padding = PaddingCheck(run)
         self.epoch_unjudged = False
         """The hooks at an epoch's end have begun, and its values have yet to be observed."""
         self._observers: list[Callable[[Observation], None]] = []
@@ -115,6 +117,8 @@ class GlobalMetrics:
         for who, monitor in self.monitors:
             if monitor.looks_at(seen) and self._run.writes:
                 self.check.require(who, monitor.name)
+                if kind == "validation" and monitor.name in values:
+                    self._padding.check(who, monitor.name)
         for observer in self._observers:
             observer(seen)
 

@@ -45,6 +45,14 @@ def merged_state(metric: Metric, states: list[dict[str, Any]]) -> dict[str, Any]
     return merged
 
 
+def syncs_item_by_item(metric: object) -> bool:
+    """A list state that is not concatenated takes one collective for each item, as in `MeanAveragePrecision`."""
+    if not isinstance(metric, Metric) or not getattr(metric, "sync_on_compute", True):
+        return False
+    lists = (name for name, default in metric._defaults.items() if isinstance(default, list))
+    return any(metric._reductions[name] is not dim_zero_cat for name in lists)
+
+
 @contextmanager
 def without_sync(module: nn.Module) -> Iterator[None]:
     """For work on one rank alone, where a metric that syncs would wait for ever."""
