@@ -56,6 +56,8 @@ class Event(Enum):
 
     # Calls that a subscriber may change or leave out. Its first argument is a function that makes the call.
     LOAD_CHECKPOINT = auto()
+    READ_CHECKPOINT = auto()
+    LOAD_WEIGHTS = auto()
     DUMP_WEIGHTS = auto()
     READ_VALUES = auto()
     RESET_VALUES = auto()

@@ -232,6 +232,10 @@ SEAMS = {
         # Where Lightning passes no `weights_only`, it loads any object.
         passes=lambda connector, path=None, weights_only=False: (weights_only,),
     ),
+    Event.READ_CHECKPOINT: Seam("around", "strategy.load_checkpoint"),
+    Event.LOAD_WEIGHTS: Seam(
+        "around", "strategy.load_model_state_dict", passes=lambda strategy, checkpoint, *_, **__: (checkpoint,)
+    ),
     Event.DUMP_WEIGHTS: Seam("around", "strategy.lightning_module_state_dict"),
     Event.READ_VALUES: Seam("around", "results.metrics", passes=lambda results, on_step: (results.training, on_step)),
     Event.RESET_VALUES: Seam(

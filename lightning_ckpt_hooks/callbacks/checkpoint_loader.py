@@ -1,4 +1,5 @@
 import os
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -6,6 +7,7 @@ from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.resume import warm_start
+from lightning_ckpt_hooks.resume.handover import Handover
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.resolve import Resolver
@@ -22,12 +24,13 @@ class CheckpointLoader(RunCallback):
         path: A Lightning checkpoint, a state dict or a safetensors file, local or by URL.
         submodule: The dotted path of the part to load into. The default is the whole module.
         strict: False loads the keys that match, and warns of the others.
-        resume: Also restore the optimizers, the schedulers and the step count.
+        resume: Also restore all that `ckpt_path` would: optimizers, schedulers, the step count and callbacks.
         weights_only: False loads any object, which can run code. Pass it only for a file that you trust.
     """
 
     _weights_suffice = False
     """DI-engine's hook resumes if the file lets it."""
+    _handover: Handover | None = None
 
     def __init__(
         self,
@@ -44,6 +47,11 @@ class CheckpointLoader(RunCallback):
         self._resume = arguments.flag("resume", resume)
         self._weights_only = arguments.flag("weights_only", weights_only)
 
+    def _attach(self, run: Run) -> None:
+        if run.is_first_fit and self._resume and self._submodule is None:
+            self._handover = Handover(run, self._path, self._read, strict=self._strict)
+            run.on_close(lambda: setattr(self, "_handover", None))
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at set-up: the module's parts and its optimizers are made after that.
         run = self._run
@@ -53,24 +61,34 @@ class CheckpointLoader(RunCallback):
             resolver.resolve()  # Some strategies load their checkpoint only later.
         if run.load_request.path:
             return
-        refuse_sharded(trainer, "CheckpointLoader")
         mismatch = run.ranks.on_each(lambda: self._load(run))[0]
         if run.is_global_zero:
             log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
             if mismatch:
                 warn(f"{self._path} was loaded in part. {mismatch}")
 
-    def _load(self, run: Run) -> str:
-        trainer, pl_module = run.trainer, run.trainer.lightning_module
+    def _read(self) -> Any:
         try:
-            content = load(self._path, unpickle=not self._weights_only)
+            return load(self._path, unpickle=not self._weights_only)
         except NeedsUnpickling as error:
             raise NeedsUnpickling(f"{error} If you trust the file, pass `weights_only=False`.") from error
+
+    def _load(self, run: Run) -> str:
+        """Returns what did not match."""
+        trainer, handover = run.trainer, self._handover
+        content = handover.take_content() if handover else None
+        if handover and handover.handed_over:
+            if content is not None:
+                warm_start.require_training_state(trainer, content, self._path)
+            return handover.mismatch
+        refuse_sharded(trainer, "Loading only weights with CheckpointLoader")
+        content = self._read() if content is None else content
         weights = state_dict_in(content, self._path)
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
         if resume:
             warm_start.require_training_state(trainer, content, self._path)
-        mismatch = warm_start.load_weights(pl_module, self._submodule, weights, self._path, strict=self._strict)
+        module = trainer.lightning_module
+        mismatch = warm_start.load_weights(module, self._submodule, weights, self._path, strict=self._strict)
         warm_start.refresh_averages(trainer)
         if resume:
             run.state.restore(content, self._path)

@@ -10,6 +10,7 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned_names
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.hyperparameters import differing
+from lightning_ckpt_hooks.resume.spikes import loadable_spike_detection
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, why_unloadable
 from lightning_ckpt_hooks.torch_state.submodules import ignoring_compile
@@ -39,7 +40,7 @@ class Loading:
 
     def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
         self._weights_only, trainer = weights_only, self._run.trainer
-        with allowing_inert_types(), ExitStack() as stack:
+        with allowing_inert_types(), loadable_spike_detection(trainer), ExitStack() as stack:
             for module in trainer.lightning_module, *averaged_modules(trainer):
                 stack.enter_context(ignoring_compile(module))
             load()

@@ -20,6 +20,7 @@ from lightning_ckpt_hooks.resume.module_state import ModuleState
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
 from lightning_ckpt_hooks.resume.point import ResumePoint
 from lightning_ckpt_hooks.resume.running_metrics import RunningMetrics
+from lightning_ckpt_hooks.resume.spikes import SpikeWindows
 from lightning_ckpt_hooks.resume.train_data import TrainData
 from lightning_ckpt_hooks.resume.validation_data import ValidationData
 from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
@@ -62,7 +63,7 @@ class Resumer:
         """The model is now wrapped and has its optimizers."""
         run = self._run
         self._buckets = Buckets(run)
-        in_model = ModuleState(run), self._metrics, PendingGradients(run)
+        in_model = ModuleState(run), self._metrics, SpikeWindows(run), PendingGradients(run)
         self._parts = [Averaging(run), self._validation, self._data, self._buckets, *in_model, self._generators]
         stoppers = builtin_callbacks(self._trainer, "EarlyStopping")
         if self._saved and self._saved.shared["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):

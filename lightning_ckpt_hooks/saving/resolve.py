@@ -17,7 +17,7 @@ from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.catalog import Choice, Located
-from lightning_ckpt_hooks.storage.formats.examine import require_intact
+from lightning_ckpt_hooks.storage.formats.examine import is_foreign_format, require_intact
 from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 
 
@@ -127,11 +127,8 @@ class Resolver:
             return Choice()
         store, name = split(path)
         stat = store.stat(name)
-        if stat is None or stat.is_folder:
+        if stat is None or stat.is_folder or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
             return Choice()
-        with store.open(name) as stream:
-            if has_own_writer(self._trainer) and stream.read(2) != b"PK":  # A plugin's own format.
-                return Choice()
         require_intact(store, name)
         return Choice(_locate(path))
 

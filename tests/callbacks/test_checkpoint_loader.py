@@ -3,13 +3,14 @@ import http.server
 import os
 import threading
 
+import lightning.pytorch as L
 import pytest
 import safetensors.torch
 import torch
 from lightning.pytorch import callbacks
 
 from lightning_ckpt_hooks import CheckpointLoader, IntervalCheckpoint, SubmoduleSaver
-from tests.kit import Model, fit, flip_bit, names, our_warnings
+from tests.kit import Model, batches, fit, flip_bit, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 from tests.storage.test_folder import Trap
 
@@ -83,6 +84,42 @@ def test_resume_goes_on_from_a_lightning_checkpoint():
     fit(IntervalCheckpoint("ckpts"), model=straight, max_epochs=3)
     made = fit(CheckpointLoader("ckpts/epoch=0-step=4.ckpt", resume=True), model=resumed, max_epochs=3)
     assert (made.global_step, resumed.count) == (12, straight.count)
+
+
+def test_resume_restores_what_ckpt_path_does():
+    class Data(L.LightningDataModule):
+        state = None
+
+        def train_dataloader(self):
+            return batches(4)
+
+        def state_dict(self):
+            return {"read": 7}
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    class Renames(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["tally"] = checkpoint["state_dict"].pop("count")
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["count"] = checkpoint["state_dict"].pop("tally")
+
+    trainer(IntervalCheckpoint("ckpts"), max_epochs=1).fit(Renames(), Data())
+    model, data = Renames(), Data()
+    made = trainer(CheckpointLoader("ckpts/last.ckpt", resume=True), IntervalCheckpoint("next"), max_epochs=2)
+    made.fit(model, data, ckpt_path="last")
+    assert (model.count, data.state, names("next")) == (8, {"read": 7}, ["epoch=1-step=8.ckpt", "last.ckpt"])
+
+
+def test_resume_with_keys_that_do_not_match():
+    fit(IntervalCheckpoint("ckpts"), model=Model(ballast=2), max_epochs=1)
+    with pytest.raises(ValueError, match="Other shapes"):
+        fit(CheckpointLoader("ckpts/last.ckpt", resume=True), max_epochs=2)
+    with our_warnings() as messages:
+        made = fit(CheckpointLoader("ckpts/last.ckpt", resume=True, strict=False), max_epochs=2)
+    assert (made.lightning_module.count, ["loaded in part" in each for each in messages]) == (8, [True])
 
 
 def test_resume_takes_the_last_iter_of_a_di_engine_file():

@@ -7,7 +7,7 @@ from lightning.pytorch import callbacks as stock
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint, list_checkpoints
+from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, ExactResume, IntervalCheckpoint, list_checkpoints
 from tests.kit import LIGHTNING, Crash, ListLogger, at, crash, names, our_warnings, trainer
 from tests.ranks import on_ranks
 
@@ -45,7 +45,7 @@ class Net(L.LightningModule):
 
 
 def run(folder, make, *others, ckpt_path=None, shifts=False, **options):
-    L.seed_everything(0 if ckpt_path is None else 1, verbose=False)
+    L.seed_everything(int(ckpt_path is not None or folder.startswith("from")), verbose=False)
     model, logger = Net(shifts=shifts), ListLogger()
     options = {"max_epochs": 3, "log_every_n_steps": 1, "use_distributed_sampler": True, **options}
     saver = IntervalCheckpoint(folder, every_n_train_steps=1)
@@ -56,12 +56,14 @@ def run(folder, make, *others, ckpt_path=None, shifts=False, **options):
     return made.global_step, {key: each.tolist() for key, each in weights.items()}, [each for each in rows if each[1]]
 
 
-def inexact_steps(make, **options):
+def inexact_steps(make, by_loader=False, **options):
     step, weights, rows = run("straight", make, **options)
     wrong = []
     for point in list_checkpoints("straight")[:-1]:
         with our_warnings() as messages:
-            resumed = run(f"from-{point.step}-{point.epoch}", make, ckpt_path=point.path, **options)
+            loader = [CheckpointLoader(point.path, resume=True)] * by_loader
+            path = None if by_loader else point.path
+            resumed = run(f"from-{point.step}-{point.epoch}", make, *loader, ckpt_path=path, **options)
         if resumed != (step, weights, rows[-len(resumed[2]) :]) or messages:
             wrong.append((point.step, messages))
     assert step >= 5
@@ -82,6 +84,7 @@ def with_(name, *args, **kwargs):
         with_("WeightAveraging"),
         with_("EMAWeightAveraging", decay=0.5),
         with_("BackboneFinetuning", 1),
+        with_("GradientAccumulationScheduler", {1: 2}),
         with_("EarlyStopping", "val", min_delta=9, patience=1),
         pytest.param(
             lambda: [
@@ -95,8 +98,18 @@ def with_(name, *args, **kwargs):
         ),
     ],
 )
-def test_every_resume_point(make):
-    assert inexact_steps(make, enable_model_summary=True) == []
+@pytest.mark.parametrize("by_loader", [False, True])
+def test_every_resume_point(make, by_loader):
+    assert inexact_steps(make, by_loader, enable_model_summary=True) == []
+
+
+def test_spike_detection_keeps_its_window():
+    def window(folder, **options):
+        detector = stock.SpikeDetection(window=5, rtol=1e9)
+        run(folder, lambda: [detector], max_epochs=2, **options)
+        return detector.running_mean.compute(), detector.last_val
+
+    assert window("straight") == window("resumed", ckpt_path="straight/epoch=1-step=4.ckpt")
 
 
 def test_the_masks_that_pruning_does_not_save_are_named():

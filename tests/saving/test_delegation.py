@@ -73,6 +73,14 @@ def test_saving_and_removing_go_through_the_plugin():
     assert best_checkpoint("copy").endswith("best-v1.ckpt")
 
 
+def test_the_loader_resumes_from_a_plugins_format():
+    fit(IntervalCheckpoint("ckpts"), plugins=[OwnFormat()], max_epochs=1)
+    model = Model()
+    model.training_step = lambda *_: 0 * model.count
+    fit(CheckpointLoader("ckpts/last.ckpt", resume=True), model=model, plugins=[OwnFormat()], max_epochs=2)
+    assert (model.count, model.global_step) == (4, 8)
+
+
 def test_a_plugins_error_stops_every_rank():
     def work(rank):
         interval, best = savers()
@@ -122,7 +130,9 @@ def sharded(*callbacks, as_folder=True, **options):
 @pytest.mark.parametrize("as_folder", [True, False])
 def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
     def work(rank):
-        straight = sharded(IntervalCheckpoint("straight"), max_epochs=3)
+        straight = sharded(IntervalCheckpoint("straight"), ExactResume(), max_epochs=3)
+        loader = CheckpointLoader("straight/epoch=0-step=4.ckpt", resume=True)
+        assert sharded(loader, ExactResume(), max_epochs=3) == straight
         sharded(*savers(), ExactResume(), as_folder=as_folder, max_steps=6)
         if rank == 0:
             os.remove("ckpts/.ckpt-hooks.jsonl")

@@ -92,6 +92,15 @@ def verify(store: Store, entry: FileMetadata, progress: Callable[[int], object] 
         return _check_zip(stream, progress)
 
 
+def is_foreign_format(store: Store, name: str) -> bool:
+    """Whether this is a folder, or a file that `torch.save` would not write today."""
+    stat = store.stat(name)
+    if stat is None or stat.is_folder:
+        return stat is not None
+    with store.open(name) as stream:
+        return bool(stream.read(2) != b"PK")
+
+
 def require_intact(store: Store, name: str) -> None:
     """Verify a file that was asked for by name. torch's format from before 1.6 has nothing to verify."""
     with store.open(name) as stream:
