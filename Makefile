@@ -6,7 +6,7 @@ PYTEST_ARGS ?=
 QUICK := not install and not data and not trial
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-data test-floors test-trials test-install lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-data test-floors test-trials test-install campaign lint format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -73,6 +73,9 @@ test-floors: .venv-floors/has-it .venv/lightning-2.5/has-it
 
 test-install: .venv/has-dev
 	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install
+
+campaign: .venv/has-dev
+	$(BIN)/python -m tests.campaign $(CAMPAIGN_ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

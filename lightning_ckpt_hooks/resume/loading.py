@@ -23,6 +23,7 @@ class Loading:
         """What the Trainer passes to `torch.load`."""
         self._checked = False
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
+        run.on(Event.LOAD_WEIGHTS, self._load_weights, Order.EXIT)
         run.on(Event.FINDER_SEARCH, self._search)
         run.state.on_restored.append(self._compare_hyperparameters)
 
@@ -44,6 +45,12 @@ class Loading:
             for module in trainer.lightning_module, *averaged_modules(trainer):
                 stack.enter_context(ignoring_compile(module))
             load()
+
+    def _load_weights(self, load: Callable[[], None], checkpoint: dict[str, Any]) -> None:
+        trainer = self._run.trainer
+        if trainer.precision == "64-true":  # Lightning widens the module only later, and would round the weights.
+            trainer.precision_plugin.convert_module(trainer.lightning_module)
+        load()
 
     def _search(self, search: Callable[[], None], finder: Any) -> None:
         if not self._run.state.source:

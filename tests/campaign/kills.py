@@ -1,0 +1,56 @@
+"""End a launch at a point that is counted: in a hook, or at a stage of a commit."""
+
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import lightning.pytorch as L
+
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+
+HOOKS = """
+    on_train_start on_train_epoch_start on_train_batch_start on_before_backward on_train_batch_end on_validation_start
+    on_validation_batch_end on_validation_end on_train_epoch_end on_save_checkpoint on_train_end
+"""
+STORE_CALLS = "write", "rename", "append", "remove"
+
+
+class Killer(L.Callback):
+    """Without a kill, it only counts."""
+
+    def __init__(self, rank, kill=None, point=0):
+        self.rank, self.kill, self.point = rank, kill, point
+        self.counts = {"hook": 0, "commit": 0}
+        Path(f"pid-{rank}").write_text(str(os.getpid()))
+        for name in HOOKS.split():
+            setattr(self, name, lambda *_, **__: self.reach("hook"))
+        for name in STORE_CALLS:
+            setattr(LocalStore, name, self.counted(getattr(LocalStore, name)))
+
+    def counted(self, call):
+        """A write is killed with its temporary file whole, just before the rename."""
+
+        def method(store, name, *args, **kwargs):
+            changes = call.__name__ != "remove" or os.path.exists(store.path(name))
+            if changes:
+                self.reach("commit")
+            return call(store, name, *args, **kwargs)
+
+        return method
+
+    def reach(self, kind):
+        self.counts[kind] += 1
+        kill = self.kill
+        if not kill or kind != counted_kind(kill) or self.counts[kind] != self.point:
+            return
+        if kill.kind == "sigterm" and self.rank == kill.rank:
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif kill.kind != "sigterm" and self.rank == 0:
+            for path in sorted(Path().glob("pid-*"), reverse=True):  # This rank last.
+                with suppress(ProcessLookupError):
+                    os.kill(int(path.read_text()), signal.SIGKILL)
+
+
+def counted_kind(kill):
+    return "commit" if kill.kind == "commit" else "hook"
