@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lightning_ckpt_hooks.callbacks.best_checkpoint import BestCheckpoint
     from lightning_ckpt_hooks.callbacks.best_stats_tracker import BestStatsTracker
     from lightning_ckpt_hooks.callbacks.checkpoint_loader import CheckpointLoader
+    from lightning_ckpt_hooks.callbacks.checkpoint_mirror import CheckpointMirror
     from lightning_ckpt_hooks.callbacks.early_stopper import EarlyStopper
     from lightning_ckpt_hooks.callbacks.exact_resume import ExactResume
     from lightning_ckpt_hooks.callbacks.exact_validation import ExactValidation
@@ -27,6 +28,7 @@ __all__ = [
     "BestCheckpoint",
     "BestStatsTracker",
     "CheckpointLoader",
+    "CheckpointMirror",
     "EarlyStopper",
     "ExactResume",
     "ExactValidation",
@@ -52,6 +54,7 @@ _HOMES = {
     "BestCheckpoint": "callbacks.best_checkpoint",
     "BestStatsTracker": "callbacks.best_stats_tracker",
     "CheckpointLoader": "callbacks.checkpoint_loader",
+    "CheckpointMirror": "callbacks.checkpoint_mirror",
     "EarlyStopper": "callbacks.early_stopper",
     "ExactResume": "callbacks.exact_resume",
     "ExactValidation": "callbacks.exact_validation",

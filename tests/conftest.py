@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 
@@ -28,8 +29,14 @@ os.environ.update(
 
 import pytest
 import torch
+import tqdm
 
+from lightning_ckpt_hooks.storage.stores import retry
+from tests.outage import Relay
 from tests.ranks import free_port
+
+retry.PAUSES = 0.01, 0.02, 0.04
+tqdm.tqdm.set_lock(threading.RLock())  # Forked ranks would share its own, which a killed one leaves locked.
 
 for name in "lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning":
     logging.getLogger(name).setLevel(logging.WARNING)
@@ -84,3 +91,17 @@ def s3(s3_endpoint, own_directory):
     bucket = f"bucket-{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(bucket)
     return f"s3://{bucket}/run"
+
+
+@pytest.fixture
+def relay(s3, s3_endpoint, monkeypatch):
+    """S3 is reached through this. Its client gives up at once, and leaves the retries to us."""
+    import fsspec
+    import s3fs
+
+    made = Relay(int(s3_endpoint.rpartition(":")[2]))
+    options = {"endpoint_url": f"http://127.0.0.1:{made.port}", "config_kwargs": {"retries": {"max_attempts": 0}}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    yield made
+    made.down()

@@ -1,4 +1,4 @@
-"""All 14 callbacks at once."""
+"""All 15 callbacks at once."""
 
 import lightning_ckpt_hooks as hooks
 from tests.kit import LIGHTNING
@@ -10,6 +10,7 @@ def family(folder, submodule, every=50):
         hooks.IntervalCheckpoint(folder, train_time_interval="1h", save_final=False),
         hooks.BestCheckpoint(folder, monitor="key0", mode="min", save_top_k=0),
         hooks.SubmoduleSaver(folder, submodule=submodule, save_final=False),
+        hooks.CheckpointMirror(f"{folder}/mirror"),
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
         hooks.ExactValidation(),

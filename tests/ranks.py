@@ -63,7 +63,7 @@ def launch(work, size=2, timeout=45):
                 process.join()
         paths = [Path(folder, str(rank)) for rank in range(size)]
         outcomes = [
-            pickle.loads(path.read_bytes()) if path.exists() else Outcome(process.exitcode)
+            pickle.loads(path.read_bytes()) if path.exists() and path.stat().st_size else Outcome(process.exitcode)
             for path, process in zip(paths, ranks, strict=True)
         ]
     assert not hung, f"ranks {hung} hung\n" + "\n".join(each.trace for each in outcomes)

@@ -172,7 +172,7 @@ def each_callback():
     start = f"start-{os.getpid()}.pt"
     torch.save(Net(None).state_dict(), start)
     return [
-        hooks.IntervalCheckpoint(every_n_train_steps=3, every_n_epochs=1),
+        hooks.IntervalCheckpoint(every_n_train_steps=3, every_n_epochs=1, save_on_exception=True, stop_after="9h"),
         hooks.BestCheckpoint(monitor="both_epoch", mode="min"),
         hooks.SubmoduleSaver(submodule="part", monitor="size", mode="min"),
         hooks.SamplerEpochSetter(),

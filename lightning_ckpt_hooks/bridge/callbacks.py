@@ -2,7 +2,7 @@
 
 import inspect
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch.callbacks as unified
@@ -41,6 +41,7 @@ class OwnCallback(_Callback):
 
     _signals: tuple[signal.Signals, ...] = ()
     """The signals that the launching process of `ddp_spawn` passes on to its ranks."""
+    _stop_after: float | None = None
     _spawn_results: tuple[str, ...] = ()
     """The attributes that `ddp_spawn` brings back to the launching process."""
 
@@ -98,6 +99,19 @@ def averaged_modules(trainer: Trainer) -> list[nn.Module]:
         if averaging._average_model is not None:
             modules.append(averaging._average_model.module)
     return modules
+
+
+def swa_modules(trainer: Trainer) -> list[nn.Module]:
+    found = (vars(each).get("_average_model") for each in builtin_callbacks(trainer, "StochasticWeightAveraging"))
+    return [each for each in found if each is not None]
+
+
+def rename_finetuned(trainer: Trainer, rename: Callable[[str], str]) -> None:
+    """`BaseFinetuning` rebuilds the optimizers' groups from the names of their parameters."""
+    for finetuning in builtin_callbacks(trainer, "BaseFinetuning"):
+        for groups in vars(finetuning).get("_internal_optimizer_metadata", {}).values():
+            for group in groups:
+                group["params"] = list(map(rename, group["params"]))
 
 
 def builtin_last_checkpoints(trainer: Trainer) -> list[str]:

@@ -5,11 +5,12 @@ its own callbacks. So this is the one seam that has to be in place at import.
 """
 
 import inspect
+import time
 import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ class LoadRequest:
     """The user gave no `ckpt_path`."""
     preloaded: bool = False
     """The user had loaded a checkpoint by hand before the call."""
+    made_at: float = field(default_factory=time.monotonic)
 
 
 _requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDictionary()
@@ -55,6 +57,12 @@ def take_load_request(trainer: Trainer) -> LoadRequest:
 def is_new_call(trainer: Trainer) -> bool:
     """Whether `fit` or the like has been called since the last set-up."""
     return trainer in _requests
+
+
+def hpc_checkpoint(trainer: Trainer) -> str | None:
+    """The newest `hpc_ckpt_N.ckpt`."""
+    require(type(trainer._checkpoint_connector), "_hpc_resume_path")
+    return trainer._checkpoint_connector._hpc_resume_path
 
 
 def _request_on_stack(trainer: Trainer) -> LoadRequest:

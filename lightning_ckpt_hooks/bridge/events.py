@@ -21,6 +21,7 @@ class Event(Enum):
     TRAIN_LOADERS_RESTORED = auto()  # Their states are loaded, and there is still no iterator.
     EPOCH_START = auto()
     BATCH_START = auto()
+    STEP_BEGINS = auto()  # The gradients are ready, and an optimizer changes the weights next.
     BATCH_TRAINED = auto()  # The `on_train_batch_end` hooks come next.
     BATCH_HOOKS_DONE = auto()
     BATCH_LOGGED = auto()
@@ -37,6 +38,7 @@ class Event(Enum):
     BEFORE_TRAIN_END = auto()
     TRAIN_END = auto()
     TRAIN_DONE = auto()
+    FIT_LOOP_DONE = auto()  # Also where Lightning has skipped training.
     TEARDOWN = auto()
     EXCEPTION = auto()
 
@@ -76,6 +78,7 @@ class Event(Enum):
     END_EPOCH = auto()
     START_EPOCH_LOOP = auto()
     IS_VALIDATION_DUE = auto()
+    UPDATE_SCHEDULERS = auto()
 
     # Calls outside any run.
     CHOOSE_CKPT_PATH = auto()
@@ -87,6 +90,7 @@ class Event(Enum):
 
     # Announced by the package itself.
     ATTACHED = auto()  # Every callback has subscribed.
+    STAMPED = auto()  # With a checkpoint, anyone's, that has just got our key.
     SAVE_POINT = auto()
     BEFORE_WORKERS = auto()  # With loaders whose workers we start ourselves.
     SUSPENDING = auto()  # A hook has called `validate` or `test`, with whether that is on this Trainer.

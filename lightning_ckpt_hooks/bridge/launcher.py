@@ -12,7 +12,7 @@ from torch.multiprocessing.spawn import ProcessExitedException
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, own_callbacks
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
-from lightning_ckpt_hooks.bridge.signals import exit_exception, note_sigterm
+from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP, exit_exception, note_sigterm
 from lightning_ckpt_hooks.storage.metadata import KEY
 
 
@@ -51,7 +51,8 @@ def _receive_results(original: Any, launcher: Any, trainer: Trainer, extra: dict
 def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
     """Pass a signal on to the ranks, and exit as they do."""
     wanted = {number for each in own_callbacks(trainer) for number in each._signals} if trainer else set()
-    if not wanted or trainer.state.fn != "fit" or threading.current_thread() is not threading.main_thread():
+    timed = trainer and any(each._stop_after for each in own_callbacks(trainer))
+    if not (wanted or timed) or trainer.state.fn != "fit" or threading.current_thread() is not threading.main_thread():
         return original(launcher, *args, trainer=trainer, **kwargs)
     earlier = {number: signal.getsignal(number) for number in wanted}
     parent = os.getpid()
@@ -67,7 +68,7 @@ def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwa
     try:
         return original(launcher, *args, trainer=trainer, **kwargs)
     except ProcessExitedException as error:
-        if error.exit_code - 128 not in wanted:
+        if error.exit_code - 128 not in wanted and not (timed and error.exit_code == TIME_IS_UP):
             raise
         if error.exit_code - 128 == signal.SIGTERM:
             note_sigterm(trainer)

@@ -60,6 +60,11 @@ class LoggedValue:
     def samples(self, count: Any) -> None:
         self.result.cumulated_batch_size = count
 
+    def add_weight(self, value: Any, samples: int) -> None:
+        """Make a value that has gone into a mean count for so many more samples."""
+        self.result.value = self.result.value + value * samples
+        self.samples = self.samples + samples
+
 
 class Results:
     """The values of the training loop, or of the loop that validates or tests."""

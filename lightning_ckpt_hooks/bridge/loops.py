@@ -38,6 +38,8 @@ class Seam:
     """The subscribers' arguments, from the owner and the arguments of the call."""
     optional: bool = False
     """Some supported versions lack the method."""
+    innermost: bool = False
+    """It comes inside all other seams around the method."""
 
 
 HOOKS = {
@@ -54,6 +56,7 @@ OWNERS: dict[str, Callable[[Any], list[Any]]] = {
     "eval_loop": lambda trainer: [evaluation_loop(trainer)],
     "eval_progress": lambda trainer: [evaluation_loop(trainer).batch_progress],
     "strategy": lambda trainer: [trainer.strategy],
+    "precision": lambda trainer: [trainer.precision_plugin],
     "results": lambda trainer: [trainer.fit_loop.epoch_loop._results, evaluation_loop(trainer)._results],
     "result": lambda trainer: [],  # They are made as values are logged: see `Seams.extend`.
     "logger_connector": lambda trainer: [trainer._logger_connector],
@@ -179,6 +182,7 @@ SEAMS = {
     Event.TRAIN_LOADERS_RESTORED: Seam("after", "fit_loop._load_combined_loader_states", None, _NO_ITERATOR),
     Event.EPOCH_START: Seam("before", "fit_loop.on_advance_start", _TO_NEXT_EPOCH),
     Event.BATCH_START: Seam("before", "epoch_loop.advance", _TO_NEXT_BATCH),
+    Event.STEP_BEGINS: Seam("after", "precision._after_closure"),
     Event.BATCH_TRAINED: Seam(
         "after", "batch_progress.increment_processed", ("on_train_batch_start", "on_train_batch_end")
     ),
@@ -200,6 +204,7 @@ SEAMS = {
     Event.EPOCH_DONE: Seam("after", "fit_loop.on_advance_end", _TO_NEXT_EPOCH, _EPOCH_COUNTED),
     Event.BEFORE_TRAIN_END: Seam("before", "fit_loop.on_run_end", ("on_train_epoch_end", "on_train_end")),
     Event.TRAIN_DONE: Seam("after", "fit_loop.on_run_end", ("on_train_end", "on_fit_end")),
+    Event.FIT_LOOP_DONE: Seam("after", "fit_loop.run", ("on_fit_start", "on_fit_end")),
     Event.BEFORE_VAL_ITERATOR: Seam("before", "eval_loop.reset", _EVAL_START),
     Event.EVAL_BATCH_START: Seam(
         "before",
@@ -232,7 +237,9 @@ SEAMS = {
         # Where Lightning passes no `weights_only`, it loads any object.
         passes=lambda connector, path=None, weights_only=False: (weights_only,),
     ),
-    Event.READ_CHECKPOINT: Seam("around", "strategy.load_checkpoint"),
+    Event.READ_CHECKPOINT: Seam(
+        "around", "strategy.load_checkpoint", passes=lambda strategy, checkpoint_path, *_, **__: (checkpoint_path,)
+    ),
     Event.LOAD_WEIGHTS: Seam(
         "around", "strategy.load_model_state_dict", passes=lambda strategy, checkpoint, *_, **__: (checkpoint,)
     ),
@@ -246,7 +253,10 @@ SEAMS = {
     Event.BUILTIN_SAVER_STEP: Seam("around", "model_checkpoint.on_train_batch_end", passes=_saver_step),
     Event.SIGTERM_BROADCAST: Seam("around", "epoch_loop._broadcast_sigterm_tensor", optional=True),
     Event.SIGTERM_CHECK: Seam(
-        "around", "eval_loop._evaluation_step epoch_loop.on_advance_end fit_loop.on_advance_end", _TO_NEXT_BATCH
+        "around",
+        "eval_loop._evaluation_step epoch_loop.on_advance_end fit_loop.on_advance_end",
+        _TO_NEXT_BATCH,
+        innermost=True,
     ),
     Event.SET_UP_TRAIN_DATA: Seam("around", "fit_loop.setup_data", _TO_TRAINING),
     Event.SET_UP_VAL_DATA: Seam("around", "eval_loop.setup_data", _EVAL_START),
@@ -258,6 +268,9 @@ SEAMS = {
     Event.END_EPOCH: Seam("around", "fit_loop.on_advance_end", ("on_train_batch_end", "on_train_epoch_end")),
     Event.START_EPOCH_LOOP: Seam("around", "epoch_loop.on_run_start", _TO_FIRST_BATCH, _RESET_FIRST),
     Event.IS_VALIDATION_DUE: Seam("around", "epoch_loop._should_check_val_fx", _TO_NEXT_BATCH),
+    Event.UPDATE_SCHEDULERS: Seam(
+        "around", "epoch_loop.update_lr_schedulers", ("on_train_batch_start", "on_train_batch_end")
+    ),
     Event.CHOOSE_CKPT_PATH: Seam("around", "_CheckpointConnector._parse_ckpt_path"),
     Event.ADD_MODULE_CALLBACKS: Seam("after", "callback_connector._attach_model_callbacks"),
     Event.SAVE_CHECKPOINT: Seam("around", "Trainer.save_checkpoint"),

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.compat import require, version_of
 from lightning_ckpt_hooks.bridge.progress import Progress
 
@@ -23,7 +24,7 @@ Phase = Literal[
 AFTER_EPOCH = ("epoch_ending", "between_epochs")
 
 _META = "fx name prog_bar logger on_step on_epoch enable_graph add_dataloader_idx dataloader_idx metric_attribute"
-_RESULT = "value cumulated_batch_size _forward_cache _computed _update_count has_reset"
+_RESULT = "value cumulated_batch_size _forward_cache _computed _update_count _defaults has_reset"
 _CONNECTOR = "_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx"
 _FIT_LOOP_NAMES = """
     _restart_stage _last_train_dl_reload_epoch on_iteration_done epoch_loop._results epoch_loop._batches_that_stepped
@@ -41,8 +42,9 @@ def loop_state(trainer: Trainer, phase: Phase) -> dict[str, Any]:
             counts.update(dict.fromkeys(counts, finished))
         _start_anew(batches)  # Or, with `max_steps` set, the next epoch would be taken as done.
     elif phase == "batch_ending":
-        batches["total"]["completed"] += 1
-        batches["current"]["completed"] += 1
+        behind = batches["current"]["processed"] - batches["current"]["completed"]
+        batches["total"]["completed"] += behind
+        batches["current"]["completed"] += behind
     elif phase == "validation_due":
         # Stock Lightning validates on resume only if a validation batch looks unfinished.
         _start_anew(validation)
@@ -64,6 +66,16 @@ def set_global_step(trainer: Trainer, step: int) -> None:
     loop._batches_that_stepped = step
 
 
+def run_final_hooks(trainer: Trainer, last_epoch: int) -> None:
+    """`on_train_end`, after the `on_train_start` that it may count on."""
+    for swa in builtin_callbacks(trainer, "StochasticWeightAveraging"):  # It sets this as its last epoch starts.
+        vars(swa).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
+    trainer.fit_loop.reset()
+    trainer.fit_loop.on_run_start()
+    with Progress(trainer).as_epoch(last_epoch + 1):
+        trainer.fit_loop.on_run_end()
+
+
 class Restart:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._connector = trainer, trainer._logger_connector
@@ -71,7 +83,7 @@ class Restart:
         self._loop: Any = trainer.fit_loop.epoch_loop
         if not hasattr(self._fit_loop, "restarted_mid_epoch"):
             raise RuntimeError(f"ExactResume needs Lightning 2.5 or later, and this is {version_of(trainer)}.")
-        self._lifted = False
+        self._lifted_steps = self._lifted_stop = False
         require(self._fit_loop, _FIT_LOOP_NAMES)
         require(self._connector, _CONNECTOR)
         self._classes = sys.modules[type(self._loop._results).__module__]
@@ -87,14 +99,17 @@ class Restart:
         if phase not in AFTER_EPOCH:
             self._fit_loop._restart_stage = "restarted_mid_epoch"  # Or the epoch's first hooks would run again.
 
-    def lift_max_steps(self) -> None:
-        """Lightning does not enter its loops once the limit is reached."""
-        self._loop.max_steps += 1
-        self._lifted = True
+    def lift_limits(self) -> None:
+        """Lightning does not enter its loops once `max_steps` is reached or a stop is asked for."""
+        trainer = self._trainer
+        self._lifted_steps, self._lifted_stop = trainer.max_steps == trainer.global_step, trainer.should_stop
+        self._loop.max_steps += self._lifted_steps
+        trainer.should_stop = False
 
-    def restore_max_steps(self) -> None:
-        self._loop.max_steps -= self._lifted
-        self._lifted = False
+    def restore_limits(self) -> None:
+        self._loop.max_steps -= self._lifted_steps
+        self._trainer.should_stop |= self._lifted_stop
+        self._lifted_steps = self._lifted_stop = False
 
     def set_batches_done_in_epoch(self, count: int) -> None:
         current = self._loop.batch_progress.current
@@ -124,11 +139,13 @@ class Restart:
         self._loop.val_loop.batch_progress.total.reset()
         self._loop.on_advance_end(self._fit_loop._data_fetcher)
 
-    def finish_epoch(self, *, log: bool) -> None:
+    def finish_epoch(self, epoch: int, *, log: bool, whole: bool = True) -> None:
         """Do what Lightning does after `on_train_epoch_end`."""
-        with Progress(self._trainer).in_finished_epoch():
+        with Progress(self._trainer).as_epoch(epoch):
+            self._connector.epoch_end_reached()
             self._connector.on_epoch_end()
-            self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            if whole:
+                self._loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             self._loop._batches_that_stepped -= 1
             (self._connector.update_train_epoch_metrics if log else self._connector.reset_results)()
             self._loop._batches_that_stepped += 1

@@ -135,7 +135,8 @@ class Seams:
 
     def _wrap(self, event: Event, owner: object, name: str) -> None:
         seam = SEAMS[event]
-        self._wrapper(owner, name).steps[seam.when].append(partial(self._fire, event, seam, owner))
+        steps = self._wrapper(owner, name).steps[seam.when]
+        steps.insert(0 if seam.innermost else len(steps), partial(self._fire, event, seam, owner))
 
     def _fire(
         self, event: Event, seam: Seam, owner: object, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -4,19 +4,25 @@ import importlib
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.compat import package_of, require
+from lightning_ckpt_hooks.bridge.patches import Patches
 
 Handler = Callable[[int, Any], Any]
+TIME_IS_UP = 75
+"""The exit status that asks to be run again: EX_TEMPFAIL."""
 
 
 class Handlers(NamedTuple):
     requeue: Handler | None
     """Lightning's handler that saves and requeues a SLURM job."""
+    resubmit: Handler | None
+    """submitit's handler that requeues a job and exits."""
     users: list[Handler]
 
 
@@ -28,7 +34,9 @@ def handlers_of(trainer: Trainer, number: int) -> Handlers:
     chain = getattr(handler, "signal_handlers", [handler])
     users = [each for each in chain if callable(each) and getattr(each, "__self__", None) is not connector]
     requeue = connector._slurm_sigusr_handler_fn
-    return Handlers(requeue if requeue in chain else None, [e for e in users if e is not signal.default_int_handler])
+    resubmit = next((each for each in users if getattr(each, "__name__", "") == "checkpoint_and_try_requeue"), None)
+    others = [each for each in users if each not in (signal.default_int_handler, resubmit)]
+    return Handlers(requeue if requeue in chain else None, resubmit, others)
 
 
 def note_sigterm(trainer: Trainer) -> None:
@@ -53,12 +61,30 @@ def exit_exception(trainer: Trainer, status: int) -> SystemExit:
     return stop
 
 
-def stop_watching_ranks() -> None:
+def _observers() -> Iterator[Any]:
     """Rank 0 of a `ddp` script kills itself when it sees another rank exit with an error status."""
     for fabric in "lightning.fabric", "lightning_fabric":
         launchers = importlib.import_module(f"{fabric}.strategies.launchers.subprocess_script")
         require(launchers, "_ChildProcessObserver")
         for thread in threading.enumerate():
             if isinstance(thread, launchers._ChildProcessObserver):
-                require(thread, "_child_processes")
-                thread._child_processes = []
+                require(thread, "_child_processes _terminate_all")
+                yield thread
+
+
+def stop_watching_ranks() -> None:
+    for observer in _observers():
+        observer._child_processes = []
+
+
+def put_off_kill(wait: Callable[[], None]) -> Callable[[], None]:
+    """Have rank 0 call `wait` before it kills itself. Returns a function that undoes this."""
+
+    def kill_later(kill: Callable[[], None]) -> None:
+        wait()
+        kill()
+
+    patches = Patches()
+    for observer in _observers():
+        patches.set(observer, "_terminate_all", partial(kill_later, observer._terminate_all))
+    return patches.undo

@@ -13,8 +13,9 @@ from lightning_ckpt_hooks.policy.scores import Monitor, Observation
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
-from lightning_ckpt_hooks.storage.folder import with_context
+from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.stores.locate import split
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 class BestStatsTracker(RunCallback):
@@ -32,6 +33,7 @@ class BestStatsTracker(RunCallback):
     """
 
     _spawn_results = ("best", "latest")
+    _reported = False
 
     def __init__(
         self, *, monitor: str, mode: str, also: str | Sequence[str] = (), path: str | os.PathLike[str] | None = None
@@ -54,6 +56,7 @@ class BestStatsTracker(RunCallback):
         run.keep(f"tracker {self._monitor.mode} {self._monitor.name}", Part(self._capture, self._restore))
         run.on(Event.RESTORED, partial(self._start, run), Order.SAVE)
         run.on(Event.TRAIN_END, partial(self._end, run, metrics))
+        run.on(Event.FIT_LOOP_DONE, partial(self._end_finished_job, run), Order.EXIT)
 
     def _capture(self) -> dict[str, Any]:
         return {"best": self.best, "latest": self.latest}
@@ -62,9 +65,8 @@ class BestStatsTracker(RunCallback):
         self.best, self.latest = (state["best"], state["latest"]) if state else (None, None)
 
     def _start(self, run: Run) -> None:
-        if run.progress.finished:
-            self._report(run, write=False)
-        elif self._path and run.writes:
+        self._reported = False
+        if self._path and run.writes and not run.progress.finished:
             run.ranks.on_rank_zero(lambda: self._write(None))
 
     def _observe(self, metrics: GlobalMetrics, seen: Observation) -> None:
@@ -85,7 +87,12 @@ class BestStatsTracker(RunCallback):
                 warn(problem)
         self._report(run, write=run.writes)
 
+    def _end_finished_job(self, run: Run) -> None:
+        if run.progress.finished and not self._reported:
+            self._report(run, write=run.state.cut_short)
+
     def _report(self, run: Run, *, write: bool) -> None:
+        self._reported = True
         stats = {"best": _valid_json(self.best), "latest": _valid_json(self.latest)}
         line = json.dumps({"monitor": self._monitor.name, "mode": self._monitor.mode, **stats})
         if run.is_global_zero:
@@ -98,10 +105,10 @@ class BestStatsTracker(RunCallback):
         store, name = split(str(self._path))
         try:
             if line is None:
-                store.write(f".{name}.probe", lambda stream: None)
+                retrying(store, partial(store.write, f".{name}.probe", lambda stream: None))
                 store.remove(f".{name}.probe")
             else:
-                store.write(name, lambda stream: stream.write(f"{line}\n".encode()))
+                retrying(store, partial(store.write, name, lambda stream: stream.write(f"{line}\n".encode())))
         except OSError as error:
             raise with_context(error, f"Cannot write {self._path}") from error
 

@@ -1,7 +1,8 @@
+import math
 from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
@@ -22,14 +23,24 @@ class EarlyStopper(RunCallback):
         patience: Stop after this many checks in a row without a gain. 0 acts as 1.
         min_delta: By how much a value must beat the best so far to be a gain.
         baseline: A gain must also beat this value.
+        check_finite: Stop at a value that is NaN or infinite. Otherwise it only counts as no gain.
     """
 
     def __init__(
-        self, *, monitor: str, mode: str, patience: int = 3, min_delta: float = 0.0, baseline: float | None = None
+        self,
+        *,
+        monitor: str,
+        mode: str,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        baseline: float | None = None,
+        check_finite: bool = False,
     ) -> None:
         self._monitor = Monitor(monitor, mode, min_delta)
         baseline = None if baseline is None else arguments.number("baseline", baseline)
         self._patience = Patience(self._monitor, arguments.count("patience", patience), baseline)
+        self._check_finite = arguments.flag("check_finite", check_finite)
+        self._not_finite: float | None = None
 
     def _attach(self, run: Run) -> None:
         if not run.is_fit:
@@ -40,26 +51,33 @@ class EarlyStopper(RunCallback):
         metrics.add_monitor(self, self._monitor)
         metrics.watch(partial(self._observe, run))
         run.keep(f"stopper {self._monitor.mode} {self._monitor.name}", Part(self._capture, self._restore))
-        run.on(Event.RESTORED, partial(self._stop_if_spent, run))
+        run.on(Event.RESTORED, partial(self._stop_if_spent, run), Order.MEASURE)
 
     def _capture(self) -> dict[str, Any]:
-        return {"best": self._patience.best, "wait": self._patience.wait}
+        return {"best": self._patience.best, "wait": self._patience.wait, "not_finite": self._not_finite}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         self._patience.best, self._patience.wait = (state["best"], state["wait"]) if state else (None, 0)
+        self._not_finite = state.get("not_finite") if state else None
 
     def _observe(self, run: Run, seen: Observation) -> None:
         if (score := self._monitor.fresh(seen)) is not None:
             self._patience.check(score)
+            self._not_finite = None if math.isfinite(score) else score
         if seen.kind != "batch":
             self._stop_if_spent(run)
 
     def _stop_if_spent(self, run: Run) -> None:
         # Lightning never takes `should_stop` back, so it is set only when `min_epochs` lets it act.
-        patience = self._patience
-        if patience.spent and run.progress.can_stop and not run.trainer.should_stop:
+        if (reason := self._reason_to_stop()) and run.progress.can_stop and not run.trainer.should_stop:
             run.trainer.should_stop = True
             if run.is_global_zero:
-                best = "no finite value" if patience.best is None else f"best {patience.best:.6g}"
-                bar = "" if patience.baseline is None else f", baseline {patience.baseline:.6g}"
-                log.info(f"Stopping early: {self._monitor.name} made no gain in {patience.wait} checks ({best}{bar}).")
+                log.info(f"Stopping early: {self._monitor.name} {reason}.")
+
+    def _reason_to_stop(self) -> str | None:
+        patience = self._patience
+        if self._check_finite and self._not_finite is not None:
+            return f"is {self._not_finite}"
+        best = "no finite value" if patience.best is None else f"best {patience.best:.6g}"
+        bar = "" if patience.baseline is None else f", baseline {patience.baseline:.6g}"
+        return f"made no gain in {patience.wait} checks ({best}{bar})" if patience.spent else None

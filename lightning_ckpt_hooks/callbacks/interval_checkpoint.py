@@ -1,17 +1,20 @@
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, callbacks_of
+from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.callback import CheckpointCallback
+from lightning_ckpt_hooks.saving.crashes import Crashes
 from lightning_ckpt_hooks.saving.preemption import Preemption
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.interval import IntervalSaver, Triggers
@@ -34,6 +37,8 @@ class IntervalCheckpoint(CheckpointCallback):
         filename: A template in Lightning's syntax.
         background: Write while training goes on.
         signals: On one of these, all ranks save and exit with 128 plus its number.
+        stop_after: Save and exit with status 75 within this time from the start of `fit`, such as "3h50m".
+        save_on_exception: Save the last whole optimizer step after an exception or Ctrl-C.
     """
 
     save_last = True
@@ -52,6 +57,8 @@ class IntervalCheckpoint(CheckpointCallback):
         filename: str | None = None,
         background: bool = True,
         signals: Sequence[str | int] = ("SIGTERM",),
+        stop_after: float | str | timedelta | None = None,
+        save_on_exception: bool = False,
     ) -> None:
         super().__init__(dirpath, filename, save_optimizer, background)
         if every_n_epochs is None and every_n_train_steps is None and train_time_interval is None:
@@ -69,6 +76,10 @@ class IntervalCheckpoint(CheckpointCallback):
         )
         self._save_final = arguments.flag("save_final", save_final)
         self._signals = arguments.signals("signals", signals)
+        self._stop_after = None if stop_after is None else arguments.duration("stop_after", stop_after)
+        if self._stop_after == 0:
+            raise ValueError(f"`stop_after` must be more than 0, not {stop_after!r}. None turns it off.")
+        self._save_on_exception = arguments.flag("save_on_exception", save_on_exception)
         self._stored_arguments = repr(
             (self._every.steps, self._every.epochs, self._seconds, keep_last, filename, save_optimizer)
         )
@@ -87,7 +98,7 @@ class IntervalCheckpoint(CheckpointCallback):
             return
         saver = IntervalSaver(
             run,
-            self._options(run, "interval", self._stored_arguments),
+            replace(self._options(run, "interval", self._stored_arguments), on_exception=self._save_on_exception),
             self._files,
             triggers=Triggers(self._every, self._seconds, self._save_final, self._signals, self._request),
             retention=self._retention,
@@ -97,6 +108,11 @@ class IntervalCheckpoint(CheckpointCallback):
         run.use(SavePoints).add(saver)
         if self._signals:
             run.use(Preemption).watch(self._signals)
+        if self._stop_after:
+            run.use(Preemption).stop_after(self._stop_after)
+        if self._save_on_exception:
+            refuse_sharded(run.trainer, "IntervalCheckpoint(save_on_exception=True)")
+            run.use(Crashes).save_on_exception()
 
     def _see_others(self, trainer: Trainer) -> None:
         ours = [each for each in callbacks_of(trainer) if isinstance(each, CheckpointCallback)]

@@ -9,6 +9,7 @@ from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.formats.examine import description
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.scanning import age_rank, is_foreign
 from lightning_ckpt_hooks.storage.stores.locate import split
 
 _AVERAGE = "ckpt-hooks average"
@@ -53,7 +54,11 @@ def _ranked(entries: list[FileMetadata], options: argparse.Namespace) -> list[Fi
 def run_average(options: argparse.Namespace) -> int:
     _require_free(options, ".ckpt")
     store, entries = read_folder(options.source)
-    entries = [entry for entry in catalog.checkpoints(entries) if entry.owner != _AVERAGE]
+    entries = [
+        entry
+        for entry in catalog.checkpoints(entries)
+        if entry.owner != _AVERAGE and not entry.diverged and not is_foreign(store, entry)
+    ]
     if options.top is None:
         pool = [entry for entry in reversed(entries) if entry.run == entries[-1].run]
     else:
@@ -64,7 +69,7 @@ def run_average(options: argparse.Namespace) -> int:
     if not 0 < count <= len(distinct):
         kind = "checkpoints" if options.top is None else "scored checkpoints"
         raise ValueError(f"Cannot average {count} of the {len(distinct)} {kind} in {options.source}.")
-    chosen = sorted(distinct[:count], key=catalog.age_rank)
+    chosen = sorted(distinct[:count], key=age_rank)
     from lightning_ckpt_hooks.storage.formats import weights
 
     mean = weights.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)

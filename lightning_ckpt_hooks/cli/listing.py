@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.cli.sources import is_single_file, read_folder
@@ -11,13 +12,15 @@ from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.formats.examine import verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.scanning import entry_for
 from lightning_ckpt_hooks.storage.stores.locate import split
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 def run_ls(options: argparse.Namespace) -> int:
     store, entries = read_folder(options.source)
     entries = catalog.checkpoints(entries)
-    whole = [entry for entry in entries if not entry.damaged]
+    whole = [entry for entry in entries if entry.is_good]
     latest = next((each for each in reversed(whole) if each.resumable), whole[-1] if whole else None)
     scored = [entry for entry in whole if entry.monitor]
     monitors = {entry.monitor for entry in scored if entry.run == scored[-1].run}
@@ -25,7 +28,12 @@ def run_ls(options: argparse.Namespace) -> int:
     rows = []
     for entry in entries:
         saved = entry.order / 1e6 if entry.order else getattr(store.stat(entry.name), "modified", 0)
-        marks = {"best": entry.name in best, "latest": entry is latest, "damaged": entry.damaged}
+        marks = {
+            "best": entry.name in best,
+            "latest": entry is latest,
+            "damaged": entry.damaged,
+            "diverged": bool(entry.diverged),
+        }
         age = max(round(time.time() - saved), 0) if saved else None
         rows.append({**asdict(catalog.CheckpointInfo.of(store, entry)), "age_seconds": age, **marks})
     print(json.dumps(rows, indent=2) if options.json else _table(entries, rows))
@@ -38,7 +46,7 @@ def _table(entries: list[FileMetadata], rows: list[dict[str, Any]]) -> str:
         size = _in_units(entry.size, ("B", 1000), ("kB", 1000), ("MB", 1000), ("GB", 1000), ("TB", 0))
         age = _in_units(row["age_seconds"], ("s", 60), ("min", 60), ("h", 24), ("d", 0))
         score = None if entry.score is None else f"{entry.score:.6g}"
-        marks = ", ".join(mark for mark in ("best", "latest", "damaged") if row[mark])
+        marks = ", ".join(mark for mark in ("best", "latest", "damaged", "diverged") if row[mark])
         cells = entry.name, row["epoch"], row["step"], score, size, age, marks
         lines.append(["-" if cell is None else str(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -60,18 +68,25 @@ def run_verify(options: argparse.Namespace) -> int:
 
     if is_single_file(options.source):
         store, name = split(options.source)
-        entries = [FileMetadata(name, size=getattr(store.stat(name), "size", 0))]
+        stat = store.stat(name)
+        entries = [(stat and entry_for(store, name, stat)) or FileMetadata(name, size=getattr(stat, "size", 0))]
     else:
         store, entries = read_folder(options.source)
     if not entries:
         raise FileNotFoundError(f"There is no checkpoint in {options.source}.")
-    damaged = 0
+    damaged = unreadable = 0
     with tqdm(total=sum(entry.size for entry in entries), unit="B", unit_scale=True, leave=False) as bar:
         for entry in entries:
             try:
-                verify(store, entry, bar.update)
+                retrying(store, partial(verify, store, entry, bar.update))
+                if entry.diverged:
+                    bar.write(f"DIVERGED {store.path(entry.name)}: {entry.diverged!r} is not finite")
+            except OSError as error:
+                unreadable += 1
+                bar.write(f"UNREADABLE {store.path(entry.name)}: {error}")
             except Damaged as error:
                 damaged += 1
                 bar.write(f"DAMAGED {store.path(entry.name)}: {error}")
-    print(f"{len(entries) - damaged} intact, {damaged} damaged")
-    return 1 if damaged else 0
+    more = f", {unreadable} unreadable" if unreadable else ""
+    print(f"{len(entries) - damaged - unreadable} intact, {damaged} damaged{more}")
+    return 1 if damaged or unreadable else 0

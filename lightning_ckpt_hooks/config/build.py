@@ -9,6 +9,7 @@ from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.callbacks.best_checkpoint import BestCheckpoint
 from lightning_ckpt_hooks.callbacks.best_stats_tracker import BestStatsTracker
 from lightning_ckpt_hooks.callbacks.checkpoint_loader import CheckpointLoader
+from lightning_ckpt_hooks.callbacks.checkpoint_mirror import CheckpointMirror
 from lightning_ckpt_hooks.callbacks.early_stopper import EarlyStopper
 from lightning_ckpt_hooks.callbacks.exact_resume import ExactResume
 from lightning_ckpt_hooks.callbacks.exact_validation import ExactValidation
@@ -37,6 +38,7 @@ _OURS = (
     EarlyStopper,
     ExactResume,
     ExactValidation,
+    CheckpointMirror,
     FunctionHook,
     IntervalCheckpoint,
     LogPrinter,

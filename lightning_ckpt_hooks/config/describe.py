@@ -12,6 +12,7 @@ _WHERE = {
     "CheckpointLoader": "on_fit_start",
     "EarlyStopper": "after each validation and epoch",
     "ExactResume": "at each save, and before the first resumed batch",
+    "CheckpointMirror": "in the background, after each save",
     "ExactValidation": "as validation and test batches are loaded",
     "IntervalCheckpoint": "saves after a batch or epoch that is due, after all hooks",
     "LogPrinter": "after each batch that is due, validation and epoch",

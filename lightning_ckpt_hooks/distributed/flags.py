@@ -13,9 +13,9 @@ class SyncedFlags:
         self._flags: list[tuple[Callable[[], int], Callable[[int], None]]] = []
         self._pending: Callable[[], list[int]] | None = None
 
-    def add(self, read: Callable[[], int], on_raised: Callable[[int], None]) -> None:
+    def add(self, read: Callable[[], int], on_raised: Callable[[int], None], *, first: bool = False) -> None:
         """If `read` is not 0 on some rank, all ranks call `on_raised` with the highest value."""
-        self._flags.append((read, on_raised))
+        self._flags.insert(0 if first else len(self._flags), (read, on_raised))
 
     def start(self) -> None:
         """Read the flags, and exchange them in the background."""

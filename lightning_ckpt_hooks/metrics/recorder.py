@@ -63,6 +63,11 @@ class LogRecorder:
         run.on(Event.BATCH_SIZE_GIVEN, self._see_batch_size, Order.TRACK)
         run.on(Event.VALUE_LOGGED, self._see_value, Order.TRACK)
 
+    @property
+    def size_was_given(self) -> bool:
+        """For the value that was logged last."""
+        return self._given_size is not None
+
     def _see_batch_size(self, training: bool, batch_size: int | None) -> None:
         self._given_size = batch_size
 

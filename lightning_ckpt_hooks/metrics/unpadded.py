@@ -15,9 +15,9 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.bridge.strategies import collective_timeout, is_sharded
 from lightning_ckpt_hooks.distributed.watch import CollectiveWatch, RanksDisagree
-from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
-from lightning_ckpt_hooks.metrics.recorder import Line
+from lightning_ckpt_hooks.metrics.recorder import Line, LogRecorder
 from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.gather_search import gathering_function
@@ -51,11 +51,17 @@ class UnpaddedEvaluation:
         self._steps_communicate: dict[int, bool] = {}
         """By loader, once one of its steps has run."""
         self._loader = self._count_at_step = 0
+        self._own_samples: list[int] = []
+        """For each loader of this round whose padding is left out."""
+        self._unweighted: dict[str, str] = {}
         self._warned: set[str] = set()
         run.use(EvaluationReducer)
-        run.use(EvaluationValues).recorder.on_logged.append(self._count_in_floats)
+        recorder = run.use(EvaluationValues).recorder
+        recorder.on_logged.append(self._count_in_floats)
+        recorder.on_logged.append(partial(self._weigh_mean_of_rank, recorder))
         run.on(Event.EVALUATE, self._watched)
         run.on(Event.END_EPOCH, lambda end: self._watched(end) if self._watch.compares else end())
+        run.on(Event.EVAL_HOOKS_DONE, self._name_unweighted_means)
         run.on(Event.RESET_EVAL_LOOP, self._reset)
         run.on(Event.EVAL_BATCH_START, self._start_step, Order.EXIT)
         run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
@@ -64,6 +70,27 @@ class UnpaddedEvaluation:
         """`sync_dist` divides by the ranks' mean count of samples, and Lightning would round that down."""
         if line.samples is not None:
             line.logged.samples = line.logged.samples.to(line.logged.epoch_value.dtype)
+
+    def _weigh_mean_of_rank(self, recorder: LogRecorder, line: Line) -> None:
+        """A value from the hooks at the end stands for all of this rank's samples."""
+        logged = line.logged
+        if logged.per_batch or line.epoch_key.op != "ratio" or not self._own_samples or recorder.size_was_given:
+            return
+        if len(self._run.loaders.evaluation) > 1:
+            self._unweighted[logged.name] = repr(float(line.value))
+        else:
+            logged.add_weight(line.value, self._own_samples[0] - 1)
+            line.samples = None if line.samples is None else logged.samples.clone()
+
+    def _name_unweighted_means(self) -> None:
+        own, self._unweighted = self._unweighted, {}
+        if self._own_samples and len(self._run.loaders.evaluation) > 1:
+            everyones = self._ranks.gather(own)
+            if names := [name for name in own if any(each.get(name) != own[name] for each in everyones)]:
+                self._warn(
+                    f"ExactValidation cannot tell which loader's samples {listed(names)} stands for, so all ranks "
+                    "count alike. Log a mean over a rank's own samples with their number as `batch_size`."
+                )
 
     def _watched(self, call: Callable[[], Any]) -> Any:
         try:
@@ -76,7 +103,7 @@ class UnpaddedEvaluation:
             ) from None
 
     def _reset(self, reset: Callable[[], None]) -> None:
-        loaders = self._run.loaders
+        loaders, self._own_samples = self._run.loaders, []
         if self._trainer.sanity_checking:  # Its values do not count, and its steps show what the others will do.
             return reset()
         with loaders.evaluating_with([self._stand_in(*each) for each in enumerate(loaders.evaluation)]):
@@ -99,6 +126,8 @@ class UnpaddedEvaluation:
     def _may_drop(self, index: int, padding: Padding) -> bool:
         if reason := self._obstacle_in_steps(index, padding, final=True):
             self._keep(padding, reason)
+        else:
+            self._own_samples.append(padding.own_samples)
         return not reason
 
     @cached_property
@@ -115,7 +144,8 @@ class UnpaddedEvaluation:
         for metric in *metric_objects(self._trainer.lightning_module).values(), *held:
             if syncs_item_by_item(metric):
                 return f"{type(metric).__name__} needs equally many updates on all ranks"
-        return self._gather_in(_END_HOOKS)
+        later = (*_END_HOOKS, "on_train_epoch_end") if self._run.is_fit else _END_HOOKS
+        return self._gather_in(later) or self._gather_in(_STEP_HOOKS[:3], depth=1)  # It may wait for the last batch.
 
     def _obstacle_in_steps(self, index: int, padding: Padding, *, final: bool) -> str | None:
         if self._steps_communicate.get(index):
@@ -126,11 +156,11 @@ class UnpaddedEvaluation:
             return "a rank would have fewer batches, and no step has shown whether it may"
         return self._gather_in(_STEP_HOOKS)
 
-    def _gather_in(self, hooks: tuple[str, ...]) -> str | None:
+    def _gather_in(self, hooks: tuple[str, ...], depth: int = 5) -> str | None:
         module = self._trainer.lightning_module
         owners = module, *callbacks_of(self._trainer)
         roots = (getattr(owner, hook.format(self._stage), None) for owner in owners for hook in hooks)
-        name = gathering_function(filter(None, roots), module)
+        name = gathering_function(filter(None, roots), module, depth)
         return name and _GATHERS.format(f"`{name}`")
 
     def _start_step(self, loader: int) -> None:

@@ -1,7 +1,11 @@
 """Which hyperparameters differ between two launches."""
 
 import os
+import re
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -30,6 +34,10 @@ def _plain(value: Any) -> Any:
         return "nan"
     if hasattr(value, "tolist") and not isinstance(value, type):
         return _plain(value.tolist())
+    if isinstance(value, partial):
+        return [_plain(each) for each in (value.func, value.args, value.keywords)]
+    if isinstance(value, Namespace | SimpleNamespace):
+        return _plain(vars(value))
     if value is None or any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return value
-    return type(value), getattr(value, "__qualname__", None), getattr(value, "_name_", None)  # A function, an Enum.
+    return type(value), re.sub(r"0x[0-9a-fA-F]+|\d{9,}", "", repr(value))  # Without its address.

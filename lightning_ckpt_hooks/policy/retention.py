@@ -44,3 +44,12 @@ class Retention:
 
     def _is_milestone(self, saved: Saved) -> bool:
         return bool(self.milestone and saved.step % self.milestone < self.stride)
+
+
+def obsolete_among_diverged(diverged: Sequence[S], step: int, keep: int | None) -> tuple[list[S], list[S]]:
+    """What a new file pushes out of the diverged ones, which are oldest first: if it is good, and if it is not."""
+    redone = [each for each in diverged if each.step == step]
+    if keep is None:
+        return redone, redone
+    others = [each for each in diverged if each.step != step]
+    return [each for each in diverged if each.step <= step], redone + others[: max(len(others) - keep + 1, 0)]

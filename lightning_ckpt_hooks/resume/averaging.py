@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
 class Averaging(ResumePart):
     def __init__(self, run: Run) -> None:
-        self._trainer = run.trainer
+        self._trainer, self._progress = run.trainer, run.progress
 
     def _buffers(self) -> list[dict[str, torch.Tensor]]:
         """Each rank averages its own buffers, and the checkpoint has those of rank 0."""
@@ -33,8 +33,18 @@ class Averaging(ResumePart):
         for buffers, stored in zip(self._buffers(), saved.own.get("averaged_buffers", []), strict=False):
             for name in buffers.keys() & stored.keys():
                 buffers[name].copy_(stored[name])
+        self.make_swa_scheduler()
         if not saved.after_epoch:
             self._start_swa_epoch()
+
+    def make_swa_scheduler(self) -> None:
+        """`StochasticWeightAveraging` drops it on a resume, and makes it anew only as an epoch of averaging starts."""
+        trainer = self._trainer
+        for swa in builtin_callbacks(trainer, "StochasticWeightAveraging"):
+            state = swa.state_dict()
+            if not trainer.lr_scheduler_configs and state["latest_update_epoch"] >= 0:
+                with self._progress.as_epoch(state["latest_update_epoch"]):
+                    swa.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def _start_swa_epoch(self) -> None:
         """`StochasticWeightAveraging` makes its scheduler, or starts its pass for BatchNorm, as an epoch starts."""

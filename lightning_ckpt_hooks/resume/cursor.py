@@ -16,7 +16,7 @@ from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring, has_shuffle_buffer
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
 from lightning_ckpt_hooks.torch_state.global_order import GlobalOrder
-from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, parts, set_warm, with_fields
+from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, parts, set_warm, with_fields
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import has_indices, skipping
 
@@ -100,7 +100,7 @@ class Cursor(Transient):
         """How many samples all ranks have seen, of how many, and in which order."""
         if self.order is None:
             return None
-        shift: dict[str, Any] = self._shift or {"seen": 0, "count": 0, "order": self.order.recipe()}
+        shift: dict[str, Any] = self._shift or {"seen": 0, "count": 0, "order": self.order.recipe(self._start)}
         seen = shift["seen"] + (self._count - shift["count"]) * self.order.batch_size
         return {"count": seen, "of": self.order.samples, "order": shift["order"]} if shift["order"] else None
 
@@ -109,6 +109,8 @@ class Cursor(Transient):
         self.parked, self._start = False, mark["start"]
         with self.draws.watching(self.loader, warm):
             self._end_epoch_with(mark["own"])
+            if not self._stateful and is_from(self.loader, "torchdata") and hasattr(self.loader, "state_dict"):
+                iter(self.loader)  # Or Lightning's call of `state_dict` would make the next epoch's iterator.
             set_warm(self.loader, warm)
 
     def go_to(self, mark: dict[str, Any], *, replay: bool, show_progress: bool) -> list[str]:

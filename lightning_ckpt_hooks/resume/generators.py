@@ -10,9 +10,10 @@ from lightning_ckpt_hooks.torch_state import random_state
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 
 
-def random_state_of(run: Run) -> RandomState:
+def random_state_of(run: Run, *, evaluation: bool = True) -> RandomState:
     """The global generators, and those of all loaders."""
-    return RandomState(run.trainer.strategy.root_device, run.loaders.train + run.loaders.evaluation)
+    loaders = run.loaders.train + (run.loaders.evaluation if evaluation else [])
+    return RandomState(run.trainer.strategy.root_device, loaders)
 
 
 class Generators(ResumePart):
@@ -31,7 +32,8 @@ class Generators(ResumePart):
     def restore(self, saved: SavedState) -> None:
         if random_state.is_hidden_in_cudnn(self._run.trainer.lightning_module):
             saved.reasons.append("cuDNN keeps the random state of a recurrent layer's `dropout` to itself")
-        if not saved.is_new_rank and not random_state_of(self._run).set(random_state.decode(saved.own["random"])):
+        random = random_state_of(self._run, evaluation=bool(saved.own["validation_warm"]))  # Were they made by then?
+        if not saved.is_new_rank and not random.set(random_state.decode(saved.own["random"])):
             saved.reasons.append("the loaders have other generators than before")
 
     def _start_validation(self) -> None:

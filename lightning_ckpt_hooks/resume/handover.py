@@ -27,7 +27,7 @@ class Handover(Transient):
         self._is_loading = False
         run.use(Loading)
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.TRACK)
-        run.on(Event.READ_CHECKPOINT, lambda read: self._content if self._is_loading else read())
+        run.on(Event.READ_CHECKPOINT, lambda read, path: self._content if self._is_loading else read())
         run.on(Event.LOAD_WEIGHTS, self._load_weights)
 
     def take_content(self) -> Any:

@@ -1,19 +1,25 @@
 """Let the same command load what it saved, and say early where it will not."""
 
+import os
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, rename_finetuned, swa_modules
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned_names
+from lightning_ckpt_hooks.bridge.strategies import has_own_writer
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.hyperparameters import differing
 from lightning_ckpt_hooks.resume.spikes import loadable_spike_detection
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, why_unloadable
-from lightning_ckpt_hooks.torch_state.submodules import ignoring_compile
+from lightning_ckpt_hooks.storage.stores.locate import is_misread_by_fsspec, split, store_at
+from lightning_ckpt_hooks.storage.stores.retry import retrying
+from lightning_ckpt_hooks.torch_state.submodules import ignoring_compile, uncompiled
 
 
 class Loading:
@@ -21,18 +27,20 @@ class Loading:
         self._run = run
         self._weights_only: bool | None = False
         """What the Trainer passes to `torch.load`."""
-        self._checked = False
+        self._saves, self._warned = 0, False
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
+        run.on(Event.READ_CHECKPOINT, self._read, Order.TRACK)
         run.on(Event.LOAD_WEIGHTS, self._load_weights, Order.EXIT)
         run.on(Event.FINDER_SEARCH, self._search)
         run.state.on_restored.append(self._compare_hyperparameters)
 
     def warn_if_unloadable(self, checkpoint: dict[str, Any]) -> None:
-        """At the first save, so that nobody learns of it after a pre-emption."""
-        if self._checked or self._weights_only is False or not self._run.is_global_zero:
+        """So that nobody learns of it after a pre-emption. It looks at saves 1, 2, 4, 8 and so on."""
+        self._saves += 1
+        if self._warned or self._saves.bit_count() > 1 or self._weights_only is False or not self._run.is_global_zero:
             return
-        self._checked = True
         if cause := why_unloadable(checkpoint, weights_only=self._weights_only):
+            self._warned = True
             warn(
                 f"This run could not be resumed as it was started: its checkpoints hold what `weights_only=True` "
                 f"refuses ({cause}). Allow the type with `torch.serialization.add_safe_globals`, leave it out with "
@@ -42,9 +50,21 @@ class Loading:
     def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
         self._weights_only, trainer = weights_only, self._run.trainer
         with allowing_inert_types(), loadable_spike_detection(trainer), ExitStack() as stack:
-            for module in trainer.lightning_module, *averaged_modules(trainer):
+            for module in trainer.lightning_module, *averaged_modules(trainer), *swa_modules(trainer):
                 stack.enter_context(ignoring_compile(module))
             load()
+        own_names = {uncompiled(name): name for name, _ in trainer.lightning_module.named_parameters()}
+        rename_finetuned(trainer, lambda name: own_names.get(uncompiled(name), name))
+
+    def _read(self, read: Callable[..., Any], path: Any) -> Any:
+        if str(path).startswith(("http://", "https://")) or has_own_writer(self._run.trainer):
+            return read()
+        store, name = split(path)
+        if not is_misread_by_fsspec(str(path)):
+            return retrying(store, read)
+        with tempfile.TemporaryDirectory() as folder:
+            retrying(store, partial(store_at(folder).duplicate, "copy.ckpt", store, name))
+            return read(os.path.join(folder, "copy.ckpt"))
 
     def _load_weights(self, load: Callable[[], None], checkpoint: dict[str, Any]) -> None:
         trainer = self._run.trainer
@@ -60,12 +80,12 @@ class Loading:
                 search()
 
     def _compare_hyperparameters(self, checkpoint: dict[str, Any]) -> None:
-        module = self._run.trainer.lightning_module
-        stored = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY)
-        if not (self._run.is_global_zero and isinstance(stored, Mapping)):
-            return
-        tuned = tuned_names(self._run.trainer)
-        if names := [name for name in differing(stored, module.hparams) if name not in tuned]:
+        trainer, names = self._run.trainer, []
+        for owner in trainer.lightning_module, trainer.datamodule:  # type: ignore[attr-defined]
+            stored = checkpoint.get(getattr(owner, "CHECKPOINT_HYPER_PARAMS_KEY", ""))
+            if self._run.is_global_zero and isinstance(stored, Mapping):
+                names += [name for name in differing(stored, owner.hparams) if name not in tuned_names(trainer)]
+        if names:
             warn(
                 f"{self._run.state.source} was saved with other hyperparameters: {listed(names)}. Training goes on "
                 "from that file. If this is another experiment, such as a trial of a sweep, give it its own `dirpath`."

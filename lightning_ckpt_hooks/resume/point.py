@@ -1,5 +1,6 @@
 """The point from which a checkpoint that is made now would go on."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +28,10 @@ class ResumePoint:
         self._held: Bookmark | None = None
         """Stands in for the present while training is on a path that a resumed run would not take."""
         self._validation_forced = False
+        self.has_rest_to_run = False
+        """An exact resume is about to run the rest of the loaded batch or epoch."""
+        self._loaded_loops: dict[str, Any] | None = None
+        run.state.on_restored.append(self._note_loops)
         run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.MEASURE)
         run.on(Event.VALIDATION_END, self._end_validation, Order.TRACK)
         run.on(Event.BATCH_DONE, self._leave_batch, Order.TRACK)
@@ -40,7 +45,12 @@ class ResumePoint:
         self._run.on(Event.BATCH_START, partial(self._enter, "inside"), Order.TRACK)
         self._run.on(Event.BATCH_TRAINED, partial(self._enter, "batch_ending"), Order.TRACK)
 
+    def _note_loops(self, checkpoint: dict[str, Any]) -> None:
+        self._loaded_loops = copy.deepcopy(checkpoint.get("loops", {}).get("fit_loop"))
+
     def loops(self) -> dict[str, Any]:
+        if self.phase == "unstarted" and self._loaded_loops:
+            return self._loaded_loops
         return self._held.loops if self._held else loop_state(self._run.trainer, self.phase)
 
     def bookmark(self) -> Bookmark:

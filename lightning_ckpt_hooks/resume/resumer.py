@@ -49,8 +49,8 @@ class Resumer:
         run.keep(_STORED_KIND, Part(self._gather, self._load, capture_alone=self._state_after_error))
         run.state.around_collectives = run.use(LazySyncs).finished
         run.on(Event.RESTORED, self._begin, Order.DECIDE)
-        run.on(Event.RESTORED, self._end_finished_job, Order.EXIT)
-        run.on_close(self._restart.restore_max_steps)
+        run.on(Event.FIT_LOOP_DONE, self._end_finished_job, Order.TRACK)
+        run.on_close(self._restart.restore_limits)
         run.on(Event.RESET_FIT_LOOP, self._reset_fit_loop)
         run.on(Event.EPOCH_START, self._resume_between_epochs, Order.TRACK)
         run.on(Event.RESET_EPOCH_LOOP, lambda reset: None if self._saved else reset())
@@ -62,18 +62,16 @@ class Resumer:
     def _begin(self) -> None:
         """The model is now wrapped and has its optimizers."""
         run = self._run
-        self._buckets = Buckets(run)
+        self._buckets, self._averaging = Buckets(run), Averaging(run)
         in_model = ModuleState(run), self._metrics, SpikeWindows(run), PendingGradients(run)
-        self._parts = [Averaging(run), self._validation, self._data, self._buckets, *in_model, self._generators]
+        self._parts = [self._averaging, self._validation, self._data, self._buckets, *in_model, self._generators]
         stoppers = builtin_callbacks(self._trainer, "EarlyStopping")
         if self._saved and self._saved.shared["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):
             self._trainer.should_stop = True  # Stock EarlyStopping would let a finished job train on.
-        if (
-            self._saved
-            and self._saved.shared["phase"] in _BEFORE_BATCH_DONE
-            and self._trainer.max_steps == self._trainer.global_step
-        ):
-            self._restart.lift_max_steps()  # Or the last validation, the last hooks and the final files are skipped.
+        phase = self._saved.shared["phase"] if self._saved else None
+        self._point.has_rest_to_run = phase in (*_BEFORE_BATCH_DONE, "epoch_ending")
+        if phase in _BEFORE_BATCH_DONE:
+            self._restart.lift_limits()  # Or the last validation, the last hooks and the final files are skipped.
 
     # Saving.
 
@@ -106,6 +104,7 @@ class Resumer:
             "batches": trainer.num_training_batches,
             "accumulation": trainer.accumulate_grad_batches,
             "stopped": trainer.should_stop,
+            "in_epoch_hooks": self._position.in_epoch_hooks,
             "buckets": self._buckets.order,
             "epoch_unjudged": metrics is not None and metrics.epoch_unjudged,
             "ranks": ranks,
@@ -134,11 +133,18 @@ class Resumer:
             warn(f"{self._run.state.source} {why}, so training goes on as in stock Lightning, not bit for bit.")
 
     def _end_finished_job(self) -> None:
-        """It trains no more, and `callback_metrics` is to hold its last epoch."""
-        saved = self._saved
-        if saved and saved.shared["phase"] == "epoch_ending" and self._run.progress.finished:
+        """It trains no more. `callback_metrics` is to hold its last epoch, and a kill may have kept that unlogged."""
+        saved, cut_short, epoch = self._saved, self._run.state.cut_short, self._trainer.current_epoch
+        if not (saved and self._run.progress.finished):
+            return
+        if cut_short:
+            self._averaging.make_swa_scheduler()
+        if saved.shared["phase"] == "epoch_ending" and cut_short:
+            self._restart.take_over("epoch_ending")
+            self._resume_between_epochs()
+        elif saved.shared["phase"] == "epoch_ending" or saved.shared.get("in_epoch_hooks"):
             self._metrics.restore(saved)
-            self._restart.finish_epoch(log=False)
+            self._restart.finish_epoch(epoch - saved.after_epoch, log=cut_short, whole=saved.after_epoch)
 
     def _reset_fit_loop(self, reset: Callable[[], None]) -> None:
         if self._saved:
@@ -148,7 +154,7 @@ class Resumer:
             reset()
 
     def _resume_between_epochs(self) -> None:
-        self._restart.restore_max_steps()
+        self._restart.restore_limits()
         saved = self._saved
         if not (saved and saved.after_epoch):
             return
@@ -157,7 +163,7 @@ class Resumer:
             self._position.epoch = self._trainer.current_epoch - 1
             if metrics := self._run.find(GlobalMetrics):
                 metrics.epoch_unjudged = saved.shared.get("epoch_unjudged", False)
-            self._restart.finish_epoch(log=True)
+            self._restart.finish_epoch(self._position.epoch, log=True)
             self._run.emit(Event.EPOCH_DONE)
 
     def _resume_in_epoch(self, start: Callable[[], None]) -> None:

@@ -25,8 +25,13 @@ class RunningMetrics(ResumePart):
         validated = set(map(id, self._restart.validated_objects()))
         objects = metric_objects(self._run.trainer.lightning_module)
         states = {name: state_of(metric) for name, metric in objects.items() if id(metric) not in validated}
+        # A metric casts its inputs to a type that Lightning's first move of it may change.
+        dtypes = {
+            uncompiled(name): vars(metric)["_dtype"] for name, metric in objects.items() if "_dtype" in vars(metric)
+        }
+        own = {"results": results, "objects": states, "dtypes": dtypes, **self._restart.logger_state()}
         # On the host: a metric may keep all of an epoch's predictions, and a GPU may have no room for two.
-        return {"metrics": copied_to({"results": results, "objects": states, **self._restart.logger_state()}, "cpu")}
+        return {"metrics": copied_to(own, "cpu")}
 
     def restore(self, saved: SavedState) -> None:
         state, device = saved.own["metrics"], self._run.trainer.strategy.root_device
@@ -37,6 +42,8 @@ class RunningMetrics(ResumePart):
         results = regrouping.results_for(states, ranks.size) if regrouped else state["results"]
         objects, training = metric_objects(self._run.trainer.lightning_module), self._run.find(TrainingValues)
         names = {uncompiled(name): name for name in objects}
+        for name in names.keys() & state.get("dtypes", {}).keys():
+            vars(objects[names[name]])["_dtype"] = state["dtypes"][name]
         for stored_name in state["objects"]:
             if (name := names.get(uncompiled(stored_name))) is None:
                 continue

@@ -8,6 +8,7 @@ from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.data_libraries import passes_of, set_passes
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, set_warm
 
@@ -30,7 +31,8 @@ class ValidationData(ResumePart):
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         warm = [is_warm(each) for each in self._run.loaders.evaluation]
-        return {"validation_warm": warm, "reloads": self._restart.reload_epochs}
+        passes = [passes_of(each) for each in self._run.loaders.evaluation]
+        return {"validation_warm": warm, "validation_passes": passes, "reloads": self._restart.reload_epochs}
 
     def restore(self, saved: SavedState) -> None:
         loaders = self._run.loaders
@@ -42,5 +44,7 @@ class ValidationData(ResumePart):
             set_warm(loader, False)
             with self.draws[-1].watching(loader, warm):
                 set_warm(loader, warm)
+        for loader, passes in zip(loaders.evaluation, saved.own.get("validation_passes", []), strict=False):
+            set_passes(loader, passes)
         self._restart.reload_epochs = saved.own["reloads"]
         self._built_in = None

@@ -32,7 +32,7 @@ class RunCallback(OwnCallback):
         """Call this once the callback is built, if it needs seams outside a run."""
         if self._spawn_results:
             launcher.bring_results_back()
-        if self._signals:
+        if self._signals or self._stop_after:
             launcher.pass_signals_on()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -64,6 +64,7 @@ class RunCallback(OwnCallback):
             checkpoint[KEY] = self._final_state[1]
         elif self._run and self._run.is_fit:
             checkpoint[KEY] = self._run.state.capture(alone=trainer.interrupted)
+            self._run.emit(Event.STAMPED, checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._run and self._run.is_fit:

@@ -28,6 +28,8 @@ class RunState:
         """The file that this run goes on from."""
         self.loading: dict[str, Any] = {}
         """Its content, while the parts are restored."""
+        self.cut_short = False
+        """The savers' folders say that this run's last launch did not reach the end of training."""
         self.on_restored: list[Callable[[dict[str, Any]], None]] = []
         self.highest_order = 0
         self.order_after_error: Callable[[], int] = self.next_order
@@ -42,6 +44,9 @@ class RunState:
     def id(self) -> str:
         """A resumed run, and a second `fit` of one Trainer, are the same run."""
         return self._kept_id or self.new_id
+
+    def adopt(self, run_id: str) -> None:
+        self._kept_id = run_id
 
     def add(self, kind: str, part: Part) -> None:
         count = sum(key.rpartition(" #")[0] == kind for key in self._parts)

@@ -1,28 +1,39 @@
 """Who writes the files of a plan: this package, or the Trainer's strategy or plugin."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.plan import SavePlan, without_optimizer
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.validated_weights import validated_weights
-from lightning_ckpt_hooks.storage.commit import Output, commit
-from lightning_ckpt_hooks.storage.folder import with_context
+from lightning_ckpt_hooks.storage.commit import Commit, Output, Taken
+from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.formats.examine import description
-from lightning_ckpt_hooks.storage.metadata import KEY
+from lightning_ckpt_hooks.storage.metadata import KEY, FileMetadata
 from lightning_ckpt_hooks.storage.staging.stager import SnapshotPart, Stager, on_host
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+
+SLOW_WRITE_SECONDS = 120.0
 
 
 class SaveReport(NamedTuple):
     savers: list[Saver]
     warnings: list[str]
+    revised: bool
+    """Some file has turned out otherwise than planned."""
+    diverged: FileMetadata | None
+    seconds: float
+    """From the plan to the end of the commit."""
 
 
 @dataclass
@@ -36,8 +47,8 @@ class PendingSave:
 class Backend(Protocol):
     delegates: bool
 
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any]) -> PendingSave | None:
-        """Called on all ranks. Rank 0 gets the pending save, which has any error that is that rank's alone."""
+    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
+        """Called on all `ranks`. Rank 0 gets the pending save, which has any error that is that rank's alone."""
 
 
 class FileBackend:
@@ -45,12 +56,12 @@ class FileBackend:
 
     delegates = False
 
-    def __init__(self, trainer: Trainer, stager: Stager) -> None:
-        self._trainer, self._stager = trainer, stager
+    def __init__(self, trainer: Trainer, divergence: Divergence, stager: Stager) -> None:
+        self._trainer, self._divergence, self._stager = trainer, divergence, stager
 
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any]) -> PendingSave | None:
-        background = all(saver.options.background for saver in plan.savers)
-        return _commit(self._trainer, plan, checkpoint, self._stager if background else None)
+    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
+        background = all(saver.options.background for saver in plan.savers) and not plan.after_error
+        return _commit(self._trainer, self._divergence, plan, checkpoint, self._stager if background else None)
 
 
 class DelegatingBackend:
@@ -58,24 +69,31 @@ class DelegatingBackend:
 
     delegates = True
 
-    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
-        self._trainer, self._ranks = trainer, ranks
+    def __init__(self, trainer: Trainer, divergence: Divergence) -> None:
+        self._trainer, self._divergence = trainer, divergence
 
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any]) -> PendingSave | None:
+    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
         strategy = self._trainer.strategy
-        own = [(target.path, request.with_optimizer, target.entry) for _, request, target in plan.checkpoints]
-        for path, with_optimizer, entry in self._ranks.broadcast(own):
+        for path, with_optimizer, entry in ranks.on_rank_zero(partial(self._settle, plan, checkpoint)):
             content = dict(checkpoint) if with_optimizer else without_optimizer(checkpoint)
             content[KEY] = {**checkpoint.get(KEY, {}), "file": description([entry])}
             try:
-                self._ranks.on_each(partial(strategy.save_checkpoint, content, path))
+                ranks.on_each(partial(strategy.save_checkpoint, content, path))
             except Exception as error:
                 raise with_context(error, f"Could not save {path}") from error
-        return _commit(self._trainer, plan, checkpoint, None, strategy.remove_checkpoint)
+        return _commit(self._trainer, self._divergence, plan, checkpoint, None, strategy.remove_checkpoint)
+
+    def _settle(self, plan: SavePlan, checkpoint: dict[str, Any]) -> list[tuple[str, bool, FileMetadata]]:
+        diverged, taken = self._divergence.in_checkpoint(checkpoint), Taken()
+        for each in plan.checkpoints:
+            each.target.settle(diverged, taken)
+        wanted = (each for each in plan.checkpoints if not each.target.is_dropped)
+        return [(target.path, request.with_optimizer, target.entry) for _, request, target in wanted]
 
 
 def _commit(
     trainer: Trainer,
+    divergence: Divergence,
     plan: SavePlan,
     checkpoint: dict[str, Any],
     stager: Stager | None,
@@ -84,34 +102,72 @@ def _commit(
     """With a stager, in the background."""
     if not plan.files:
         return None
-    pending, savers = PendingSave(), plan.savers
+    pending, path = PendingSave(), plan.files[0].target.path
     try:
         has_exports = len(plan.checkpoints) < len(plan.files)
         outputs, wait = _stage(
             plan.outputs(checkpoint, validated_weights(trainer) if has_exports else {}), stager, plan
         )
     except Exception as error:
-        failure = with_context(error, f"Could not save {plan.files[0].target.path}")
+        failure = with_context(error, f"Could not save {path}")
         failure.__cause__ = error
         pending.committed.set_exception(failure)
         return pending
 
     def write() -> None:
+        if not pending.committed.set_running_or_notify_cancel():
+            return
+        message = f"The write of {path} has not returned after {SLOW_WRITE_SECONDS:g} s. The next save waits for it."
+        watchdog = threading.Timer(SLOW_WRITE_SECONDS, lambda: warn(message))
+        watchdog.daemon = True
         try:
+            watchdog.start()
             wait()
-            pending.committed.set_result(SaveReport(savers, commit(outputs, remove)))
+            pending.committed.set_result(_write(outputs, plan, divergence, Commit(remove)))
         except Exception as error:
             pending.committed.set_exception(error)
+        finally:
+            watchdog.cancel()
 
     if stager is None:
         write()
         return pending
     plan.kept_checkpoint = None
     checkpoint.clear()  # Freeing a tensor lets go of the GIL, which would be slow to get back from the writer.
-    # Not a daemon: the interpreter must not exit under a write.
-    threading.Thread(target=write, name="ckpt-hooks-writer", daemon=False).start()
+    try:
+        # Not a daemon: the interpreter must not exit under a write.
+        threading.Thread(target=write, name="ckpt-hooks-writer", daemon=False).start()
+    except BaseException:  # After Ctrl-C here, nobody else would wait for the write.
+        if not pending.committed.cancel():
+            pending.committed.exception()
+        raise
     pending.in_background = True
     return pending
+
+
+def _write(outputs: list[Output], plan: SavePlan, divergence: Divergence, commit: Commit) -> SaveReport:
+    for output in outputs:
+        if output.content is not None:
+            check = divergence.in_checkpoint if output.targets[0].entry.is_checkpoint else divergence.in_weights
+            output.diverged = check(output.content)
+    for group in _local_first(outputs) if plan.exiting else [outputs]:
+        commit.run(group)
+    if commit.errors:
+        raise commit.errors[0]
+    targets, seconds = [each.target for each in plan.files], time.monotonic() - plan.made_at
+    diverged = next((each.entry for each in targets if each.entry.diverged), None)
+    return SaveReport(plan.savers, commit.warnings, any(each.revised for each in targets), diverged, seconds)
+
+
+def _local_first(outputs: list[Output]) -> list[list[Output]]:
+    """A server that does not answer must not use up the time that is left."""
+    return [
+        [
+            replace(output, targets=[t for t in output.targets if isinstance(t.folder.store, LocalStore) == is_local])
+            for output in outputs
+        ]
+        for is_local in (True, False)
+    ]
 
 
 def _stage(outputs: list[Output], stager: Stager | None, plan: SavePlan) -> tuple[list[Output], Callable[[], None]]:

@@ -1,23 +1,29 @@
 """The one save path of a Trainer. Rank 0 plans, all ranks dump, and a backend writes."""
 
 import copy
-import weakref
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, has_own_writer, require_dump
+from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.resume.point import ResumePoint
 from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.backends import Backend, DelegatingBackend, FileBackend, PendingSave
+from lightning_ckpt_hooks.saving.backends import Backend, DelegatingBackend, FileBackend
+from lightning_ckpt_hooks.saving.divergence import Divergence
+from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.flight import Flight
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
+from lightning_ckpt_hooks.saving.second_signal import SecondSignal
 from lightning_ckpt_hooks.saving.validated_weights import KeptWeights, validated_weights
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.staging.stager import Stager
@@ -32,18 +38,20 @@ class Checkpointer:
         self.savers: list[Saver] = []
         self.damaged: set[str] = set()
         """The files that were passed over in choosing the one to load."""
-        self._point, self._folders, self._stager = run.use(ResumePoint), Folders(run), Stager()
-        self.backend: Backend = FileBackend(run.trainer, self._stager)
+        self.folders, self._point, self._stager = Folders(run), run.use(ResumePoint), Stager()
+        self.flight, self._divergence = Flight(run, self.folders), run.use(Divergence)
+        self.backend: Backend = FileBackend(run.trainer, self._divergence, self._stager)
         if has_own_writer(run.trainer):
-            self.backend = DelegatingBackend(run.trainer, run.ranks)
-        self._pending: PendingSave | None = None
+            self.backend = DelegatingBackend(run.trainer, self._divergence)
+        self.is_dumping = self.is_saving = self._finished = self._exiting = False
         self.kept: KeptWeights | None = None
         self._weights_to_dump: dict[str, Any] | None = None
         run.state.new_id = run.ranks.broadcast(run.state.new_id)
         run.state.order_after_error = self._order_after_error
-        run.use(BatchFlags).add(self._has_failed, lambda _: self.finish())
+        run.use(BatchFlags).add(self.flight.has_news, lambda _: None if self._exiting else self.finish())
         run.on(Event.RESTORED, self._open, Order.SAVE)
         run.on(Event.SUSPENDING, lambda on_all_ranks: self.finish() if on_all_ranks else self.wait())
+        run.use(SecondSignal)  # It closes after this, so that a signal can end the wait for a write.
         run.on_close(self._close)
 
     def add(self, saver: Saver) -> None:
@@ -77,79 +85,118 @@ class Checkpointer:
         return weights if self._weights_to_dump is None else self._weights_to_dump
 
     def save(self, at: SavePoint) -> None:
-        plan = SavePlan()
+        plan = SavePlan(exiting=at.exiting)
         has_checkpoints, has_kept = self._together(lambda: self._plan(plan, at))
         for saver in self.savers:
             saver.served(at)
         try:
+            self.is_saving = True
             checkpoint = self._dump(at) if has_checkpoints else {}
             if checkpoint and not self.backend.delegates:
                 self._run.use(Loading).warn_if_unloadable(checkpoint)
             if has_kept and self._ranks.on_rank_zero(lambda: self._compare_kept(plan, checkpoint)):
-                self._dump_kept(plan, at)
-            self._pending = self.backend.start(plan, checkpoint) or self._pending
+                self._dump_kept(plan, at, checkpoint)
+            self.flight.pending = self.backend.start(plan, checkpoint, self._ranks) or self.flight.pending
         except BaseException:
-            self._folders.roll_back()
+            self.wait()
+            self.folders.roll_back()
             raise
-        self._together(self._collect_foreground)
-        self._folders.publish()
+        finally:
+            self.is_saving = False
+        self._together(self.flight.collect_foreground)
+        self.folders.publish()
+
+    def save_after_error(self, at: SavePoint, loops: dict[str, Any]) -> bool:
+        """On rank 0, without the other ranks. Returns whether a file was needed."""
+        plan, kept = SavePlan(exiting=True, after_error=True), self.kept
+        self.expect_exit()
+        self._plan(plan, at, [saver for saver in self.savers if saver.options.on_exception])
+        self.kept = kept
+        try:
+            if plan.files:
+                checkpoint = self._dump(at)
+                checkpoint.setdefault("loops", {})["fit_loop"] = loops
+                self.flight.pending = self.backend.start(plan, checkpoint, Ranks(1))
+                self.flight.collect()
+        finally:
+            self.wait()
+            self.folders.roll_back()
+        return bool(plan.files)
+
+    def expect_exit(self) -> None:
+        """All ranks call this before a last save, which a failing folder must neither cancel nor hold up."""
+        self._exiting = True
+        self.folders.hurry()
 
     def wait(self) -> None:
         """On rank 0, wait for the write in flight, so that the savers' paths name files that exist."""
-        if self._pending and self._pending.committed.exception():
-            self._folders.roll_back()
+        self.flight.wait()
 
     def finish(self) -> None:
         """All ranks wait for the write in flight, and raise its error."""
-        self._together(self._collect)
+        if self._together(self.flight.collect):
+            self.folders.publish()
+
+    def end(self, *, finished: bool) -> None:
+        """After the last save: all ranks wait for it, and then for the mirrors."""
+        try:
+            self.finish()
+        finally:
+            if self.folders.mirrors.options:
+                self._ranks.on_rank_zero(partial(self.folders.mirrors.end, finished=finished))
+        self._finished |= finished
 
     def _open(self) -> None:
-        self._folders.open(self.savers, self.damaged, read_only=self._run.progress.finished)
+        self.folders.open(self.savers, self.damaged)
 
     def _close(self) -> None:
         """Let a write in flight finish."""
         try:
-            self._collect()
+            self.flight.collect()
         except Exception as error:
             warn(str(error))  # The exception that ends the run is another one.
         finally:
             self.kept = None
             self._stager.release()
-            self._folders.close()
+            self.folders.close(finished=self._finished)
 
     def _order_after_error(self) -> int:
         """A file that others save after an error is the newest, unless we have its step from before the error."""
-        if not self._folders.of:
+        if not self.folders.of:
             return 0  # The Trainer may not even have loaded its checkpoint.
         step = self._trainer.global_step
-        newest = (folder.owned(saver.owner).newest for saver, folder in self._folders.of.items())
+        newest = (folder.owned(saver.owner).newest for saver, folder in self.folders.of.items())
         orders = [entry.order for entry in newest if entry and entry.resumable and entry.step == step]
         return max(orders) - 1 if orders else self._run.state.next_order()
 
-    def _requests(self, at: SavePoint) -> list[tuple[Saver, SaveRequest]]:
-        due = (saver for saver in self.savers if saver.is_due(at))
-        return [(saver, request) for saver in due for request in saver.requests(self._folders.of[saver], at)]
+    def _requests(self, at: SavePoint, among: list[Saver] | None = None) -> list[tuple[Saver, SaveRequest]]:
+        due = (saver for saver in among or self.savers if saver.is_due(at))
+        return [(saver, request) for saver in due for request in saver.requests(self.folders.of[saver], at)]
 
-    def _plan(self, plan: SavePlan, at: SavePoint) -> tuple[bool, bool]:
+    def _plan(self, plan: SavePlan, at: SavePoint, among: list[Saver] | None = None) -> tuple[bool, bool]:
         """Returns whether the plan has a checkpoint, and not only exports, and whether it has kept weights."""
-        requests, kept, self.kept = self._requests(at), self.kept, None
-        if not requests:
+        requests, kept, self.kept = self._requests(at, among), self.kept, None
+        if not (requests or at.exiting):
             return False, False
-        self._collect()  # One write at a time: a slow disk makes training wait, and memory stays flat.
+        if self.flight.wait():  # One write at a time: a slow disk makes training wait, and memory stays flat.
+            requests = self._requests(at, among)
+        (self.flight.collect_before_exit if self._exiting else self.flight.collect)()
+        self._divergence.prepare()
+        plan.made_at = time.monotonic()
         plan.kept = kept if kept and any(kept.serve(request) for _, request in requests) else None
         state = self._run.state
         base = FileMetadata("", at.epoch, at.step, state.next_order(), state.id, delegated=self.backend.delegates)
         for saver, request in requests:
-            plan.add(saver, request, self._folders, base)
+            plan.add(saver, request, self.folders, base)
         return bool(plan.checkpoints), plan.kept is not None
 
     def _dump(self, at: SavePoint, weights: dict[str, Any] | None = None) -> dict[str, Any]:
         """All ranks dump, because hooks may gather."""
-        self._weights_to_dump = weights
+        self._weights_to_dump, self.is_dumping = weights, True
         try:
             checkpoint = dump_checkpoint(self._trainer)
         finally:
-            self._weights_to_dump = None
+            self._weights_to_dump, self.is_dumping = None, False
         checkpoint["epoch"] = at.epoch
         if "loops" in checkpoint:
             checkpoint["loops"]["fit_loop"] = self._point.loops()
@@ -164,12 +211,17 @@ class Checkpointer:
         # An averaging callback may have put the same weights there, and the training ones under another key.
         return bool(plan.kept_checkpoints) and not plan.kept.equal(checkpoint.get("state_dict", {}))
 
-    def _dump_kept(self, plan: SavePlan, at: SavePoint) -> None:
+    def _dump_kept(self, plan: SavePlan, at: SavePoint, ordinary: dict[str, Any]) -> None:
         """A second dump, so that what `on_save_checkpoint` does to the weights holds for these too."""
         checkpoint = self._dump(at, copy.copy(plan.kept.snapshot) if plan.kept else None)
         if plan.kept:
             checkpoint["state_dict"] = plan.kept.in_place_of_live(checkpoint["state_dict"], self._trainer)
             plan.use_for_kept(checkpoint)
+            if Fingerprint(checkpoint["state_dict"].values()).matches(Fingerprint(ordinary["state_dict"].values())):
+                warn(
+                    "The best files may lack the weights that earned their score: hooks have changed those since, and "
+                    "`on_save_checkpoint` reads the module. Let it read `checkpoint['state_dict']`."
+                )
 
     def _together(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. If it fails, all ranks show the committed files, and raise."""
@@ -177,33 +229,6 @@ class Checkpointer:
             return self._ranks.on_rank_zero(work)
         except Exception:
             self.wait()
-            self._folders.roll_back()
-            self._folders.publish()
+            self.folders.roll_back()
+            self.folders.publish()
             raise
-
-    def _has_failed(self) -> bool:
-        """On rank 0, whether the write in flight is known to have failed. Reports a good one."""
-        if self._pending is None or not self._pending.committed.done():
-            return False
-        if self._pending.committed.exception() is None:
-            self._collect()
-        return self._pending is not None
-
-    def _collect_foreground(self) -> None:
-        if self._pending and not self._pending.in_background:
-            self._folders.show_on_rank_zero()  # The loggers read this.
-            self._collect()
-
-    def _collect(self) -> None:
-        self.wait()
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return
-        report = pending.committed.result()
-        for message in report.warnings:
-            warn(message)
-        for saver in report.savers:
-            if saver.options.model_checkpoint:
-                callback: Any = weakref.proxy(saver.options.model_checkpoint)
-                for logger in self._trainer.loggers:
-                    logger.after_save_checkpoint(callback)

@@ -1,6 +1,6 @@
 """Whether weights have changed, without a copy of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,19 +17,26 @@ class Fingerprint:
     """Taking one does not wait for the device."""
 
     def __init__(self, weights: Iterable[Any]) -> None:
-        plain = [each for each in weights if type(each) in (torch.Tensor, nn.Parameter)]
-        dense = [each for each in plain if each.layout == torch.strided and each.is_floating_point()]
         self._marks: list[torch.Tensor] = []
+        self._places: list[int] = []
         with torch.no_grad():
-            for each in dense:
-                if each.element_size() > 1 and not each.is_meta:
+            for place, each in enumerate(weights):
+                dense = type(each) in (torch.Tensor, nn.Parameter) and each.layout == torch.strided
+                if dense and each.is_floating_point() and each.element_size() > 1 and not each.is_meta:
                     self._marks += _marks(each)
+                    self._places.append(place)
 
     @classmethod
     def joined(cls, parts: Iterable["Fingerprint"]) -> "Fingerprint":
         whole = cls(())
         whole._marks = [mark for part in parts for mark in part._marks]
         return whole
+
+    def by_name(self, names: Sequence[str]) -> dict[str, str]:
+        """Each tensor's own fingerprint. `names` are those of the weights that were given, in their order."""
+        values = floats(self._marks)
+        places = ((index, place) for index, place in enumerate(self._places) if place < len(names))
+        return {names[place]: repr(values[2 * index : 2 * index + 2]) for index, place in places}
 
     def matches(self, other: "Fingerprint") -> bool:
         return repr(floats(self._marks)) == repr(floats(other._marks))  # As text, NaN equals NaN.

@@ -8,8 +8,15 @@ from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.naming import versions
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.mirrors import Mirrors
 from lightning_ckpt_hooks.saving.savers.base import Saver
+from lightning_ckpt_hooks.storage.commit import Commit, Target
 from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.recovery import recover
+from lightning_ckpt_hooks.storage.scanning import unfinished_run
+from lightning_ckpt_hooks.storage.stores.base import Store
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.storage.stores.locate import store_at
 
 
@@ -17,18 +24,31 @@ class Folders:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.of: dict[Saver, Folder] = {}
+        self.read_only = False
+        self.mirrors = run.use(Mirrors)
 
     @property
     def distinct(self) -> list[Folder]:
         return list(dict.fromkeys(self.of.values()))
 
-    def open(self, savers: list[Saver], damaged: Collection[str], *, read_only: bool) -> None:
+    def open(self, savers: list[Saver], damaged: Collection[str]) -> None:
+        state, ranks = self._run.state, self._run.ranks
         stores = {saver: store_at(saver.options.dirpath()) for saver in savers}
-        folders = {store.identity: Folder(store, self._run.state.id) for store in stores.values()}
+        distinct = {store.identity: store for store in stores.values()}
+        unfinished = ranks.on_rank_zero(partial(self._unfinished_runs, distinct.values()))
+        if unfinished and self._run.is_first_fit and self._run.load_request.alias == "last" and not state.source:
+            state.adopt(unfinished[0])  # That attempt was killed before its first resumable file.
+        state.cut_short = state.id in unfinished
+        folders = {key: Folder(store, state.id, number) for number, (key, store) in enumerate(distinct.items())}
         self.of = {saver: folders[store.identity] for saver, store in stores.items()}
         self._name_owners()
-        self._run.ranks.on_rank_zero(partial(self._read, damaged, read_only))
+        self.read_only = ranks.on_rank_zero(partial(self._read, damaged))
+        state.cut_short &= not self.read_only
         self.publish()
+
+    def _unfinished_runs(self, stores: Collection[Store]) -> list[str]:
+        found = [unfinished_run(store) for store in (*stores, *self.mirrors.reachable(stores))]
+        return list(filter(None, found))
 
     def _name_owners(self) -> None:
         claims = {
@@ -42,22 +62,65 @@ class Folders:
         if len({(folder, saver.owner, saver.submodules) for saver, folder in self.of.items()}) < len(self.of):
             raise ValueError("Two savers have the same folder and the same arguments. Remove one.")
 
-    def _read(self, damaged: Collection[str], read_only: bool) -> None:
-        state = self._run.state
+    def _read(self, damaged: Collection[str]) -> bool:
+        """Returns whether the folders are only read, as for a job that is finished."""
+        state, finished = self._run.state, self._run.progress.finished
+        read_only = finished and not state.cut_short
         for folder in self.distinct:
-            (folder.look if read_only else folder.open)(damaged)
-            state.highest_order = max([state.highest_order, *(entry.order for entry in folder.entries.values())])
-        if read_only:
-            return
+            try:
+                (folder.look if read_only else folder.open)(damaged)
+            except (OSError, RuntimeError):
+                if read_only or not finished:
+                    raise
+                read_only = True  # The results of a job may be read by those who cannot write there.
+                folder.look(damaged)
+        self.mirrors.join(self.distinct, read_only=read_only)
+        known = (entry for folder in self.distinct for entry in (*folder.entries.values(), *folder.mirrored.values()))
+        state.highest_order = max([state.highest_order, *(entry.order for entry in known)])
+        if not read_only:
+            self._warn_of_earlier_run()
+            self._repair()
+            self.mirrors.start()
+        return read_only
+
+    def _warn_of_earlier_run(self) -> None:
+        state = self._run.state
         used = [folder.store.url for folder in self.distinct if folder.entries]
-        if used and self._run.trainer.global_step == 0 and not state.source:
+        if used and self._run.trainer.global_step == 0 and not (state.source or state.cut_short):
             warn(
                 f"{' and '.join(used)} holds files of an earlier run. This run starts afresh and leaves them "
                 'alone. To go on from them, pass `ckpt_path="last"`.'
             )
+
+    def _repair(self) -> None:
+        state, commit = self._run.state, Commit()
+        targets = recover(self.distinct, self._expects, [state.source]) if state.cut_short else []
+        for folder in self.distinct:
+            folder.roll_back()
         for saver, folder in self.of.items():
-            if target := saver.inspect(folder):
-                folder.repair_last(target, self.spare_last_names(folder))
+            if newest := saver.inspect(folder):
+                folder.repair_last(newest, self.spare_last_names(folder))
+        for target in targets:
+            commit.prune(target)
+            target.folder.roll_back()
+        for saver, folder in self.of.items():
+            if surplus := folder.mirrored and [each for each in saver.surplus(folder) if each.name in folder.mirrored]:
+                commit.prune(Target(folder, FileMetadata(""), obsolete=surplus))
+                folder.roll_back()
+        for folder in self.distinct:
+            folder.settle(state.highest_order)
+        for message in commit.warnings:
+            warn(message)
+
+    def _expects(self, folder: Folder, owner: str) -> bool:
+        return any(owner.startswith(saver.owner) for saver, own in self.of.items() if own is folder)
+
+    def hurry(self) -> None:
+        """Retries in one folder would keep a last save from the others."""
+        if len(self.distinct) > 1:
+            for folder in self.distinct:
+                if not isinstance(folder.store, LocalStore):
+                    folder.give_up.set()
 
     def spare_last_names(self, folder: Folder) -> Iterator[str] | None:
         """None where a stock `ModelCheckpoint` writes `last.ckpt`: it would write through our link."""
@@ -85,6 +148,9 @@ class Folders:
         for folder in self.distinct:
             folder.forget_changes()
 
-    def close(self) -> None:
-        for folder in self.distinct:
-            folder.close()
+    def close(self, *, finished: bool) -> None:
+        try:
+            self.mirrors.close()
+        finally:
+            for folder in self.distinct:
+                folder.close(finished=finished)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.policy.naming import free_name
+from lightning_ckpt_hooks.policy.retention import obsolete_among_diverged
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
@@ -30,6 +31,10 @@ class SavePlan:
     """The checkpoint with those weights, where the ordinary one has others."""
     weights_are_staged: bool = False
     """The kept weights are still the ones at hand, so they need no second copy."""
+    exiting: bool = False
+    """The process is about to end, and may be killed soon."""
+    after_error: bool = False
+    made_at: float = 0.0
 
     @property
     def savers(self) -> list[Saver]:
@@ -42,18 +47,20 @@ class SavePlan:
     def add(self, saver: Saver, request: SaveRequest, folders: Folders, base: FileMetadata) -> None:
         """Name a file, and enter it in its folder's planned view. `base` has what the files of a save share."""
         folder, delegated = folders.of[saver], base.delegated and not request.select
-        replaceable = [] if delegated else request.obsolete  # We cannot know that a plugin replaces a file in one act.
-        name = free_name(request.stem, request.suffix, partial(folder.is_free, replaceable=replaceable))
         resumable = request.with_optimizer and not request.select
-        entry = replace(base, name=name, owner=request.owner, resumable=resumable, delegated=delegated)
+        entry = replace(base, owner=request.owner, resumable=resumable, delegated=delegated)
         if monitor := request.monitor:
             entry = replace(entry, monitor=monitor.name, mode=monitor.mode, ties=monitor.ties, score=request.score)
-        for old in request.obsolete:
-            folder.owned(request.owner).discard(old.name)
-        folder.owned(request.owner).add(entry)
-        obsolete = [old for old in request.obsolete if old.name != name]
+        good, diverged = folder.owned(request.owner), folder.owned(request.owner, diverged=True)
+        if_good, if_diverged = obsolete_among_diverged(diverged.by_age, base.step, request.keep)
+        find_name = partial(free_name, request.stem, request.suffix)
         spare_names = folders.spare_last_names(folder) if request.is_last else None
-        self.files.append(PlannedFile(saver, request, Target(folder, entry, obsolete, spare_names)))
+        target = Target(folder, entry, find_name, request.obsolete + if_good, if_diverged, spare_names)
+        target.entry = replace(entry, name=find_name(partial(folder.looks_free, replaceable=target.replaceable)))
+        for old in target.obsolete:
+            (diverged if old.diverged else good).discard(old.name)
+        good.add(target.entry)
+        self.files.append(PlannedFile(saver, request, target))
 
     @property
     def kept_checkpoints(self) -> list[PlannedFile]:
@@ -77,8 +84,7 @@ class SavePlan:
                 continue
             content = self.kept_checkpoint if kept and self.kept_checkpoint else checkpoint
             variant = request.with_optimizer, id(content)
-            output = shared.get(variant)
-            if output is None or not output.has_room_for(target.entry):
+            if (output := shared.get(variant)) is None:
                 content = content if request.with_optimizer else without_optimizer(content)
                 output = shared[variant] = Output(None if target.entry.delegated else content, [])
                 outputs.append(output)

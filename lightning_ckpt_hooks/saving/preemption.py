@@ -1,4 +1,4 @@
-"""On a signal to any rank, all ranks save one step and exit. The handler only sets a flag."""
+"""On a signal to any rank, or when time is up, all ranks save one step and exit. The handler only sets a flag."""
 
 import signal
 import threading
@@ -8,16 +8,18 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge import signals as lightning_signals
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.signals import Handler, Handlers
+from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP, Handler, Handlers
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
 from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.deadline import Deadline
 from lightning_ckpt_hooks.saving.fingerprint import Fingerprint, ParametersBeforeValidation
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.save_points import SavePoints
+from lightning_ckpt_hooks.saving.second_signal import SecondSignal
 from lightning_ckpt_hooks.torch_state.worker_shield import WorkerShield
 
 
@@ -30,9 +32,11 @@ class Preemption:
         self._wanted: set[signal.Signals] = set()
         self._received = self._requeue_received = self._requeue_agreed = 0
         self._requeue_handler: Handler | None = None
+        self._under_submitit = False
+        self._deadlines: list[Deadline] = []
         self._before_validation: Fingerprint | None = None
-        self._flags.add(lambda: self._received, self._agree_on_signal)
-        self._flags.add(lambda: self._requeue_received, self._agree_on_requeue)
+        self._flags.add(lambda: self._received, self._agree_on_signal, first=True)
+        self._flags.add(lambda: self._requeue_received, self._agree_on_requeue, first=True)
         shield = WorkerShield(self._wanted)
         run.on(Event.BEFORE_TRAIN_ITERATOR, lambda: shield.cover(run.loaders.train))
         run.on(Event.BEFORE_VAL_ITERATOR, lambda: shield.cover(run.loaders.evaluation))
@@ -42,29 +46,35 @@ class Preemption:
         run.on(Event.BEFORE_VALIDATION, self._watch_validation, Order.EXIT)
         run.on(Event.VALIDATION_END, self._stop_watching, Order.TRACK)
         run.on(Event.SAVE_POINT, self._after_save_point, Order.EXIT)
-        run.on(Event.TRAIN_DONE, self._obey, Order.EXIT)
+        run.on(Event.TRAIN_DONE, self._after_training, Order.EXIT)
 
     def watch(self, numbers: Iterable[signal.Signals]) -> None:
         self._wanted.update(numbers)
 
+    def stop_after(self, seconds: float) -> None:
+        self._deadlines.append(deadline := Deadline(self._run, seconds))
+        self._flags.add(deadline.is_near, self._agree_on_time, first=True)
+
     def _install_handlers(self) -> None:
         """Lightning has just set its own, and its teardown restores the earlier ones."""
+        found = {number: lightning_signals.handlers_of(self._trainer, number) for number in signal.valid_signals()}
+        self._under_submitit = self._ranks.any(any(each.resubmit for each in found.values()))
+        if self._under_submitit:
+            self._run.use(SecondSignal).spared.add(signal.SIGTERM)
         if threading.current_thread() is not threading.main_thread():
             return
         if signal.SIGTERM in self._wanted:
             # Lightning would exit before the save. Its broadcast also waits for the device at every step.
             self._run.on(Event.SIGTERM_CHECK, partial(lightning_signals.without_exit, self._trainer))
             self._run.on(Event.SIGTERM_BROADCAST, lambda broadcast: None)
-        for number in signal.valid_signals():
+        for number, handlers in found.items():
             # Lightning's own handlers run collectives, which hang unless all ranks are in them at once.
-            handlers = lightning_signals.handlers_of(self._trainer, number)
-            if handlers.requeue:
-                self._requeue_handler = handlers.requeue
-            if handlers.requeue or number in self._wanted:
+            self._requeue_handler = handlers.requeue or handlers.resubmit or self._requeue_handler
+            if handlers.requeue or handlers.resubmit or number in self._wanted:
                 signal.signal(number, partial(self._handle, handlers))
 
     def _handle(self, handlers: Handlers, number: int, frame: Any) -> None:
-        if handlers.requeue:
+        if handlers.requeue or handlers.resubmit:
             self._requeue_received = number
         if number in self._wanted:
             self._received = number
@@ -72,16 +82,28 @@ class Preemption:
         for handler in handlers.users:
             handler(number, frame)
 
+    def _goes_on_after(self, number: int) -> bool:
+        """submitit ignores SIGTERM, and waits for its own signal to requeue the job."""
+        return self._under_submitit and number == signal.SIGTERM
+
     def _tell_trainer(self, number: int) -> None:
-        if number == signal.SIGTERM:
+        if number == signal.SIGTERM and not self._goes_on_after(number):
             lightning_signals.note_sigterm(self._trainer)
 
     def _agree_on_signal(self, number: int) -> None:
         self._points.signal = number
         self._tell_trainer(number)
+        if not self._goes_on_after(number):
+            self._checkpointer.expect_exit()
 
     def _agree_on_requeue(self, number: int) -> None:
         self._requeue_agreed = number
+        if self._under_submitit:  # Its handler saves nothing, and exits.
+            self._agree_on_time(number)
+
+    def _agree_on_time(self, _: int) -> None:
+        self._points.out_of_time = True
+        self._checkpointer.expect_exit()
 
     def _watch_validation(self) -> None:
         if self._position.stepped and not self._run.progress.stopping and not self._checkpointer.backend.delegates:
@@ -93,7 +115,9 @@ class Preemption:
 
     def _leave_validation_if_signalled(self) -> None:
         self._flags.sync()
-        if self._points.signal and (before := self._before_validation):
+        for deadline in self._deadlines:
+            deadline.note_chance()
+        if self._points.point().exiting and (before := self._before_validation):
             # A hook that has swapped averaged weights in must get to swap them out again.
             self._before_validation = None
             if not self._ranks.any(not before.matches(Fingerprint(self._trainer.lightning_module.parameters()))):
@@ -103,17 +127,39 @@ class Preemption:
         if at.stepped and not at.final:  # After the final save, training ends as it always does.
             self._obey()
 
+    def _after_training(self) -> None:
+        self._points.out_of_time = False
+        if self._under_submitit:
+            self._requeue_agreed = 0  # Nothing is left for another job to do.
+        self._obey()
+
     def _obey(self) -> None:
         number, requeue = self._points.signal, self._requeue_agreed
-        if number or requeue:
-            self._checkpointer.finish()
-        if requeue:
-            self._requeue_received = self._requeue_agreed = 0
-            if self._requeue_handler:
-                self._requeue_handler(requeue, None)
-        if number:
+        if self._goes_on_after(number):
+            self._points.signal = self._received = number = 0
+        status = 128 + (number or requeue) if number or requeue else TIME_IS_UP
+        if not (number or self._points.out_of_time):
+            if requeue:
+                self._checkpointer.finish()
+                self._requeue()
+            return
+        try:
+            self._checkpointer.end(finished=False)
             if self._ranks.is_global_zero:
-                log.info(f"{signal.Signals(number).name}: step {self._trainer.global_step} is saved. Exiting.")
-            lightning_signals.stop_watching_ranks()
-            self._ranks.any(True)  # No rank exits before rank 0 has stopped watching.
-            raise lightning_signals.exit_exception(self._trainer, 128 + number)
+                cause = "The time of `stop_after` is up" if status == TIME_IS_UP else signal.Signals(status - 128).name
+                log.info(f"{cause}: step {self._trainer.global_step} is saved. Exiting.")
+        finally:
+            self._leave_together()
+        raise lightning_signals.exit_exception(self._trainer, status)
+
+    def _leave_together(self) -> None:
+        lightning_signals.stop_watching_ranks()
+        try:
+            self._requeue()
+        finally:
+            self._ranks.any(True)  # No rank exits before rank 0 has stopped watching, and has requeued the job.
+
+    def _requeue(self) -> None:
+        number, self._requeue_received, self._requeue_agreed = self._requeue_agreed, 0, 0
+        if number and self._requeue_handler:
+            self._requeue_handler(number, None)

@@ -16,12 +16,18 @@ class SavePoint:
     step: int
     final: bool = False
     signal: int = 0
+    out_of_time: bool = False
+    after_error: bool = False
     stepped: bool = True
     """False in the middle of a gradient accumulation."""
     weights_changed: bool = False
     """The hooks after training have changed the weights since the final save."""
     values: Mapping[str, float] = field(default_factory=dict)
     """The latest global value of each metric, for file names."""
+
+    @property
+    def exiting(self) -> bool:
+        return bool(self.signal) or self.out_of_time or self.after_error
 
 
 @dataclass(frozen=True)
@@ -40,3 +46,5 @@ class SaveRequest:
     is_last: bool = False
     select: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
     """For an export: its content, from the module's state dict."""
+    keep: int | None = None
+    """How many diverged files to keep, beside the good ones."""

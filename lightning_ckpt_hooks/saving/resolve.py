@@ -3,22 +3,29 @@
 Lightning picks "last" by modification time, and "best" from the first checkpoint callback.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, builtin_last_checkpoints
+from lightning_ckpt_hooks.bridge.ckpt_path import hpc_checkpoint
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import has_own_writer
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.mirrors import Mirrors
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.catalog import Choice, Located
 from lightning_ckpt_hooks.storage.formats.examine import is_foreign_format, require_intact
+from lightning_ckpt_hooks.storage.scanning import age_rank, entry_for, scan, unfinished_run
+from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.locate import split, store_at
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 class Source(NamedTuple):
@@ -82,7 +89,10 @@ class Resolver:
         if self._request.implied and self._run.is_fit and not any(each.keeps_last for each in sources):
             sources = []  # As in Lightning, a best file alone does not make a plain `fit` go on.
         stores = {store.identity: store for store in (store_at(source.dirpath()) for source in sources)}
-        found = {store.path(e.name): (store, e) for store in stores.values() for e in catalog.scan(store).values()}
+        stores |= {store.identity: store for store in self._run.use(Mirrors).reachable(stores.values())}
+        found = {store.path(e.name): (store, e) for store in stores.values() for e in scan(store).values()}
+        if sources and (requeued := self._requeued(stores.values(), found.values())):
+            found[requeued[0].path(requeued[1].name)] = requeued
         after_errors = [each.ckpt_path for each in builtin_callbacks(self._trainer, "OnExceptionCheckpoint")]
         for path in *after_errors, *builtin_last_checkpoints(self._trainer):
             if located := _locate(path):
@@ -91,9 +101,21 @@ class Resolver:
         folders = " and ".join(store.url for store in stores.values())
         if self._choice.path is None and not resumable:
             raise ValueError(f'`ckpt_path="{self._request.alias}"` found no checkpoint in {folders}.')
-        if self._choice.path is None and any(entry.is_checkpoint for _, entry in found.values()):
-            self._notice = f"No checkpoint in {folders} has the optimizer state to resume from. Starting afresh."
+        if self._choice.path is None and any(e.is_checkpoint and e.is_good and e.step >= 0 for _, e in found.values()):
+            self._notice = (
+                f"No checkpoint in {folders} has both the optimizer state and the training weights to resume from. "
+                "Starting afresh."
+            )
         return self._choice.path
+
+    def _requeued(self, stores: Collection[Store], found: Collection[Located]) -> Located | None:
+        """The file of Lightning's SLURM handler. Experiments may share its folder, so it must be of this run."""
+        path = hpc_checkpoint(self._trainer)
+        if not (located := path and _locate(path)):
+            return None
+        runs = {entry.run for _, entry in found} | set(map(unfinished_run, stores))
+        on_new_disk = not found and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        return located if on_new_disk or located[1].run in runs - {None} else None
 
     def _best(self) -> str | None:
         if source := next((each for each in self.sources if each.monitor), None):
@@ -110,8 +132,9 @@ class Resolver:
 
     def _best_of(self, source: Source) -> str:
         store = store_at(source.dirpath())
-        entries = [each for each in catalog.scan(store).values() if each.mode in (None, source.mode)]
-        self._choice = catalog.choose_best(store, entries, source.monitor, source.run_id)
+        stores = store, *self._run.use(Mirrors).reachable([store])
+        located = [(each, e) for each in stores for e in scan(each).values() if e.mode in (None, source.mode)]
+        self._choice = catalog.choose_best_of(located, source.monitor, source.run_id)
         if self._choice.found is None:
             cause = "`fast_dev_run` saves none" if self._run.is_dev_run else "this run has saved none"
             raise ValueError(
@@ -126,7 +149,7 @@ class Resolver:
         if str(path).startswith(("http://", "https://")):
             return Choice()
         store, name = split(path)
-        stat = store.stat(name)
+        stat = retrying(store, partial(store.stat, name))
         if stat is None or stat.is_folder or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
             return Choice()
         require_intact(store, name)
@@ -135,15 +158,15 @@ class Resolver:
 
 def _locate(path: Any) -> Located | None:
     store, name = split(path)
-    stat = store.stat(name)
-    entry = catalog.entry_for(store, name, stat) if stat else None
+    stat = retrying(store, partial(store.stat, name))
+    entry = retrying(store, partial(entry_for, store, name, stat)) if stat else None
     return (store, entry) if entry else None
 
 
 def _by_step(located: Located, others: dict[str, Located]) -> Located:
     """`OnExceptionCheckpoint` removes its file when a run succeeds, so one without our order is no leftover."""
     store, entry = located
-    newest = max((each for _, each in others.values() if each.resumable), key=catalog.age_rank, default=entry)
+    newest = max((each for _, each in others.values() if each.resumable), key=age_rank, default=entry)
     if entry.order or entry.step <= newest.step:
         return located
     return store, replace(entry, order=newest.order + 1)

@@ -38,19 +38,30 @@ class KeptWeights:
         return Fingerprint.joined(self._fingerprints[key] for key in weights).matches(Fingerprint(weights.values()))
 
     def in_place_of_live(self, node: Any, trainer: Trainer) -> Any:
-        """A copy of a state dict, in which each tensor that a hook has taken from a module is the kept one."""
+        """A copy of a state dict, in which what a hook has taken from a module, or a cast of it, is the kept tensor."""
         modules = trainer.lightning_module, *averaged_modules(trainer)
-        live = (item for module in modules for item in module.state_dict().items())
-        kept = {
-            _identity(value): self.snapshot[key] for key, value in live if key in self.snapshot and _is_dense(value)
-        }
+        live = [
+            (key, value)
+            for module in modules
+            for key, value in module.state_dict().items()
+            if key in self.snapshot and _is_dense(value)
+        ]
+        kept, by_key = {_identity(value): self.snapshot[key] for key, value in live}, dict(reversed(live))
         replaced = copy.copy(node)
-        replaced.update({key: kept.get(_identity(value), value) for key, value in node.items() if _is_dense(value)})
+        for key, value in node.items():
+            if _is_dense(value) and _identity(value) in kept:
+                replaced[key] = kept[_identity(value)]
+            elif key in by_key and value is not self.snapshot[key] and _is_cast(value, by_key[key]):
+                replaced[key] = self.snapshot[key].to(value.dtype)
         return replaced
 
 
 def _is_dense(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout == torch.strided
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def _is_cast(value: Any, original: torch.Tensor) -> bool:
+    return _is_dense(value) and torch.equal(value, original.to(value))
 
 
 def _identity(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ swapped in are kept before the first batch, and all others only once they have w
 """
 
 from functools import partial
+from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
@@ -14,9 +15,9 @@ from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.fingerprint import Fingerprint, ParametersBeforeValidation
 from lightning_ckpt_hooks.saving.save_points import SavePoints
+from lightning_ckpt_hooks.saving.swaps import Swaps
 from lightning_ckpt_hooks.saving.validated_weights import validated_weights
 
-_BEFORE_STEP = "on_validation_model_eval on_validation_start on_validation_epoch_start on_validation_batch_start train"
 _BEFORE_SCORE = "on_validation_batch_end on_validation_epoch_end"
 _AFTER_SCORE = "on_validation_end on_validation_model_train train"
 
@@ -27,7 +28,7 @@ class WeightKeeper:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
         self._checkpointer, self._points = run.use(Checkpointer), run.use(SavePoints)
-        self._before: tuple[Fingerprint, Fingerprint] | None = None
+        self._swaps, self._is_first_step = run.use(Swaps), False
         self._validated: Fingerprint | None = None
         run.use(ParametersBeforeValidation)
         self._always_keep = self._warned = False
@@ -38,33 +39,32 @@ class WeightKeeper:
         run, trainer = self._run, self._trainer
         self._epoch_end_code = has_code_for(trainer, "on_train_epoch_end")
         self._code_after_score = has_code_for(trainer, _AFTER_SCORE)
-        # The average of `WeightAveraging` is at hand in any case.
-        self._code_before_step = has_code_for(trainer, _BEFORE_STEP, but="WeightAveraging")
         self._code_before_score = has_code_for(trainer, _BEFORE_SCORE, but="WeightAveraging")
-        if self._code_before_step or self._code_before_score:
-            run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
-            run.on(Event.EVAL_STEP, self._before_step)
+        run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
+        run.on(Event.EVAL_STEP, self._before_step)
         run.on(Event.DUMP_WEIGHTS, self._checkpointer.weights_for_dump)
         run.on(Event.VALIDATION_END, self._end_validation, Order.SAVE)
         run.on(Event.BATCH_DONE, self._before_epoch_hooks, Order.DECIDE)
 
     def _start_validation(self) -> None:
-        module = self._trainer.lightning_module
-        self._before = self._run.use(ParametersBeforeValidation).get(), Fingerprint(module.buffers())
+        self._is_first_step = True
+        self._validated = self._run.use(ParametersBeforeValidation).get() if self._code_before_score else None
 
     def _before_step(self) -> None:
-        if self._before is None:
-            return
-        module, (parameters, buffers), self._before = self._trainer.lightning_module, self._before, None
-        swapped = self._code_before_step and not (
-            parameters.matches(Fingerprint(module.parameters())) and buffers.matches(Fingerprint(module.buffers()))
-        )
-        if swapped or self._always_keep:
+        first, self._is_first_step = self._is_first_step, False
+        if first and (self._swaps.seen or self._always_keep):
             if self._checkpointer.backend.delegates:
                 self._warn("a strategy or plugin writes the files, so the best ones hold the training weights")
-            self._checkpointer.keep(module.state_dict, swapped=True)
-        elif self._code_before_score:
-            self._validated = parameters
+            self._validated = None
+            self._checkpointer.keep(self._swapped_weights, swapped=True)
+
+    def _swapped_weights(self) -> dict[str, Any]:
+        """After an exchange both places get the validated weights, or the same hook would swap them out on load."""
+        weights = self._trainer.lightning_module.state_dict()
+        weights.update(
+            {copy: weights[used] for copy, used in self._swaps.exchanged.items() if {copy, used} <= weights.keys()}
+        )
+        return weights
 
     def _end_validation(self) -> None:
         validated, self._validated = self._validated, None

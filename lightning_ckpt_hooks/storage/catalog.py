@@ -1,52 +1,21 @@
-"""Read a folder: what is in it, which checkpoint is the newest, and which the best."""
+"""Which checkpoint of a folder is the newest, and which the best."""
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
-from lightning_ckpt_hooks.storage import manifest
-from lightning_ckpt_hooks.storage.formats.examine import describe, verify
+from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.formats.examine import verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
-from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Stat, Store
+from lightning_ckpt_hooks.storage.scanning import age_rank, is_foreign, scan
+from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.locate import store_at
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 Located = tuple[Store, FileMetadata]
-
-
-def scan(store: Store) -> dict[str, FileMetadata]:
-    """The files that are there now, oldest first. Only those that the manifest lacks are opened."""
-    recorded = manifest.read(store)
-    found = (
-        entry_for(store, name, stat, recorded.get(name))
-        for name, stat in store.list().items()
-        if name.endswith(SUFFIXES) and not name.startswith(".")
-    )
-    return {entry.name: entry for entry in sorted(filter(None, found), key=age_rank)}
-
-
-def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None = None) -> FileMetadata | None:
-    if recorded and recorded.version == stat.version:
-        return recorded
-    try:
-        entry = describe(store, name, stat)
-        if entry and recorded and recorded.damaged:
-            verify(store, entry)  # It has changed, but that may be a copy and not a repair.
-        return entry
-    except FileNotFoundError:  # A live run has just pruned it.
-        return None
-    except Damaged:
-        if recorded and recorded.delegated and recorded.size == stat.size:
-            return replace(recorded, version=stat.version)
-        entry = replace(recorded or FileMetadata(name), damaged=True, size=stat.size, version=stat.version)
-        return entry if recorded or entry.is_checkpoint else None
-
-
-def age_rank(entry: FileMetadata) -> tuple[object, ...]:
-    """Sorts the newest last. Of one save's names, the one that a user would expect comes last."""
-    is_named, is_ours = entry.name != LAST, entry.owner is not None
-    return entry.order, entry.step, entry.epoch, is_named, is_ours, entry.monitor is None, entry.name
 
 
 def checkpoints(entries: Iterable[FileMetadata]) -> list[FileMetadata]:
@@ -63,6 +32,8 @@ class Choice:
     found: Located | None = None
     skipped: dict[str, str] = field(default_factory=dict)
     """The damaged files that were passed over: path, and what is wrong."""
+    diverged: list[Located] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)
 
     @property
     def path(self) -> str | None:
@@ -71,18 +42,32 @@ class Choice:
     def warn(self) -> None:
         for path, reason in self.skipped.items():
             warn(f"Skipped the damaged checkpoint {path}: {reason}. It is kept. Using {self.path}.")
+        if self.foreign:
+            warn(f"Skipped {listed(self.foreign)}, which cannot be read as Lightning checkpoints.")
+        if self.diverged:
+            paths = listed((store.path(entry.name) for store, entry in self.diverged), limit=3)
+            using = f"Using {self.path}" if self.found else "There is no earlier checkpoint"
+            warn(f"Skipped {paths}, which had diverged: {self.diverged[0][1].diverged!r} is not finite. {using}.")
 
 
 def first_intact(candidates: Iterable[Located]) -> Choice:
     """Verify the candidates in turn. It is an error if there are some, and all are damaged."""
     choice = Choice()
     for store, entry in candidates:
+        if entry.diverged:
+            choice.diverged.append((store, entry))
+            continue
+        if is_foreign(store, entry):
+            choice.foreign.append(store.path(entry.name))
+            continue
         try:
-            verify(store, entry)
+            retrying(store, partial(verify, store, entry))
             if entry.step < 0:
                 raise Damaged("it cannot be read as a Lightning checkpoint")
         except Damaged as error:
             choice.skipped[store.path(entry.name)] = str(error)
+        except Exception as error:
+            raise with_context(error, f"Cannot read {store.path(entry.name)}") from error
         else:
             choice.found = store, entry
             return choice
@@ -109,7 +94,7 @@ def best_first(
     entries: Iterable[FileMetadata], monitor: str | None = None, run: str | None = None
 ) -> list[FileMetadata]:
     """The scored checkpoints of one run: `run`, or else the newest that has any."""
-    scored = [entry for entry in entries if entry.is_checkpoint and entry.score is not None]
+    scored = [entry for entry in entries if entry.is_checkpoint and entry.score is not None and not entry.diverged]
     matching = [each for each in scored if monitor in (None, each.monitor) and run in (None, each.run)]
     if not matching:
         return []
@@ -131,9 +116,14 @@ def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where:
 
 
 def choose_best(store: Store, entries: Iterable[FileMetadata], monitor: str | None, run: str | None = None) -> Choice:
-    entries = list(entries)
+    return choose_best_of([(store, entry) for entry in entries], monitor, run)
+
+
+def choose_best_of(located: list[Located], monitor: str | None, run: str | None) -> Choice:
+    """Of two copies of a file, the one that is given first."""
+    stores, entries = {id(entry): store for store, entry in located}, [entry for _, entry in located]
     unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
-    return first_intact((store, entry) for entry in unknown + best_first(entries, monitor, run))
+    return first_intact((stores[id(entry)], entry) for entry in unknown + best_first(entries, monitor, run))
 
 
 @dataclass(frozen=True)
@@ -154,7 +144,7 @@ class CheckpointInfo:
     @classmethod
     def of(cls, store: Store, entry: FileMetadata) -> "CheckpointInfo":
         epoch, step = (entry.epoch, entry.step) if entry.step >= 0 else (None, None)
-        resumable = entry.resumable and not entry.damaged
+        resumable = entry.resumable and entry.is_good
         return cls(store.path(entry.name), epoch, step, entry.monitor, entry.score, entry.size, resumable)
 
 
@@ -171,7 +161,7 @@ def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
 def latest_checkpoint(dirpath: str | os.PathLike[str]) -> str | None:
     """The path of the newest checkpoint that is intact and can be resumed, or None if there is none.
 
-    A damaged file is skipped with a warning. If all are damaged, that is a RuntimeError.
+    A damaged or diverged file is skipped with a warning. If all are damaged, that is a RuntimeError.
     """
     store = store_at(dirpath)
     choice = first_intact(newest_first(((store, e) for e in scan(store).values()), resumable=True))

@@ -1,29 +1,73 @@
-"""Commit the files of one save: write, record, and only then prune."""
+"""Commit the files of one save: name, write, record, and only then prune."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.storage.folder import Folder, with_context
-from lightning_ckpt_hooks.storage.formats.examine import description
+from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.formats.examine import claim_of, description
 from lightning_ckpt_hooks.storage.formats.serialize import serialize
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
+_NOTED_OBSOLETE = 64
+Taken = set[tuple[Folder, str]]
 
-@dataclass
+
+@dataclass(eq=False)
 class Target:
     """One name for a file, and the files that it makes obsolete."""
 
     folder: Folder
     entry: FileMetadata
+    find_name: Callable[[Callable[[str], bool]], str] | None = None
+    """Gives the first name that passes a test. None once the name is settled."""
     obsolete: list[FileMetadata] = field(default_factory=list)
+    obsolete_if_diverged: list[FileMetadata] = field(default_factory=list)
     spare_last_names: Iterable[str] | None = None
     """If given, `last.ckpt` becomes this file."""
+    revised: bool = False
+    """It has turned out otherwise than planned."""
 
     @property
     def path(self) -> str:
         return self.folder.store.path(self.entry.name)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Diverged weights win no ranking."""
+        return bool(self.entry.diverged and self.entry.monitor)
+
+    @property
+    def replaceable(self) -> set[str]:
+        # We cannot know that a plugin replaces a file in one act.
+        return set() if self.entry.delegated else {each.name for each in self.obsolete}
+
+    def settle(self, diverged: str | None, taken: Taken) -> None:
+        """The plan was made from memory. This asks the folder."""
+        if self.find_name is None:
+            return
+        planned, folder = self.entry, self.folder
+        if diverged:
+            self.entry = replace(planned, diverged=diverged)
+            self.obsolete, self.spare_last_names = self.obsolete_if_diverged, None
+        if not self.is_dropped:
+            is_free = partial(folder.is_free, replaceable=self.replaceable)
+            find = partial(self.find_name, lambda name: (folder, name) not in taken and is_free(name))
+            self.entry = replace(self.entry, name=folder.retrying(find))
+            taken.add((folder, self.entry.name))
+        self.find_name, self.revised = None, self.entry != planned
+
+    def note(self) -> dict[str, Any]:
+        """What `recovery` needs to finish this target's commit."""
+        return {
+            "folder": self.folder.number,
+            "name": self.entry.name,
+            "claim": claim_of(self.entry),
+            "obsolete": [each.order for each in self.obsolete[:_NOTED_OBSOLETE]],
+        }
 
 
 @dataclass
@@ -31,35 +75,80 @@ class Output:
     """Content that is written once, whatever the number of its names."""
 
     content: Any
+    """None if a strategy or plugin has written it already."""
     targets: list[Target]
+    diverged: str | None = None
 
-    def has_room_for(self, entry: FileMetadata) -> bool:
+
+class Commit:
+    """A target that fails stops no other."""
+
+    def __init__(self, remove: Callable[[str], None] | None = None) -> None:
+        """`remove` deletes what a strategy or plugin has written."""
+        self._remove = remove
+        self.errors: list[Exception] = []
+        self.warnings: list[str] = []
+
+    def run(self, outputs: list[Output]) -> None:
+        # A relaunch goes on from the first resumable file, and could not make the others from it.
+        files = sorted(self._settled(outputs), key=lambda each: each.targets[0].entry.resumable)
+        resumable = [target for each in files for target in each.targets if target.entry.resumable]
+        done = []
+        for each in files:
+            done += self._write(each, resumable if each.targets[0].entry.resumable else each.targets)
+        for target in done:
+            self.prune(target)
+
+    def _settled(self, outputs: list[Output]) -> list[Output]:
         """A footer has one claim for each name, so two savers' files of one name need a write each."""
-        return all(each.entry.name != entry.name or each.entry == entry for each in self.targets)
+        files, taken = [], Taken()
+        for output in outputs:
+            shared: list[Target] = []
+            for target in output.targets:
+                with self._trying(target):
+                    target.settle(output.diverged, taken)
+                if target.find_name or target.is_dropped:
+                    continue
+                if any(each.entry.name == target.entry.name and each.entry != target.entry for each in shared):
+                    files.append(Output(output.content, [target]))
+                else:
+                    shared.append(target)
+            if shared:
+                files.append(Output(output.content, shared))
+        return files
 
-
-def commit(outputs: list[Output], remove: Callable[[str], None] | None = None) -> list[str]:
-    """Returns warnings. Content that is None has been written by a strategy or plugin already."""
-    for output in outputs:
-        first = output.targets[0]
+    def _write(self, output: Output, noted: list[Target]) -> list[Target]:
+        """Returns the targets that are committed."""
+        own = {**description([each.entry for each in output.targets]), "save": [each.note() for each in noted]}
+        done: list[Target] = []
         for target in output.targets:
-            store, name = target.folder.store, target.entry.name
-            try:
-                if output.content is not None and target is first:
-                    own = description([each.entry for each in output.targets])
-                    store.write(name, partial(serialize, name=name, content=output.content, description=own))
+            folder, name = target.folder, target.entry.name
+            with self._trying(target):
+                if output.content is not None and done:
+                    folder.retrying(partial(folder.store.duplicate, name, done[0].folder.store, done[0].entry.name))
                 elif output.content is not None:
-                    store.duplicate(name, first.folder.store, first.entry.name)
-                target.folder.record(target.entry)
+                    fill = partial(serialize, name=name, content=output.content, description=own)
+                    folder.retrying(partial(folder.store.write, name, fill))
+                folder.retrying(partial(folder.record, target.entry))
                 if target.spare_last_names is not None:
-                    target.folder.point_last(target.entry, target.spare_last_names)
-            except Exception as error:
-                raise with_context(error, f"Could not save {target.path}") from error
-    warnings = []
-    for target in (target for output in outputs for target in output.targets):
+                    folder.retrying(partial(folder.point_last, target.entry, target.spare_last_names))
+                done.append(target)
+        return done
+
+    def prune(self, target: Target) -> None:
+        folder = target.folder
         for entry in target.obsolete:
             try:
-                target.folder.prune(entry, remove if target.entry.delegated else None)
+                if entry.name != target.entry.name:
+                    folder.retrying(partial(folder.prune, entry, self._remove if target.entry.delegated else None))
             except Exception as error:
-                warnings.append(f"Could not delete {target.folder.store.path(entry.name)}: {error}")
-    return warnings
+                self.warnings.append(f"Could not delete {folder.store.path(entry.name)}: {error}")
+        folder.on_change()
+
+    @contextmanager
+    def _trying(self, target: Target) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.errors.append(with_context(error, f"Could not save {target.path}"))
+            self.errors[-1].__cause__ = error

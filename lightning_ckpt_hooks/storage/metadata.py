@@ -11,7 +11,7 @@ KEY = "lightning_ckpt_hooks"
 LAST = "last.ckpt"
 _STORED_FIELDS = (
     *("name", "epoch", "step", "order", "run", "resumable", "owner", "monitor", "mode", "ties", "score"),
-    *("delegated", "damaged", "size", "version"),
+    *("delegated", "damaged", "diverged", "size", "version"),
 )
 """The keys of a manifest line. They are part of the stored format."""
 
@@ -34,12 +34,18 @@ class FileMetadata:
     delegated: bool = False
     """A strategy or plugin wrote it, in a format of its own choice."""
     damaged: bool = False
+    diverged: str | None = None
+    """The name of a tensor that had turned non-finite."""
     size: int = 0
     version: str = ""
 
     @property
     def is_checkpoint(self) -> bool:
         return self.name.endswith(".ckpt")
+
+    @property
+    def is_good(self) -> bool:
+        return not (self.damaged or self.diverged)
 
     def to_stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STORED_FIELDS}
@@ -49,10 +55,14 @@ class FileMetadata:
         return cls(**{name: stored[name] for name in _STORED_FIELDS if name in stored})
 
 
+class NewerFormat(RuntimeError):
+    pass
+
+
 def require_known_format(data: dict[str, Any], where: str) -> None:
     version = data.get("format")
     if isinstance(version, int) and version > FORMAT:
-        raise RuntimeError(
+        raise NewerFormat(
             f"{where} has format version {version}, newer than the version {FORMAT} that this "
             "release of lightning-ckpt-hooks knows. Upgrade the package. Nothing was changed."
         )

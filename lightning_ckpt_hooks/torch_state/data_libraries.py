@@ -23,3 +23,13 @@ def has_shuffle_buffer(loader: Any) -> bool:
 def counts_its_epochs(part: Any) -> bool:
     """webdataset's stages shuffle by how often they have been run."""
     return is_from(part, "webdataset") and isinstance(getattr(part, "epoch", None), int)
+
+
+def passes_of(loader: Any) -> int | None:
+    """litdata's loader shuffles by how often it has been iterated."""
+    return getattr(loader, "current_epoch", None) if is_from(loader, "litdata") else None
+
+
+def set_passes(loader: Any, passes: int | None) -> None:
+    if passes is not None and passes_of(loader) is not None:
+        loader.current_epoch = passes

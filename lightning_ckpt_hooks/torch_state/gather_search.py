@@ -15,13 +15,12 @@ _GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single"}
 _DIST_GATHER = ("dist", "gather"), ("distributed", "gather")
 _LIBRARIES = {"torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning", "lightning_fabric"}
 _PASSED_OVER = _LIBRARIES | {"lightning_ckpt_hooks"} | sys.stdlib_module_names
-_DEPTH = 5
 
 
-def gathering_function(roots: Iterable[Any], module: nn.Module) -> str | None:
+def gathering_function(roots: Iterable[Any], module: nn.Module, depth: int) -> str | None:
     """The name of a function that gathers, among the roots and what they name. Any of them may be handed `module`."""
     level, seen = list(roots), set()
-    for _ in range(_DEPTH):
+    for _ in range(depth):
         found = []
         for each in level:
             owner, function = (each.__self__, each.__func__) if isinstance(each, MethodType) else (None, each)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_ckpt_hooks.torch_state.skipping import has_indices
 
@@ -12,8 +13,9 @@ from lightning_ckpt_hooks.torch_state.skipping import has_indices
 class GlobalOrder:
     """The ranks take its samples in turn, so what they have seen is always a start of it."""
 
-    def __init__(self, batcher: Any) -> None:
-        self._batcher = batcher
+    def __init__(self, loader: Any) -> None:
+        batcher = loader.batch_sampler
+        self._loader, self._batcher = loader, batcher
         self._sampler: Any = batcher.sampler
         self._distributed = isinstance(self._sampler, DistributedSampler)
         self._rank: int = self._sampler.rank if self._distributed else 0
@@ -29,16 +31,29 @@ class GlobalOrder:
         sampler: Any = batcher.sampler
         kind = type(sampler)
         if kind is DistributedSampler:
-            return cls(batcher)
+            return cls(loader)
         each_once = kind is SequentialSampler or (kind is RandomSampler and not sampler.replacement)
-        return cls(batcher) if each_once and world_size == 1 and len(sampler) == len(loader.dataset) else None
+        return cls(loader) if each_once and world_size == 1 and len(sampler) == len(loader.dataset) else None
 
-    def recipe(self) -> dict[str, Any] | None:
-        """Plain data from which any loader can make this epoch's order. A `RandomSampler` keeps its seed to itself."""
+    def recipe(self, start: dict[str, Any]) -> dict[str, Any] | None:
+        """Plain data from which any loader can make this epoch's order. `start` has the random states at its start."""
         if self._distributed:
             sampler = self._sampler
             return {"shuffle": bool(sampler.shuffle), "seed": int(sampler.seed), "epoch": int(sampler.epoch)}
-        return {"shuffle": False, "seed": 0, "epoch": 0} if isinstance(self._sampler, SequentialSampler) else None
+        if isinstance(self._sampler, SequentialSampler):
+            return {"shuffle": False, "seed": 0, "epoch": 0}
+        if self._sampler.generator is not None or "at_first" not in start or type(self._loader) is not DataLoader:
+            return None
+        return {"shuffle": True, "seed": self._seed_drawn(start), "epoch": 0}
+
+    def _seed_drawn(self, start: dict[str, Any]) -> int:
+        """A `RandomSampler` draws it when it is first read. Workers read ahead, and new ones draw their own first."""
+        workers, draws = self._loader.num_workers > 0, torch.Generator()
+        draws.set_state(start["at_iter" if workers else "at_first"]["torch"])
+        seed = torch.empty((), dtype=torch.int64, device="cpu")
+        if workers and not start["warm"] and self._loader.generator is None:
+            seed.random_(generator=draws)
+        return int(seed.random_(generator=draws))
 
     def count_batches_after(self, seen: int) -> int:
         return len(self._batched(range(self._share_after(seen))))

@@ -37,6 +37,10 @@ class Padding:
         return len(self.sampler.dataset)
 
     @property
+    def own_samples(self) -> int:
+        return len(range(self.sampler.rank, self.samples, self.sampler.num_replicas))
+
+    @property
     def repeats(self) -> int:
         """Over all ranks."""
         return int(max(self.sampler.total_size - self.samples, 0))

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from lightning_ckpt_hooks.torch_state.data_libraries import counts_its_epochs
-from lightning_ckpt_hooks.torch_state.loader_parts import parts
+from lightning_ckpt_hooks.torch_state.loader_parts import is_from, parts
 
 _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
 
@@ -27,7 +27,7 @@ class RandomState:
             # Lightning seeds a `DistributedSampler` from the environment.
             if isinstance(part, DistributedSampler) or counts_its_epochs(part):
                 found[id(part)] = part
-            fields = getattr(part, "__dict__", {}).values()
+            fields = () if is_from(part, "litdata") else getattr(part, "__dict__", {}).values()  # Its state has them.
             found.update((id(each), each) for each in fields if isinstance(each, _GENERATORS))
         self._owned = [each for each in found.values() if not isinstance(each, random.SystemRandom)]
 

@@ -32,7 +32,7 @@ class WorkerShield:
 
 
 class _Shield:
-    """A `worker_init_fn` after which the worker ignores these signals, as long as `fitting` is set."""
+    """A `worker_init_fn` after which the worker ignores these signals, while `fitting` is set and its rank lives."""
 
     def __init__(
         self, numbers: set[signal.Signals], fitting: torch.Tensor, inner: Callable[[int], None] | None
@@ -40,11 +40,13 @@ class _Shield:
         self.numbers, self.fitting, self.inner = numbers, fitting, inner
 
     def __call__(self, worker_id: int) -> None:
+        self._parent = os.getppid()
         for number in self.numbers:
             signal.signal(number, self._handle)
         if self.inner:
             self.inner(worker_id)
 
     def _handle(self, number: int, frame: Any) -> None:
-        if not self.fitting:  # Python ends its leftover workers this way, and waits for them.
+        # Python ends its leftover workers this way, and waits for them.
+        if not self.fitting or os.getppid() != self._parent:
             os._exit(0)

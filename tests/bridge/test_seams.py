@@ -55,15 +55,16 @@ def test_the_order_of_seams_and_hooks():
         LOAD_CHECKPOINT on_fit_start RESTORED
         SET_UP_TRAIN_DATA BEFORE_TRAIN_ITERATOR TRAIN_LOADERS_RESTORED RESET_FIT_LOOP SET_UP_VAL_DATA on_train_start
         EPOCH_START SET_UP_TRAIN_DATA on_train_epoch_start RESET_EPOCH_LOOP START_EPOCH_LOOP
-        BATCH_START on_train_batch_start BATCH_TRAINED on_train_batch_end BATCH_HOOKS_DONE BATCH_LOGGED
+        BATCH_START on_train_batch_start STEP_BEGINS BATCH_TRAINED UPDATE_SCHEDULERS UPDATE_SCHEDULERS
+        on_train_batch_end BATCH_HOOKS_DONE BATCH_LOGGED
         BATCH_END SIGTERM_CHECK IS_VALIDATION_DUE
         BEFORE_VALIDATION EVALUATE SET_UP_VAL_DATA BEFORE_VAL_ITERATOR RESET_EVAL_LOOP on_validation_start
         EVAL_BATCH_START SIGTERM_CHECK EVAL_STEP BATCH_SIZE_GIVEN VALUE_LOGGED on_validation_batch_end EVAL_BATCH_END
         EVAL_LOADER_END EVAL_LOADERS_DONE on_validation_epoch_end EVAL_HOOKS_DONE
         VALIDATION_END on_validation_end VALIDATION_DONE BATCH_DONE
         BEFORE_EPOCH_HOOKS END_EPOCH SIGTERM_CHECK on_train_epoch_end module.on_train_epoch_end BEFORE_MONITORS
-        EPOCH_HOOKS_DONE BEFORE_EPOCH_UPDATES EPOCH_DONE
-        BEFORE_TRAIN_END on_train_end TRAIN_DONE
+        EPOCH_HOOKS_DONE BEFORE_EPOCH_UPDATES UPDATE_SCHEDULERS EPOCH_DONE
+        BEFORE_TRAIN_END on_train_end TRAIN_DONE FIT_LOOP_DONE
     """
     assert calls == expected.split()
 
@@ -247,7 +248,7 @@ def test_a_callback_wraps_only_what_it_needs():
     assert wrapped_by(hooks.SamplerEpochSetter()) == {"_load_combined_loader_states", "reset"}
     assert wrapped_by(hooks.IntervalCheckpoint("a", signals=())) == {
         *("register_signal_handlers", "on_advance_end", "run", "_on_evaluation_end", "on_run_end"),
-        "_restore_modules_and_callbacks",
+        *("_restore_modules_and_callbacks", "advance", "on_advance_start"),
     }
     assert "update_metrics" not in wrapped_by(hooks.IntervalCheckpoint("b"))
 

@@ -544,7 +544,7 @@ def test_an_epoch_whose_hooks_were_under_way_is_judged_once(saved_by):
     if saved_by == "an earlier hook":
         saver = at("on_train_epoch_end", lambda trainer: trainer.save_checkpoint("stock/step=8.ckpt"), 8)
     assert run("straight", saver) == run("resumed", ckpt_path="stock/step=8.ckpt") == 16
-    steps = [12, 16] if saved_by == "a monitor" else [8, 12, 16]
+    steps = 8, 12, 16
     assert [(each.step, each.score) for each in list_checkpoints("resumed")] == [(step, step - 1) for step in steps]
 
 

@@ -1,5 +1,6 @@
 """Run one draw both ways, and name what differs."""
 
+import faulthandler
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from tests.ranks import launch
 
 STATE, SCORES, FILES = "training state", "scores", "files"
 ENDINGS = 0, -9, 143
+TIMEOUT = 20
 
 
 def start(draw, folder, kill=None, point=0):
@@ -23,13 +25,14 @@ def start(draw, folder, kill=None, point=0):
         with open(f"output-{rank}", "a") as output:
             for descriptor in 1, 2:
                 os.dup2(output.fileno(), descriptor)
+            faulthandler.dump_traceback_later(TIMEOUT - 2, file=output)
             killer = Killer(rank, kill, point)
             return train(draw, killer), killer.counts
 
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.glob("pid-*"):
         path.unlink()
-    outcomes = launch(work, draw.ranks, timeout=90)
+    outcomes = launch(work, draw.ranks, timeout=TIMEOUT)
     killed = any(each.exit_code == -9 for each in outcomes)  # The others may have seen the connection close.
     failed = [each.trace or f"exit {each.exit_code}" for each in outcomes if each.exit_code not in ENDINGS]
     assert killed or not failed, failed[0]

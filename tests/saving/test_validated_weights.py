@@ -6,7 +6,7 @@ import torch
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint, list_checkpoints
 from lightning_ckpt_hooks.storage.staging.buffers import Buffer
-from tests.kit import Model, at, count_in, fit, load, our_warnings
+from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, load, our_warnings, trainer
 from tests.ranks import on_ranks
 from tests.saving.test_delegation import OwnFormat
 
@@ -153,3 +153,61 @@ def test_a_hook_that_changes_nothing_costs_no_second_copy(monkeypatch, hook):
     assert copies == [400_000] * 2
     assert files() == [(4, 4, True), (None, 4, True), (8, 8, True), (None, 8, True)]
     assert torch.equal(load("ckpts/last.ckpt")["state_dict"]["ballast"], model.ballast)
+
+
+@pytest.mark.parametrize("take", [lambda each: each, lambda each: each.detach().clone(), lambda each: each.data.half()])
+def test_a_hook_that_takes_the_parameters_from_the_module(take):
+    class Trims(Scored):
+        def on_train_epoch_end(self):
+            self.count.data += 0.5
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {key: take(each) for key, each in self.named_parameters() if each.requires_grad}
+
+    fit(*savers(), model=Trims(), val=1, max_epochs=1)
+    assert files() == [(4, 4, False), (None, 4.5, True)]
+
+
+def test_a_module_that_trades_weights_with_its_own_average():
+    class Trades(Scored):
+        def __init__(self):
+            super().__init__()
+            self.average = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+
+        def on_train_batch_end(self, *args):
+            self.average.data = self.count.data + 100
+
+        def on_validation_start(self):
+            self.count.data, self.average.data = self.average.data, self.count.data
+
+        on_validation_end = on_validation_start
+
+    best, *others = savers()
+    fit(best, *others, model=Trades(), val=1, max_epochs=2)
+    assert files() == SWAPPED
+    assert trainer().validate(Trades(), batches(1), ckpt_path=best.best_model_path, verbose=False) == [{"score": 108}]
+
+
+def test_last_passes_over_a_stock_file_with_swapped_weights():
+    class Swaps(Scored):
+        def on_validation_start(self):
+            self.count.data += 100
+
+        def on_validation_end(self):
+            self.count.data -= 100
+
+    def run(*callbacks):
+        stock = L.callbacks.ModelCheckpoint("stock", save_last=True, save_on_train_epoch_end=False)
+        options = {"val": 1, "val_check_interval": 2, "max_epochs": 2, "ckpt_path": "last"}
+        return fit(stock, IntervalCheckpoint("ckpts"), *callbacks, model=Swaps(), **options).lightning_module.count
+
+    with pytest.raises(Crash):
+        run(crash_after(7))
+    assert run() == 8
+
+
+def test_weights_that_are_swapped_back_only_after_the_save_are_named():
+    swaps = at("on_validation_start", shift(100)), at("on_train_batch_start", shift(-100), 4)
+    with our_warnings() as messages:
+        fit(*swaps, IntervalCheckpoint("ckpts"), model=Scored(), val=1, max_epochs=2)
+    assert ["step 4 holds weights that a hook has swapped in" in each for each in messages] == [True]

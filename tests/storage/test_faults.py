@@ -23,7 +23,7 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.staging.stager import Stager
-from lightning_ckpt_hooks.storage.stores import local
+from lightning_ckpt_hooks.storage.stores import durable
 from tests.kit import (
     Crash,
     Model,
@@ -40,7 +40,7 @@ from tests.kit import (
 )
 from tests.ranks import launch, on_ranks
 
-STAGES = [(local._Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
+STAGES = [(durable.Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
 
 
 @contextmanager
@@ -103,6 +103,7 @@ def no_space():
 def test_a_fault_at_every_stage_loses_nothing(fault):
     operations = operations_of_one_save()
     assert len(operations) > 20
+    manifest_stages = 0
     for number, (operation, *arguments) in enumerate(operations, 1):
         folder = f"stage-{number}"
         job(1, folder)
@@ -119,6 +120,9 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
         tidies = operation == "unlink" and number > 2 and operations[number - 3][0] == "replace" and not prunes
         if fault == "kill":
             assert outcome.exit_code == -9
+        elif outcome.value and "Could not update" in outcome.value[0]:
+            manifest_stages += 1
+            assert (len(outcome.value), count_in(f"{folder}/last.ckpt")) == (1, 8)
         elif operation == "link" or prunes or tidies:
             assert outcome.exit_code == 0, outcome.trace
             assert ["Could not delete" in each for each in outcome.value] == [True] * prunes
@@ -138,6 +142,7 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
             "last.ckpt",
             "part-epoch=2.pt",
         ]
+    assert manifest_stages == (0 if fault == "kill" else 2 * 4)  # A write and a sync for each name.
 
 
 @pytest.mark.parametrize("background", [True, False])

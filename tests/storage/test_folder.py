@@ -101,7 +101,7 @@ def test_weights_alone_start_afresh_with_a_warning():
     fit(IntervalCheckpoint("ckpts", save_optimizer=False), max_epochs=1)
     start, messages = job(1)
     assert start == 0
-    assert "has the optimizer state to resume from" in messages[0]
+    assert "has both the optimizer state and the training weights to resume from" in messages[0]
 
 
 def test_every_flipped_bit_and_every_cut_is_found():

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
-from lightning_ckpt_hooks.storage import catalog
+from lightning_ckpt_hooks.storage import scanning
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
 from tests.kit import Rising, at, fit, names
@@ -104,5 +104,5 @@ def test_object_storage_does_not_get_the_whole_manifest_at_each_save(tmp_path, m
     fit(IntervalCheckpoint(url, **EACH_STEP), look, train=999, max_steps=300)
     assert sum(written) < 300 * 2 * 66  # Two names a save. Whole, it would be 300 * 2 * 150.
     assert [each.step for each in behind] == list(range(1, 299))
-    monkeypatch.setattr(catalog, "describe", None)  # After `fit`, the manifest spares a listing every file.
+    monkeypatch.setattr(scanning, "describe", None)  # After `fit`, the manifest spares a listing every file.
     assert len(list_checkpoints(url)) == 300

@@ -29,6 +29,7 @@ class SaverOptions:
     arguments: str
     """Tells two savers of one kind apart, where they share a folder."""
     background: bool = True
+    on_exception: bool = False
     model_checkpoint: Any = None
     """The callback that loggers are told of. An export has none."""
 
@@ -40,6 +41,8 @@ class Saver(ABC):
     """Where one step has several files, the one that a resume would pick is committed last."""
     submodules: tuple[str, ...] = ("",)
     names_metrics = False
+    resumes_runs = False
+    """Its files are there for training to go on from."""
 
     def __init__(self, options: SaverOptions) -> None:
         self.options = options
@@ -56,8 +59,19 @@ class Saver(ABC):
     def served(self, at: SavePoint) -> None: ...
 
     @abstractmethod
+    def unserved(self) -> dict[str, Any]:
+        """As plain data, what the present step has made due. Empty if nothing."""
+
+    @abstractmethod
+    def take_up(self, unserved: dict[str, Any]) -> None: ...
+
+    @abstractmethod
     def inspect(self, folder: Folder) -> FileMetadata | None:
         """On rank 0, once the folder is open. Returns the file that `last.ckpt` should be, if any."""
+
+    @abstractmethod
+    def surplus(self, folder: Folder) -> list[FileMetadata]:
+        """On rank 0: the files that are past the saver's limit."""
 
     def view(self, folder: Folder) -> Any:
         """On rank 0: what every rank should `show`."""

@@ -1,6 +1,6 @@
 """The checkpoints with the best scores."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.messages import log
@@ -13,6 +13,7 @@ from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles, Saver, SaverOptions
 from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
 from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
 class _View(NamedTuple):
@@ -78,9 +79,18 @@ class BestSaver(Saver):
     def served(self, at: SavePoint) -> None:
         self._candidate = None
 
+    def unserved(self) -> dict[str, Any]:
+        return {"candidate": list(self._candidate)} if self._candidate else {}
+
+    def take_up(self, unserved: dict[str, Any]) -> None:
+        self._candidate = Candidate(*unserved["candidate"])
+
     def inspect(self, folder: Folder) -> None:
         # A damaged file must not set the bar, or push a whole one out.
         any(map(folder.holds, folder.owned(self.owner).sorted_by(self._monitor.rank).copy()))
+
+    def surplus(self, folder: Folder) -> list[FileMetadata]:
+        return [] if self._top_k <= 0 else folder.owned(self.owner).sorted_by(self._monitor.rank)[self._top_k :]
 
     def view(self, folder: Folder) -> _View:
         owned, best = folder.owned(self.owner), None
@@ -90,9 +100,12 @@ class BestSaver(Saver):
                 best, scores[entry.name] = entry, entry.score
                 break
             scores[entry.name] = None
+        by_path = {folder.path(owned.by_name.get(name, FileMetadata(name))): scores[name] for name in sorted(scores)}
+        if folder.mirror:  # A file that is gone may have been there.
+            by_path |= {folder.mirror.path(name): None for name in scores if scores[name] is None}
         return _View(
-            {folder.store.path(name): scores[name] for name in sorted(scores)},
-            folder.store.path(best.name) if best else "",
+            by_path,
+            folder.path(best) if best else "",
             best.epoch if best else None,
             owned.newest.score if owned.newest else None,
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
@@ -15,6 +16,7 @@ from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
 from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
 from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.series import Series
 from lightning_ckpt_hooks.torch_state.submodules import select
 
@@ -69,7 +71,7 @@ class ExportSaver(Saver):
             new, owned = request("epochs", f"epoch={at.epoch}")
             redone = owned.at(at.epoch)
             expired = self._retention.expired(owned.without(redone), folder.exists)
-            requests.append(replace(new, obsolete=redone + expired))
+            requests.append(replace(new, obsolete=redone + expired, keep=self._retention.last))
         if self._monitor and self._candidate:
             score, earned_by = self._candidate
             new, owned = request(self._best_series, "best")
@@ -80,13 +82,28 @@ class ExportSaver(Saver):
                 )
         if self._final_due(at):
             new, owned = request("final", "final")
-            requests.append(replace(new, obsolete=owned.by_age.copy()))
+            requests.append(replace(new, obsolete=owned.by_age.copy(), keep=1))
         return requests
 
     def served(self, at: SavePoint) -> None:
         self._epoch_due, self._candidate, self._final_done = False, None, at.final
 
+    def unserved(self) -> dict[str, Any]:
+        epoch_due = self._epoch_due or (self._position.in_epoch_hooks and self._position.epoch_is_due(self._every))
+        if not (epoch_due or self._candidate):
+            return {}
+        return {"epoch": epoch_due, "candidate": self._candidate and list(self._candidate)}
+
+    def take_up(self, unserved: dict[str, Any]) -> None:
+        self._epoch_due = unserved["epoch"]
+        self._candidate = unserved["candidate"] and Candidate(*unserved["candidate"])
+
     def inspect(self, folder: Folder) -> None:
         for path in self.submodules:
             for entry in folder.owned(f"{self.owner} {path} {self._best_series}").by_age.copy():
                 folder.holds(entry)
+
+    def surplus(self, folder: Folder) -> list[FileMetadata]:
+        """The best and the final export replace their forerunners under one name."""
+        series = (folder.owned(f"{self.owner} {path} epochs") for path in self.submodules)
+        return [each for owned in series for each in self._retention.expired(owned.by_age[:-1], folder.exists)]

@@ -1,16 +1,16 @@
 """Describe and verify one file, ours or stock Lightning's, without torch and without running its pickle."""
 
-import errno
+import io
 import json
+import os
 import pickle
 import struct
 import zipfile
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from lightning_ckpt_hooks.storage import metadata
 from lightning_ckpt_hooks.storage.formats import footer
@@ -18,8 +18,10 @@ from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import Stat, Store
 from lightning_ckpt_hooks.storage.stores.locate import store_at
+from lightning_ckpt_hooks.storage.stores.reader import Reader
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
-_SHARED = ("epoch", "step", "order", "run", "resumable", "delegated")
+_SHARED = ("epoch", "step", "order", "run", "resumable", "delegated", "diverged")
 _SCORE = ("monitor", "mode", "ties", "score")
 _OLD_TORCH = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")  # How files from before torch 1.6 start.
 _MAX_HEADER = 100 << 20  # The limit of the safetensors format.
@@ -35,61 +37,79 @@ def is_safetensors(name: str) -> bool:
 
 def description(entries: list[FileMetadata]) -> dict[str, Any]:
     """What a file says of itself, when it is stored under the names of these entries."""
-    names = {each.name: {key: getattr(each, key) for key in ("owner", *_SCORE)} for each in entries}
+    names = {each.name: claim_of(each) for each in entries}
     return {"format": metadata.FORMAT, **{key: getattr(entries[0], key) for key in _SHARED}, "names": names}
+
+
+def claim_of(entry: FileMetadata) -> dict[str, Any]:
+    """The part of a description that differs between the names of one file."""
+    return {key: getattr(entry, key) for key in ("owner", *_SCORE)}
+
+
+def read_description(stream: IO[bytes], name: str) -> dict[str, Any] | None:
+    return _safetensors_note(stream) if is_safetensors(name) else footer.read(stream)
 
 
 def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
     """The entry for a file, from its content. None if it is neither ours nor a Lightning checkpoint."""
     blank = FileMetadata(name, size=stat.size, version=stat.version)
-    own: dict[str, Any] | None = None
     if stat.is_folder:
         store, name = _head_of_shards(store, name)
-    with _reading(store, name) as stream:
+    with reading(store, name) as stream:
         if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
             return None
-        own = _safetensors_note(stream) if name.endswith(".safetensors") else footer.read(stream)
+        own = read_description(stream, name)
         checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
-    if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
-        stamp = checkpoint.get(metadata.KEY, {})
-        metadata.require_known_format(stamp, store.path(name))
-        own = stamp.get("file")
+        if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
+            stamp = checkpoint.get(metadata.KEY, {})
+            metadata.require_known_format(stamp, store.path(name))
+            if (own := stamp.get("file")) is None:
+                return _of_stock_file(replace(blank, resumable=stat.is_folder), checkpoint, stamp)
         if own is None:
-            return replace(
-                blank,
-                epoch=checkpoint.get("epoch", -1),
-                step=checkpoint["global_step"],
-                order=stamp.get("order", 0),
-                run=stamp.get("run"),
-                resumable=stat.is_folder or "optimizer_states" in checkpoint,
-            )
-    if own is None:
-        return None
-    metadata.require_known_format(own, store.path(name))
-    claim = own["names"].get(blank.name)
-    if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
-        scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
-        claim = {key: scored.get(key) for key in _SCORE}
-    return replace(blank, **{key: own[key] for key in _SHARED}, **claim)
+            return None
+        metadata.require_known_format(own, store.path(name))
+        claim = own["names"].get(blank.name)
+        if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
+            scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
+            claim = {key: scored.get(key) for key in _SCORE}
+        return replace(blank, **{key: own[key] for key in _SHARED if key in own}, **claim)
+
+
+def _of_stock_file(blank: FileMetadata, checkpoint: dict[str, Any], stamp: dict[str, Any]) -> FileMetadata:
+    epoch = checkpoint.get("epoch")
+    return replace(
+        blank,
+        epoch=epoch if isinstance(epoch, int) else -1,
+        step=checkpoint["global_step"],
+        order=int(stamp.get("order", 0)),
+        run=stamp.get("run") and str(stamp["run"]),
+        resumable=(blank.resumable or "optimizer_states" in checkpoint) and not stamp.get("swapped"),
+        diverged=stamp.get("diverged") and str(stamp["diverged"]),
+    )
 
 
 def verify(store: Store, entry: FileMetadata, progress: Callable[[int], object] = lambda size: None) -> None:
-    """Raise Damaged unless the checksums hold."""
+    """Raise Damaged unless the checksums hold. Any other error says that the file could not be read."""
     stat = store.stat(entry.name)
     if stat is None:
         raise Damaged("it is gone")
     if stat.is_folder:
         store, name = _head_of_shards(store, entry.name)
         return verify(store, FileMetadata(name), progress)
-    with _reading(store, entry.name) as stream:
-        if is_safetensors(entry.name):
-            return _check_safetensors(stream)
-        if footer.read(stream) is not None:
-            return footer.check(stream, progress)
-        stream.seek(0)
-        if entry.delegated and stream.read(2) != b"PK" and stat.size == entry.size:
-            return None  # A plugin's own format, of which we know only the size.
-        return _check_zip(stream, progress)
+    with reading(store, entry.name) as stream:
+        return check(stream, entry, progress)
+
+
+def check(stream: IO[bytes], entry: FileMetadata, progress: Callable[[int], object] = lambda size: None) -> None:
+    """Verify a file that `reading` has opened."""
+    if is_safetensors(entry.name):
+        return _check_safetensors(stream)
+    if footer.read(stream) is not None:
+        return footer.check(stream, progress)
+    stream.seek(0)
+    if entry.delegated and stream.read(2) != b"PK" and stream.seek(0, os.SEEK_END) == entry.size:
+        return None  # A plugin's own format, of which we know only the size.
+    return _check_zip(stream, progress)
 
 
 def is_foreign_format(store: Store, name: str) -> bool:
@@ -103,30 +123,32 @@ def is_foreign_format(store: Store, name: str) -> bool:
 
 def require_intact(store: Store, name: str) -> None:
     """Verify a file that was asked for by name. torch's format from before 1.6 has nothing to verify."""
-    with store.open(name) as stream:
-        if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
-            return
+
+    def attempt() -> None:
+        with reading(store, name) as stream:
+            if stream.read(len(_OLD_TORCH)) != _OLD_TORCH:
+                check(stream, FileMetadata(name))
+
     try:
-        verify(store, FileMetadata(name))
+        retrying(store, attempt)
     except Damaged as error:
         raise RuntimeError(f"{store.path(name)} is damaged: {error}.") from None
 
 
 @contextmanager
-def _reading(store: Store, name: str) -> Iterator[IO[bytes]]:
-    """Tells a bad file from a failure to reach it. Only the first may make us pass a checkpoint over."""
+def reading(store: Store, name: str) -> Iterator[IO[bytes]]:
+    """Tells a bad file from a failure to read it. Only the first may make us pass a checkpoint over."""
     with store.open(name) as stream:
+        reader = Reader(stream)
         try:
-            yield stream
-        except OSError as error:
-            bad_sector = error.errno == errno.EIO and "://" not in store.url
-            if bad_sector or error.errno == errno.EINVAL:  # EINVAL is a seek to a damaged offset.
-                raise Damaged(f"it cannot be read: {error}") from error
+            yield cast(IO[bytes], reader)
+        except (Damaged, metadata.NewerFormat):
             raise
-        except (zipfile.BadZipFile, pickle.UnpicklingError, zlib.error, struct.error) as error:
+        except Exception as error:
             raise Damaged(f"it is cut short or corrupt: {error}") from error
-        except (EOFError, ValueError, LookupError, RuntimeError, OverflowError, TypeError, AttributeError) as error:
-            raise Damaged(f"it is corrupt: {error!r}") from error
+        finally:
+            if failure := reader.failure:
+                raise failure from failure.__cause__
 
 
 def _check_zip(stream: IO[bytes], progress: Callable[[int], object]) -> None:
@@ -201,7 +223,7 @@ def _skim(stream: IO[bytes]) -> object:
     with zipfile.ZipFile(stream) as archive:
         for name in archive.namelist():
             if name.endswith("/data.pkl"):
-                archive.read(name)  # Checks its CRC first, so that damage is not taken for content.
-                with archive.open(name) as data:
-                    return _Skimmer(data).load()
+                if archive.getinfo(name).file_size > max(_MAX_HEADER, 2 * archive.getinfo(name).compress_size):
+                    raise Damaged("its pickle unpacks to far more than a checkpoint's")
+                return _Skimmer(io.BytesIO(archive.read(name))).load()  # The read checks its CRC first.
     raise Damaged("it is a zip without a checkpoint in it")

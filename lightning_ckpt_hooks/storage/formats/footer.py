@@ -85,6 +85,17 @@ def read(stream: IO[bytes]) -> dict[str, Any] | None:
         raise Damaged("its footer is broken") from None
 
 
+def copy(source: IO[bytes], target: IO[bytes], description: dict[str, Any]) -> None:
+    """Copy a file of ours, and give the copy another description."""
+    source.seek(max(0, source.seek(0, os.SEEK_END) - _MAX_COMMENT))
+    left = source.tell() + source.read().rindex(_OPEN)
+    source.seek(0)
+    writer = ChecksumWriter(target)
+    while left:
+        left -= writer.write(source.read(min(left, CHUNK)))
+    writer.finish(description)
+
+
 def check(stream: IO[bytes], progress: Callable[[int], object]) -> None:
     left, crc = stream.seek(0, os.SEEK_END) - _TAIL, 0
     stream.seek(0)

@@ -12,29 +12,34 @@ from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling, is_safetensors, require_intact
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, refusal_in
 from lightning_ckpt_hooks.storage.metadata import KEY
+from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.storage.stores.locate import split
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 def load(path: str | os.PathLike[str], *, unpickle: bool = False) -> Any:
     """Verify a file and load it onto the CPU. Only with `unpickle` can that run code."""
     store, name = split(path)
-    stat = store.stat(name)
+    stat = retrying(store, lambda: store.stat(name))
     if stat is None:
         raise FileNotFoundError(f"There is no file {path}.")
     if stat.is_folder:
         raise IsADirectoryError(f"{path} is a folder, not a file of weights.")
     require_intact(store, name)
-    with store.open(name) as stream:
+    try:
+        return retrying(store, lambda: _read(store, name, unpickle))
+    except pickle.UnpicklingError as error:
+        raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {refusal_in(error)}") from error
+
+
+def _read(store: Store, name: str, unpickle: bool) -> Any:
+    if is_safetensors(name) and isinstance(store, LocalStore):
+        return safetensors.torch.load_file(store.path(name))
+    with store.open(name) as stream, allowing_inert_types():
         if is_safetensors(name):
-            if isinstance(store, LocalStore):
-                return safetensors.torch.load_file(store.path(name))
             return safetensors.torch.load(stream.read())
-        try:
-            with allowing_inert_types():
-                return torch.load(stream, map_location="cpu", weights_only=not unpickle)
-        except pickle.UnpicklingError as error:
-            raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {refusal_in(error)}") from error
+        return torch.load(stream, map_location="cpu", weights_only=not unpickle)
 
 
 def state_dict_in(content: Any, source: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ Fill = Callable[[IO[bytes]], object]
 
 SUFFIXES = (".ckpt", ".pt", ".safetensors")
 TEMPORARY = ".ckpt-hooks.tmp"
+COPY_BYTES = 4 << 20
 
 
 class Stat(NamedTuple):
@@ -24,12 +25,20 @@ class Store(Protocol):
     url: str
     identity: str
     """Equal for two spellings of one folder."""
+    replaces_in_one_act: bool
+    """False where a file must be removed before another can take its name."""
 
     def path(self, name: str) -> str: ...
+
+    def reconnect(self) -> None:
+        """Called after an error, before the next try."""
 
     def list(self) -> dict[str, Stat]: ...
 
     def stat(self, name: str) -> Stat | None: ...
+
+    def is_file(self, name: str) -> bool:
+        """False for a folder, a pipe, a device and a link to nothing."""
 
     def open(self, name: str) -> IO[bytes]: ...
 

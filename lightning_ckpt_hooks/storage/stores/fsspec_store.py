@@ -1,5 +1,6 @@
 """A folder at an fsspec URL, in which a file appears whole or not at all."""
 
+import inspect
 import posixpath
 import shutil
 from collections.abc import Iterator
@@ -7,10 +8,14 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import IO, Any
 
-from lightning_ckpt_hooks.storage.stores.base import TEMPORARY, Fill, Stat, Store, temporary_name
+from fsspec import AbstractFileSystem
+
+from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, TEMPORARY, Fill, Stat, Store, temporary_name
 
 
 class FsspecStore:
+    replaces_in_one_act = True
+
     def __init__(self, fs: Any, root: str, url: str) -> None:
         self._fs = fs
         self._root = root.rstrip("/")
@@ -21,6 +26,13 @@ class FsspecStore:
 
     def _key(self, name: str) -> str:
         return f"{self._root}/{name}"
+
+    def reconnect(self) -> None:
+        """fsspec caches a file system with its connection, dead or not. Asynchronous ones keep a pool."""
+        fs = self._fs
+        if not fs.async_impl:
+            type(fs).clear_instance_cache()
+            self._fs = type(fs)(*fs.storage_args, **fs.storage_options)
 
     def list(self) -> dict[str, Stat]:
         self._fs.invalidate_cache()
@@ -38,6 +50,9 @@ class FsspecStore:
         except FileNotFoundError:
             return None
 
+    def is_file(self, name: str) -> bool:
+        return (found := self.stat(name)) is not None and not found.is_folder
+
     def open(self, name: str) -> IO[bytes]:
         stream: IO[bytes] = self._fs.open(self._key(name), "rb")
         return stream
@@ -53,21 +68,18 @@ class FsspecStore:
         return False
 
     def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
-        if isinstance(source, FsspecStore) and source._fs is self._fs and self._fs.async_impl:  # An object store.
-            self._copy_on_server(source._key(source_name), name)
-        else:
-            with source.open(source_name) as original:
-                self.write(name, lambda stream: shutil.copyfileobj(original, stream))
-
-    def _copy_on_server(self, source_key: str, name: str) -> None:
-        with self._staged(name) as key:
-            self._fs.cp_file(source_key, key)
+        with source.open(source_name) as original:
+            self.write(name, lambda stream: shutil.copyfileobj(original, stream, COPY_BYTES))
 
     def is_pointer(self, name: str) -> bool:
         return False
 
     def rename(self, name: str, new_name: str) -> None:
-        self._fs.mv(self._key(name), self._key(new_name))
+        if self._fs.async_impl or inspect.unwrap(type(self._fs).mv) is AbstractFileSystem.mv:
+            self._fs.cp_file(self._key(name), self._key(new_name))  # Their `mv` takes `[` and `*` for a pattern.
+            self.remove(name)
+        else:
+            self._fs.mv(self._key(name), self._key(new_name))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -76,7 +88,8 @@ class FsspecStore:
     def clear_leftovers(self) -> None:
         for name in self.list():
             if name.endswith(TEMPORARY):
-                self.remove(name)
+                with suppress(OSError):
+                    self.remove(name)
 
     @contextmanager
     def _staged(self, name: str) -> Iterator[str]:
@@ -91,7 +104,7 @@ class FsspecStore:
 
 
 def _remote_stat(info: dict[str, Any]) -> Stat:
-    when = info.get("LastModified") or info.get("mtime") or info.get("created") or ""
+    when = next(filter(None, map(info.get, ("LastModified", "last_modified", "mtime", "created"))), "")
     when = when.timestamp() if isinstance(when, datetime) else when
     size, mark = info.get("size") or 0, info.get("ETag") or info.get("etag") or when
     return Stat(size, f"{size}:{mark}", info["type"] == "directory", when if isinstance(when, float) else 0)

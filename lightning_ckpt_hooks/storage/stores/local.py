@@ -4,36 +4,54 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import IO
 
-from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, TEMPORARY, Fill, Stat, Store, temporary_name
+from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, SUFFIXES, TEMPORARY, Fill, Stat, Store, temporary_name
+from lightning_ckpt_hooks.storage.stores.durable import UNSUPPORTED, Whole, sync, sync_folder, write_new
+
+_PARTIAL = ".ckpt-hooks.partial"
 
 
 class LocalStore:
     def __init__(self, root: str) -> None:
         self.url = root
         self.identity = os.path.realpath(root)
+        self.replaces_in_one_act = self._appends = True
 
     def path(self, name: str) -> str:
         return os.path.join(self.url, name)
 
+    def reconnect(self) -> None:
+        """Each call opens its files anew."""
+
     def list(self) -> dict[str, Stat]:
         try:
-            names = os.listdir(self.url)
+            names = set(os.listdir(self.url))
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        return {name: found for name in names if name.endswith(SUFFIXES) and (found := self.stat(name))}
+        whole = (name for name in names if name.endswith(SUFFIXES) and f".{name}{_PARTIAL}" not in names)
+        return {name: found for name in whole if (found := self.stat(name))}
 
     def stat(self, name: str) -> Stat | None:
         try:
             info = os.stat(self.path(name))
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            if error.errno not in (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG):
+                raise
+            info = os.lstat(self.path(name))  # A link that leads nowhere we can go.
         return Stat(info.st_size, f"{info.st_size}:{info.st_mtime_ns}", stat.S_ISDIR(info.st_mode), info.st_mtime)
 
+    def is_file(self, name: str) -> bool:
+        return os.path.isfile(self.path(name))
+
     def open(self, name: str) -> IO[bytes]:
+        if not stat.S_ISREG(os.stat(self.path(name)).st_mode):  # Opening a pipe would wait for its writer.
+            raise OSError(errno.EINVAL, "Not a regular file", self.path(name))
         return open(self.path(name), "rb")
 
     def create(self) -> None:
@@ -42,34 +60,36 @@ class LocalStore:
             missing.append(folder := os.path.dirname(folder))
         os.makedirs(self.url, exist_ok=True)
         for parent in missing:
-            _sync_folder(parent)
+            sync_folder(parent)
 
     def write(self, name: str, fill: Fill) -> None:
-        # Unbuffered, because a DataLoader worker that forks now would inherit the buffer.
-        with self._staged(name) as temporary, open(temporary, "xb", buffering=0) as stream:
-            fill(_Whole(stream))  # type: ignore[arg-type]
-            os.fsync(stream.fileno())
+        self._put(name, partial(write_new, fill))
 
     def append(self, name: str, data: bytes) -> bool:
-        if not os.path.exists(self.path(name)):
+        if not (self._appends and self.is_file(name)):
             return False
-        with open(self.path(name), "ab", buffering=0) as stream:
-            _Whole(stream).write(data)
-            os.fsync(stream.fileno())
-        return True
+        try:
+            with open(self.path(name), "ab", buffering=0) as stream:
+                Whole(stream).write(data)
+                sync(stream.fileno())
+        except OSError as error:
+            if error.errno not in (*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.ESPIPE):
+                raise
+            self._appends = False
+        return self._appends
 
     def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
-        with self._staged(name) as temporary:
+        def make(path: str) -> None:
             if isinstance(source, LocalStore):
                 with suppress(OSError):
-                    return os.link(source.path(source_name), temporary)
+                    return os.link(source.path(source_name), path)
             if pointer:
                 with suppress(OSError):
-                    return os.symlink(source_name, temporary)
-            with source.open(source_name) as original, open(temporary, "xb", buffering=0) as stream:
-                shutil.copyfileobj(original, _Whole(stream))
-                os.fsync(stream.fileno())
-        return None
+                    return os.symlink(source_name, path)
+            with source.open(source_name) as original:
+                return write_new(lambda stream: shutil.copyfileobj(original, stream, COPY_BYTES), path)
+
+        self._put(name, make)
 
     def is_pointer(self, name: str) -> bool:
         return os.path.islink(self.path(name))
@@ -83,8 +103,12 @@ class LocalStore:
                 self.remove(name)
 
     def rename(self, name: str, new_name: str) -> None:
-        os.replace(self.path(name), self.path(new_name))
-        _sync_folder(self.url)
+        if self.replaces_in_one_act:
+            os.replace(self.path(name), self.path(new_name))
+            sync_folder(self.url)
+        else:
+            self.duplicate(new_name, self, name)
+            self.remove(name)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -92,54 +116,56 @@ class LocalStore:
 
     def clear_leftovers(self) -> None:
         for name in os.listdir(self.url):
-            if name.endswith(TEMPORARY):
-                self.remove(name)
+            with suppress(OSError):
+                if name.endswith(_PARTIAL):
+                    self.remove(name[1 : -len(_PARTIAL)])
+                if name.endswith((TEMPORARY, _PARTIAL)):
+                    self.remove(name)
 
-    @contextmanager
-    def _staged(self, name: str) -> Iterator[str]:
+    def _put(self, name: str, make: Callable[[str], None]) -> None:
+        """`make` creates a file at the path that it is given."""
         self.create()
-        self.remove(temporary_name(name))
+        if self.replaces_in_one_act:
+            self._put_beside(name, make)
+        if not self.replaces_in_one_act:
+            self._put_in_place(name, make)
+
+    def _put_beside(self, name: str, make: Callable[[str], None]) -> None:
+        temporary = temporary_name(name)
+        self.remove(temporary)
         try:
-            yield self.path(temporary_name(name))
-            self.rename(temporary_name(name), name)
+            make(self.path(temporary))
+            try:
+                self.rename(temporary, name)
+            except OSError as error:
+                # EPERM is also the answer for another user's file in a sticky folder, so a new name is tried.
+                if error.errno not in (*UNSUPPORTED, errno.EPERM, errno.EXDEV) or self._can_rename(temporary):
+                    raise
+                self.replaces_in_one_act = False
         finally:
             with suppress(OSError):
-                self.remove(temporary_name(name))
+                self.remove(temporary)
 
+    def _can_rename(self, name: str) -> bool:
+        try:
+            os.replace(self.path(name), self.path(temporary_name(name)))
+        except OSError:
+            return False
+        self.remove(temporary_name(name))
+        return True
 
-class _Whole:
-    """A raw file's `write` may take only part of the data. This one takes all."""
-
-    _FLUSH_BYTES = 8 << 20
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._written = self._flushed = 0
-
-    def write(self, data: bytes) -> int:
-        rest = memoryview(data).cast("B")
-        size = len(rest)
-        while rest:
-            rest = rest[self._stream.write(rest) :]
-        self._written += size
-        if self._written - self._flushed >= self._FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written so far, so that the last sync is short, and frees
-            # the cache pages that have reached it.
+    def _put_in_place(self, name: str, make: Callable[[str], None]) -> None:
+        """On a mount that cannot rename. An empty file beside it says that this one is not whole yet."""
+        sign = f".{name}{_PARTIAL}"
+        if not os.path.exists(self.path(sign)):
+            write_new(lambda stream: None, self.path(sign))
+        try:
+            self.remove(name)
+            make(self.path(name))
+        except BaseException:
             with suppress(OSError):
-                os.posix_fadvise(self._stream.fileno(), 0, self._written, os.POSIX_FADV_DONTNEED)
-            self._flushed = self._written
-        return size
-
-
-def _sync_folder(path: str) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:  # Windows cannot open a folder.
-        return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF):
+                self.remove(name)
+                self.remove(sign)
             raise
-    finally:
-        os.close(descriptor)
+        self.remove(sign)
+        sync_folder(self.url)

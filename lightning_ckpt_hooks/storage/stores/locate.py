@@ -1,22 +1,43 @@
 """The folder that a path or a URL names."""
 
 import os
+import re
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_ckpt_hooks.storage.stores.base import Store
+from lightning_ckpt_hooks.storage.stores.buckets import BucketStore, S3Store
 from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
-from lightning_ckpt_hooks.storage.stores.s3 import S3Store
+
+_HIDDEN = {"?": "\ue000", "::": "\ue001"}
+"""fsspec would take these for a query and a chain of file systems, so it gets characters that mean nothing."""
+
+
+def is_misread_by_fsspec(url: str) -> bool:
+    is_chain = re.search(r"::[\w+.-]+://", url)
+    return any(each in url for each in _HIDDEN) and not (is_chain or url.startswith(("http://", "https://")))
 
 
 def store_at(dirpath: str | os.PathLike[str]) -> Store:
-    url = os.fspath(dirpath)
-    fs, root = fsspec.core.url_to_fs(url)
+    url = masked = os.fspath(dirpath)
+    if is_misread_by_fsspec(url):
+        host, path = re.fullmatch(r"([\w+.-]+://[^/]*|)(.*)", url, re.S).groups()  # type: ignore[union-attr]
+        for text, stand_in in _HIDDEN.items():
+            path = path.replace(text, stand_in)
+        masked = host + path
+    fs, root = fsspec.core.url_to_fs(masked)
+    for text, stand_in in _HIDDEN.items():
+        root = root.replace(stand_in, text)
+    protocols = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
     if isinstance(fs, LocalFileSystem):
         return LocalStore(root)
-    return S3Store(fs, root, url) if "s3" in fs.protocol else FsspecStore(fs, root, url)
+    if "s3" in protocols:
+        return S3Store(fs, root, url)
+    if protocols & {"gs", "gcs", "abfs", "az"}:  # adlfs starts a copy, and does not wait for it.
+        return BucketStore(fs, root, url, copies_on_server=not protocols & {"abfs", "az"})
+    return FsspecStore(fs, root, url)
 
 
 def split(path: str | os.PathLike[str]) -> tuple[Store, str]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 
-_NAME = ".ckpt-hooks.lock"
+LOCK = ".ckpt-hooks.lock"
 _held: set[int] = set()
 
 
@@ -28,11 +28,14 @@ if sys.platform != "win32":
 
 class Lock:
     def __init__(self, disk: LocalStore) -> None:
-        self._path = disk.path(_NAME)
+        self._path = disk.path(LOCK)
         self._descriptor = -1
         while sys.platform != "win32" and not self._holds_the_file():
             self._close()
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            except OSError:  # It is someone else's. A folder that we cannot write to shows at the next step.
+                return
             _held.add(self._descriptor)
             try:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

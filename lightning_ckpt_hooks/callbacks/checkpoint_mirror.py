@@ -1,0 +1,47 @@
+import os
+from datetime import timedelta
+from functools import partial
+
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.mirrors import MirrorOptions, Mirrors
+
+
+class CheckpointMirror(RunCallback):
+    """Copy the savers' folder to a bucket in the background, and let `"last"` and `"best"` look there too.
+
+    >>> mirror = CheckpointMirror("s3://bucket/run-1", timeout="5m")
+
+    Args:
+        url: An fsspec URL or a folder.
+        dirpath: The folder to copy. Needed only where the savers use several.
+        timeout: How long to wait for the mirror at the end and on a signal. A timedelta, seconds, or such as "5m".
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        dirpath: str | os.PathLike[str] | None = None,
+        timeout: float | str | timedelta = "10m",
+    ) -> None:
+        self._url = arguments.location("url", url)
+        self._dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
+        self._timeout = arguments.duration("timeout", timeout)
+
+    def _attach(self, run: Run) -> None:
+        refuse_sharded(run.trainer, "CheckpointMirror")
+        run.use(Mirrors).options.append(MirrorOptions(self._url, self._dirpath, self._timeout))
+        if run.writes:
+            run.on(Event.ATTACHED, partial(_require_saver, run))
+
+
+def _require_saver(run: Run) -> None:
+    if run.find(Checkpointer) is None:
+        raise ValueError(
+            "CheckpointMirror has nothing to copy. Add an IntervalCheckpoint, a BestCheckpoint or a SubmoduleSaver."
+        )

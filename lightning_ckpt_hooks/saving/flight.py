@@ -1,0 +1,73 @@
+"""The one write in flight, which only rank 0 has, and its outcome."""
+
+import weakref
+from typing import Any
+
+from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.backends import PendingSave
+from lightning_ckpt_hooks.saving.divergence import Divergence
+from lightning_ckpt_hooks.saving.folders import Folders
+
+
+class Flight:
+    def __init__(self, run: Run, folders: Folders) -> None:
+        self._trainer, self._folders, self._divergence = run.trainer, folders, run.use(Divergence)
+        self.pending: PendingSave | None = None
+        self._put_off: Exception | None = None
+        self.longest_write: float | None = None
+
+    @property
+    def is_writing(self) -> bool:
+        """Any thread may ask."""
+        pending = self.pending
+        return pending is not None and not pending.committed.done()
+
+    def wait(self) -> bool:
+        """Afterwards the savers' paths name files that exist. Returns whether the plan has not come true."""
+        committed = self.pending.committed if self.pending else None
+        if committed is None or not (committed.exception() or committed.result().revised):
+            return False
+        self._folders.roll_back()
+        return True
+
+    def has_news(self) -> bool:
+        """Whether a write has ended in a way that all ranks must learn of. One that went as planned is reported."""
+        if self.pending is None or self.is_writing:
+            return False
+        return self.wait() or self.collect()
+
+    def collect(self) -> bool:
+        """Wait, and report or raise. Returns whether the plan has not come true."""
+        revised = self.wait()
+        pending, self.pending, earlier, self._put_off = self.pending, None, self._put_off, None
+        if pending:
+            self._report(pending)
+        if earlier:
+            raise earlier
+        return revised
+
+    def collect_before_exit(self) -> None:
+        """An earlier write's error must not cancel the last save, so the next `collect` raises it."""
+        try:
+            self.collect()
+        except Exception as error:
+            self._put_off = error
+
+    def collect_foreground(self) -> None:
+        if self.pending and not self.pending.in_background:
+            self._folders.show_on_rank_zero()  # The loggers read this.
+            self.collect()
+
+    def _report(self, pending: PendingSave) -> None:
+        report = pending.committed.result()
+        self.longest_write = max(self.longest_write or 0, report.seconds)
+        for message in report.warnings:
+            warn(message)
+        if report.diverged:
+            self._divergence.warn_once(str(report.diverged.diverged), report.diverged.step)
+        for saver in report.savers:
+            if saver.options.model_checkpoint:
+                callback: Any = weakref.proxy(saver.options.model_checkpoint)
+                for logger in self._trainer.loggers:
+                    logger.after_save_checkpoint(callback)

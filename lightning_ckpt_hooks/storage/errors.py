@@ -1,0 +1,10 @@
+"""Errors that say what was being done."""
+
+
+def with_context(error: Exception, context: str) -> Exception:
+    """The same kind of error, with words that say what we were doing."""
+    if not isinstance(error, OSError):
+        return RuntimeError(f"{context}: {type(error).__name__}: {error}")
+    if error.errno is None:
+        return (PermissionError if isinstance(error, PermissionError) else OSError)(f"{context}: {error}")
+    return OSError(error.errno, f"{context}: {error.strerror}")

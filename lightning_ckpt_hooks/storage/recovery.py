@@ -1,0 +1,73 @@
+"""Finish the save that a kill has cut short, from the notes in the footers of its files."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning_ckpt_hooks.storage.commit import Target
+from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.formats import footer
+from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, read_description, reading
+from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
+
+
+def recover(folders: Sequence[Folder], expects: Callable[[Folder, str], bool], spared: Collection[str]) -> list[Target]:
+    """Give the newest save the names that it lacks. Returns its targets, for the caller to prune.
+
+    `expects` tells whether an owner still saves to a folder. The files at the `spared` paths stay.
+    """
+    files = [(folder, each) for folder in folders for each in folder.own_files() if each.name not in folder.mirrored]
+    newest = max((entry.order for _, entry in files), default=0)
+    targets: dict[tuple[int, str], Target] = {}
+    for home, entry in files:
+        if entry.order != newest or entry.delegated or entry.damaged or not entry.version:
+            continue
+        own = home.retrying(partial(_description, home, entry))
+        for note in own.get("save", []):
+            number, name, claim = note["folder"], note["name"], note["claim"]
+            if (number, name) in targets or number >= len(folders) or not expects(folders[number], claim["owner"]):
+                continue
+            folder, wanted = folders[number], replace(entry, name=name, **claim)
+            target = Target(folder, wanted, obsolete=_still_there(folder, note, spared))
+            is_there = name in folder.entries and folder.entries[name].order == newest
+            if (is_there and not target.obsolete) or _complete(target, home, entry, own, is_there=is_there):
+                targets[number, name] = target
+                if LAST in folder.entries and folder.entries[LAST].order in note["obsolete"]:
+                    folder.give_up_last()  # Its twin has been replaced in place.
+    return list(targets.values())
+
+
+def _description(folder: Folder, entry: FileMetadata) -> dict[str, Any]:
+    try:
+        with reading(folder.store, entry.name) as stream:
+            return read_description(stream, entry.name) or {}
+    except footer.Damaged:
+        return {}
+
+
+def _still_there(folder: Folder, note: dict[str, Any], spared: Collection[str]) -> list[FileMetadata]:
+    own = (each for each in folder.own_files() if each.owner == note["claim"]["owner"])
+    return [each for each in own if each.order in note["obsolete"] and folder.path(each) not in spared]
+
+
+def _complete(target: Target, home: Folder, entry: FileMetadata, own: dict[str, Any], *, is_there: bool) -> bool:
+    """Whether the target is now a whole file."""
+    folder, name = target.folder, target.entry.name
+    if is_there:
+        return not folder.entries[name].damaged and folder.holds(folder.entries[name])
+    if not entry.resumable or folder.once_held(name, entry.order):
+        return False
+    if not (folder.retrying(partial(folder.is_free, name, target.replaceable)) and home.holds(entry)):
+        return False
+
+    def copy() -> None:
+        if own["names"].get(name) == claim_of(target.entry):
+            return folder.store.duplicate(name, home.store, entry.name)
+        with reading(home.store, entry.name) as original:
+            new = {**own, **description([target.entry])}
+            return folder.store.write(name, lambda stream: footer.copy(original, stream, new))
+
+    folder.retrying(copy)
+    folder.retrying(partial(folder.record, target.entry))
+    return True

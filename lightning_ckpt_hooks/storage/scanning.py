@@ -1,0 +1,95 @@
+"""What is in a folder, whoever put it there."""
+
+import re
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
+
+from lightning_ckpt_hooks.storage import manifest
+from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.formats.examine import describe, verify
+from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata, NewerFormat
+from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Stat, Store
+from lightning_ckpt_hooks.storage.stores.retry import is_passing, retrying
+
+
+@dataclass
+class Survey:
+    entries: dict[str, FileMetadata]
+    """Oldest first."""
+    names: set[str]
+    """Also those of files that are neither ours nor checkpoints."""
+    recorded: manifest.Recorded
+
+
+def survey(store: Store, give_up: threading.Event | None = None) -> Survey:
+    """Only the files that the manifest lacks, or has as damaged, are opened."""
+    try:
+        listing = retrying(store, store.list, give_up)
+        recorded = _recorded(store, give_up)
+        found = [
+            retrying(store, partial(entry_for, store, name, stat, recorded.entries.get(name)), give_up)
+            for name, stat in listing.items()
+            if name.endswith(SUFFIXES) and not name.startswith(".")
+        ]
+    except NewerFormat:
+        raise
+    except Exception as error:
+        raise with_context(error, f"Cannot read {store.url}") from error
+    entries = {entry.name: entry for entry in sorted(filter(None, found), key=age_rank)}
+    return Survey(entries, set(listing), recorded)
+
+
+def _recorded(store: Store, give_up: threading.Event | None = None) -> manifest.Recorded:
+    try:
+        return retrying(store, partial(manifest.read, store), give_up)
+    except NewerFormat:
+        raise
+    except Exception:  # The files say all that matters.
+        return manifest.Recorded()
+
+
+def unfinished_run(store: Store, give_up: threading.Event | None = None) -> str | None:
+    """The run that last opened the folder, unless it has trained to its end."""
+    return _recorded(store, give_up).unfinished
+
+
+def scan(store: Store) -> dict[str, FileMetadata]:
+    return survey(store).entries
+
+
+def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None = None) -> FileMetadata | None:
+    if recorded and recorded.version == stat.version and not recorded.damaged:
+        return recorded
+    try:
+        entry = describe(store, name, stat)
+        if entry and recorded and recorded.damaged:
+            verify(store, entry)
+        return entry
+    except FileNotFoundError:  # A live run has just pruned it.
+        return None
+    except Damaged:
+        if recorded and recorded.delegated and recorded.size == stat.size:
+            return replace(recorded, version=stat.version)
+        entry = replace(recorded or FileMetadata(name), damaged=True, size=stat.size, version=stat.version)
+        return entry if recorded or entry.is_checkpoint else None
+    except OSError as error:
+        if is_passing(error):
+            raise
+        # It is an error only for whoever needs the file. Without a version, it is read again next time.
+        entry = replace(recorded or FileMetadata(name), size=stat.size, version="")
+        return entry if recorded or entry.is_checkpoint else None
+
+
+def is_foreign(store: Store, entry: FileMetadata) -> bool:
+    """Whether neither its content, the manifest nor its name says that a saver wrote this file."""
+    if entry.step >= 0:
+        return False
+    return not (re.search(r"^last\b|^best\b|^hpc_ckpt_|epoch.?\d|step.?\d", entry.name) and store.is_file(entry.name))
+
+
+def age_rank(entry: FileMetadata) -> tuple[object, ...]:
+    """Sorts the newest last. Of one save's names, the one that a user would expect comes last."""
+    is_named, is_ours = entry.name != LAST, entry.owner is not None
+    return entry.order, entry.step, entry.epoch, is_named, is_ours, entry.monitor is None, entry.name
