@@ -75,4 +75,4 @@ def figures(device):
             bare=lambda: step_time(Logs(2, busy=0.015), steps=55, log_every=50),
             full=lambda: step_time(Logs(2, busy=0.015), *family(folder, "layer"), steps=55, log_every=50),
         ).values()
-    yield Figure("Step with all 14 callbacks / with none", full / bare, f"{ms(full)} / {ms(bare)}", 1.03)
+    yield Figure("Step with all 15 callbacks / with none", full / bare, f"{ms(full)} / {ms(bare)}", 1.03)

@@ -131,6 +131,21 @@ class EndGathers(Means):
         collect(torch.cat(self.kept))
 
 
+class LastStepGathers(Means):
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        if batch_idx == 1:
+            self.all_gather(batch)
+
+
+class EpochGathers(Means):
+    def at_end(self):
+        self.outputs = torch.cat(self.kept)
+
+    def on_train_epoch_end(self):
+        self.all_gather(self.outputs)
+
+
 class EndReduces(Means):
     def at_end(self):
         dist.all_reduce(torch.cat(self.kept).gather(0, torch.tensor([0])))
@@ -157,6 +172,8 @@ def test_where_uneven_ranks_could_hang_the_padding_stays_and_one_warning_says_wh
         (StepGathers, "test", 8, {}, "`StepGathers.in_step` gathers tensors"),
         (StepHasGradients, "fit", 1, {"inference_mode": False}, in_steps),
         (EndGathers, "fit", 2, {}, "`collect` gathers tensors"),
+        (LastStepGathers, "validate", 2, {}, "`LastStepGathers.validation_step` gathers tensors"),
+        (EpochGathers, "fit", 2, {}, "`EpochGathers.on_train_epoch_end` gathers tensors"),
         (Retrieves, "test", 2, {}, "RetrievalMAP needs equally many updates"),
     ]
 
@@ -229,3 +246,19 @@ def test_without_it_a_monitor_warns_once_of_more_than_one_sample_in_a_thousand()
 def test_one_process_is_left_alone():
     made = trainer(ExactValidation())
     assert made.validate(Means(), DataLoader(ONE_IN_FIVE, 2), verbose=False) == [expected_of(ONE_IN_FIVE)]
+
+
+def test_a_mean_at_the_end_counts_for_its_ranks_samples():
+    class EndMeans(Means):
+        def at_end(self):
+            for sync in True, False:
+                self.log(f"end {sync}", torch.cat(self.kept).mean(), sync_dist=sync)
+
+    def work(rank):
+        loader = DataLoader(ONE_IN_FIVE, 2)
+        values, messages = evaluate("fit", loader, ExactValidation(), model=EndMeans)
+        several = evaluate("test", [loader, loader], ExactValidation(), model=EndMeans)[1]
+        return values["end True"], values["end False"], messages, ["as `batch_size`" in each for each in several]
+
+    fifth = pytest.approx(0.2)
+    assert on_ranks(work) == [(fifth, fifth, [], [True]), (fifth, fifth, [], [])]

@@ -117,3 +117,17 @@ def test_webdataset(workers):
         return DataLoader(stream.compose(webdataset.detshuffle(6)).map(lambda e: int(e["cls"])), 4, num_workers=workers)
 
     assert inexact_steps(loader) == (96, [])
+
+
+def test_a_shuffled_litdata_validation_loader(streaming):
+    class Validates(Reads):
+        def validation_step(self, batch, batch_idx):
+            self.read.append(batch.tolist())
+
+    def read(folder, **options):
+        model = Validates()
+        loaders = {"train": streaming(), "val": streaming(), "limit_val_batches": 2, "num_sanity_val_steps": 0}
+        fit(IntervalCheckpoint(folder), ExactResume(), model=model, max_epochs=3, **loaders, **options)
+        return model.read
+
+    assert read("straight")[10:] == read("resumed", ckpt_path="straight/epoch=0-step=8.ckpt")

@@ -7,17 +7,20 @@ import enum
 import fractions
 import types
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging
 from torch import nn
 from torchmetrics import MeanMetric
 
 from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint
 from lightning_ckpt_hooks.cli import main
-from tests.kit import LIGHTNING, TORCH, Crash, Model, batches, crash_after, fit, our_warnings, trainer
+from lightning_ckpt_hooks.policy.hyperparameters import differing
+from tests.kit import LIGHTNING, TORCH, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
 from tests.ranks import on_ranks
 
 STRICT = pytest.mark.skipif(LIGHTNING < (2, 6) or TORCH < (2, 6), reason="older versions load any object")
@@ -138,3 +141,51 @@ def test_a_submodule_is_compiled_in_one_launch_only(first):
     with pytest.raises(Crash):
         run("ckpts", first, crash_after(2))
     assert run("ckpts", not first) == run("straight", False)
+
+
+class Unfreezes(BaseFinetuning):
+    def freeze_before_training(self, module):
+        pass
+
+    def finetune_function(self, module, epoch, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("make", [Unfreezes, lambda: StochasticWeightAveraging(0.1, 1)])
+def test_callbacks_that_store_names_of_weights_are_compiled_in_one_launch_only(make, first):
+    for epochs, compiled in (1, first), (4, not first):
+        options = {"model": MaybeCompiled(compiled), "train": batches(2, 2), "max_epochs": epochs}
+        made = fit(IntervalCheckpoint("ckpts"), make(), ckpt_path="last", **options)
+    assert (made.ckpt_path is not None, made.global_step >= 8) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: [torch.float16, torch.float32][size - 1],
+        lambda size: partial(torch.optim.SGD, lr=size),
+        lambda size: nn.Dropout(size / 4),
+        lambda size: argparse.Namespace(sizes=np.arange(2) * size, marker=object()),
+    ],
+)
+def test_objects_that_differ(make):
+    assert [differing({"a": make(1)}, {"a": make(size)}) for size in (1, 2)] == [[], ["a"]]
+
+
+@STRICT
+def test_a_type_that_comes_later_is_named_too():
+    model = Model()
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(late=model.global_step > 4 and Colour.RED)
+    with our_warnings() as messages:
+        fit(IntervalCheckpoint("ckpts"), model=model, max_epochs=4)
+    assert ["Colour" in each for each in messages] == [True]
+
+
+def test_weights_of_64_bits_are_not_rounded():
+    def run(epochs):
+        third = at("on_train_batch_end", lambda trainer: trainer.lightning_module.count.data.fill_(1 / 3), 4)
+        made = fit(IntervalCheckpoint("ckpts"), third, precision="64-true", max_epochs=epochs, ckpt_path="last")
+        return made.lightning_module.count.item()
+
+    assert [run(1), run(2)] == [1 / 3, 1 / 3 + 1 + 1 + 1 + 1]

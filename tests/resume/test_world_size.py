@@ -65,6 +65,8 @@ def launch(ranks, batch_size, steps=-1, folder="ckpts", epochs=1, **options):
         ([(2, 4, 7), (3, 4, -1)], 0, {}),
         ([(3, 4, 2), (2, 4, 5), (2, 4, 7), (3, 5, -1)], 2, {}),
         ([(1, 4, 3), (2, 4, -1)], 0, {"shuffle": False, "num_workers": 1}),
+        ([(1, 4, 3), (2, 4, -1)], 0, {}),
+        ([(1, 4, 3), (2, 4, -1)], 0, {"num_workers": 1}),
         ([(2, 4, 3), (1, 4, 5), (2, 4, -1)], 0, {}),
     ],
 )
@@ -87,3 +89,9 @@ def test_the_same_global_batch_size_gives_the_same_batches_in_this_epoch_and_the
     resumed = launch(2, 6, 4, **options)[0] + launch(3, 4, **options)[0]
     assert [each for each in resumed if len(each) == 12] == [each for each in straight if len(each) == 12]
     assert len(resumed) == len(straight) == 22
+
+
+def test_one_process_with_warm_workers_hands_over_its_order():
+    options = {"epochs": 2, "num_workers": 1, "persistent_workers": True}
+    second_epoch = launch(1, 4, 31 + 3, **options)[0][31:] + launch(2, 4, **options)[0]
+    assert sorted(chain(*second_epoch)) == list(range(SAMPLES))
