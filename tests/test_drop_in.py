@@ -40,7 +40,7 @@ def family(folder="ckpts"):
         BestCheckpoint(folder, monitor="score", mode="max"),
         hooks.SubmoduleSaver(folder, submodule="part", every_n_epochs=0),
         hooks.BestStatsTracker(monitor="score", mode="max", path=f"{folder}/stats.json"),
-        hooks.CheckpointMirror(f"{folder}-mirror"),
+        hooks.CheckpointMirror(f"{folder}-mirror", dirpath=folder),
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
         hooks.ExactValidation(),

@@ -14,6 +14,11 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 class Averaging(ResumePart):
     def __init__(self, run: Run) -> None:
         self._trainer, self._progress = run.trainer, run.progress
+        # The sanity check swaps the weights through the average, which rounds them if that has fewer bits.
+        module = run.trainer.lightning_module
+        rounds = run.state.source and run.trainer.precision == "64-true" and averaged_modules(run.trainer)
+        weights = (*module.parameters(), *module.buffers()) if rounds else ()
+        self._unrounded = [(each, each.detach().clone()) for each in weights]
 
     def _buffers(self) -> list[dict[str, torch.Tensor]]:
         """Each rank averages its own buffers, and the checkpoint has those of rank 0."""
@@ -30,6 +35,9 @@ class Averaging(ResumePart):
         return {"averaged_buffers": copied_to(buffers, "cpu")}
 
     def restore(self, saved: SavedState) -> None:
+        while self._unrounded:
+            weight, loaded = self._unrounded.pop()
+            weight.data.copy_(loaded)
         for buffers, stored in zip(self._buffers(), saved.own.get("averaged_buffers", []), strict=False):
             for name in buffers.keys() & stored.keys():
                 buffers[name].copy_(stored[name])

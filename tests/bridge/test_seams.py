@@ -61,7 +61,7 @@ def test_the_order_of_seams_and_hooks():
         BEFORE_VALIDATION EVALUATE SET_UP_VAL_DATA BEFORE_VAL_ITERATOR RESET_EVAL_LOOP on_validation_start
         EVAL_BATCH_START SIGTERM_CHECK EVAL_STEP BATCH_SIZE_GIVEN VALUE_LOGGED on_validation_batch_end EVAL_BATCH_END
         EVAL_LOADER_END EVAL_LOADERS_DONE on_validation_epoch_end EVAL_HOOKS_DONE
-        VALIDATION_END on_validation_end VALIDATION_DONE BATCH_DONE
+        VALIDATION_END on_validation_end VALIDATION_DONE UPDATE_SCHEDULERS BATCH_DONE
         BEFORE_EPOCH_HOOKS END_EPOCH SIGTERM_CHECK on_train_epoch_end module.on_train_epoch_end BEFORE_MONITORS
         EPOCH_HOOKS_DONE BEFORE_EPOCH_UPDATES UPDATE_SCHEDULERS EPOCH_DONE
         BEFORE_TRAIN_END on_train_end TRAIN_DONE FIT_LOOP_DONE
@@ -210,7 +210,7 @@ def test_every_private_name_that_the_bridge_uses_is_in_a_check():
             elif isinstance(node, ast.Assign) and re.search("NAMES$|^_CONNECTOR$", ast.unparse(node.targets[0])):
                 checked.update(re.findall(r"\w+", ast.unparse(node.value).replace("\\n", " ")))
     assert len(used) > 30
-    assert used - checked == {"_signals", "_spawn_results", "_see_others"}  # Those of our own callbacks.
+    assert used - checked == {"_signals", "_spawn_results", "_see_others", "_stop_after"}  # Those of our own callbacks.
 
 
 def test_private_names_of_lightning_are_used_in_the_bridge_alone():
