@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
@@ -25,7 +26,8 @@ class PendingGradients(ResumePart):
                     self._used[id(weight)] = id(weight.grad), weight.grad._version
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
-        if self._module.automatic_optimization and (phase in AFTER_EPOCH or not self._run.progress.accumulating):
+        are_used = phase in AFTER_EPOCH or not self._run.progress.accumulating
+        if self._module.automatic_optimization and are_used and not self._swa_uses_them_again(phase):
             return {"gradients": {}}
         pending = {
             name: weight.grad
@@ -37,6 +39,13 @@ class PendingGradients(ResumePart):
             reasons.append("it was saved with gradients pending, which were sharded or too large to keep")
             return {"gradients": {}}
         return {"gradients": {name: gradient.detach() for name, gradient in pending.items()}}
+
+    def _swa_uses_them_again(self, phase: Phase) -> bool:
+        """Its extra epoch for BatchNorm has no backward pass, and ends with a step all the same."""
+        trainer = self._run.trainer
+        ends = (each.swa_end for each in builtin_callbacks(trainer, "StochasticWeightAveraging"))
+        is_over = phase in AFTER_EPOCH or self._run.progress.last_batch
+        return is_over and any(trainer.current_epoch == end == (trainer.max_epochs or 0) - 2 for end in ends)
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
         return {"gradients": copied_to(captured["gradients"], "cpu")}
