@@ -71,6 +71,7 @@ class Event(Enum):
     SET_UP_TRAIN_DATA = auto()
     SET_UP_VAL_DATA = auto()
     FINDER_SEARCH = auto()
+    RUN_FIT_LOOP = auto()
     RESET_FIT_LOOP = auto()
     RESET_EPOCH_LOOP = auto()
     RESET_EVAL_LOOP = auto()

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, own_callbacks
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP, exit_exception, note_sigterm
@@ -23,6 +24,15 @@ def bring_results_back() -> None:
 
 def pass_signals_on() -> None:
     wrap_class(Event.LAUNCH, _launch)
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    """Lightning calls no `on_exception` in such a rank."""
+    return isinstance(trainer.strategy.launcher, lightning_classes("strategies.launchers._MultiProcessingLauncher"))
+
+
+def note_interruption(trainer: Trainer) -> None:
+    trainer.state.status = type(trainer.state.status).INTERRUPTED
 
 
 def _send_results(original: Any, launcher: Any, trainer: Trainer) -> dict[str, Any]:

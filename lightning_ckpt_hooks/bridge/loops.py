@@ -261,6 +261,7 @@ SEAMS = {
     Event.SET_UP_TRAIN_DATA: Seam("around", "fit_loop.setup_data", _TO_TRAINING),
     Event.SET_UP_VAL_DATA: Seam("around", "eval_loop.setup_data", _EVAL_START),
     Event.FINDER_SEARCH: Seam("around", "finder.on_fit_start", passes=lambda finder, *_: (finder,)),
+    Event.RUN_FIT_LOOP: Seam("around", "fit_loop.run", _TO_TRAINING),
     Event.RESET_FIT_LOOP: Seam("around", "fit_loop.reset", _TO_TRAINING),
     Event.RESET_EPOCH_LOOP: Seam("around", "epoch_loop.reset", _TO_FIRST_BATCH),
     Event.RESET_EVAL_LOOP: Seam("around", "eval_loop.reset", _EVAL_START),

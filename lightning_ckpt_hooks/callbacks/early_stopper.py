@@ -63,7 +63,8 @@ class EarlyStopper(RunCallback):
     def _observe(self, run: Run, seen: Observation) -> None:
         if (score := self._monitor.fresh(seen)) is not None:
             self._patience.check(score)
-            self._not_finite = None if math.isfinite(score) else score
+            if self._check_finite and not math.isfinite(score):
+                self._not_finite = score
         if seen.kind != "batch":
             self._stop_if_spent(run)
 
@@ -77,7 +78,7 @@ class EarlyStopper(RunCallback):
     def _reason_to_stop(self) -> str | None:
         patience = self._patience
         if self._check_finite and self._not_finite is not None:
-            return f"is {self._not_finite}"
+            return f"was {self._not_finite}"
         best = "no finite value" if patience.best is None else f"best {patience.best:.6g}"
         bar = "" if patience.baseline is None else f", baseline {patience.baseline:.6g}"
         return f"made no gain in {patience.wait} checks ({best}{bar})" if patience.spent else None

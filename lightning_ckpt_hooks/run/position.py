@@ -8,7 +8,7 @@ from lightning_ckpt_hooks.run.run import Run
 class Position:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._progress = run, run.trainer, run.progress
-        self.epoch = self.previous_step = 0
+        self.epoch = self.previous_step = self._batches_at_start = 0
         self.stepped = False
         """The latest batch made an optimizer step, or the epoch is over."""
         self.in_epoch_hooks = False
@@ -37,10 +37,13 @@ class Position:
 
     def _start(self) -> None:
         self.epoch, self.previous_step = self._trainer.current_epoch, self._trainer.global_step
+        self._batches_at_start = self._progress.batches_done
         self.partial_epoch = bool(self._run.state.source) and self._progress.in_epoch
 
     def _end_batch(self) -> None:
         self.epoch, self.stepped = self._trainer.current_epoch, self.new_steps != 0
+        if self._run.state.source and self._progress.batches_done <= self._batches_at_start:
+            self.stepped |= not self._progress.accumulating  # A resume ends the saved batch again.
 
     def _leave_batch(self) -> None:
         self.previous_step = self._trainer.global_step

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.launcher import is_spawned, note_interruption
 from lightning_ckpt_hooks.bridge.signals import put_off_kill
 from lightning_ckpt_hooks.distributed.refusal import NoCollectives
 from lightning_ckpt_hooks.messages import log, warn
@@ -33,10 +34,20 @@ class Crashes:
             run.on(Event.RESTORED, self._guard_files)
             run.on(Event.BEFORE_TRAIN_END, self._end_training, Order.EXIT)
             run.on(Event.EXCEPTION, self._on_exception, Order.MEASURE)
+            if is_spawned(run.trainer):
+                run.on(Event.RUN_FIT_LOOP, self._announcing_exception)
 
     def save_on_exception(self) -> None:
         if self._run.is_global_zero:
             self._step = self._run.use(WholeStep)
+
+    def _announcing_exception(self, train: Callable[[], None]) -> None:
+        try:
+            train()
+        except BaseException:
+            note_interruption(self._trainer)
+            self._run.emit(Event.EXCEPTION)
+            raise
 
     def _guard_files(self) -> None:
         self._undo_guard = put_off_kill(self._wait_for_files)

@@ -5,6 +5,7 @@ import time
 from torch.nn.parameter import is_lazy
 
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.requests import SavePoint
@@ -18,8 +19,13 @@ class Deadline:
         self._end = run.load_request.made_at + seconds
         self._last_chance: float | None = None
         self._longest_gap = self._assumed_write = 0.0
-        run.on(Event.RESTORED, self._guess_write)
+        self._first_step, self._warned = 0, False
+        run.on(Event.RESTORED, self._start)
         run.on(Event.SAVE_POINT, self._at_save_point)
+
+    def _start(self) -> None:
+        self._first_step = self._run.trainer.global_step
+        self._guess_write()
 
     def _guess_write(self) -> None:
         """Until one has been timed. An optimizer commonly keeps two more copies of each weight."""
@@ -40,4 +46,10 @@ class Deadline:
     def is_near(self) -> bool:
         """The ranks agree during one step and save after the next. A write in flight comes before the last one."""
         write = self._assumed_write if self._flight.longest_write is None else self._flight.longest_write
-        return time.monotonic() + 2 * self._longest_gap + 2.5 * write >= self._end
+        is_near = time.monotonic() + 2 * self._longest_gap + 2.5 * write >= self._end
+        if is_near and self._run.trainer.global_step == self._first_step:  # Each launch would stop at this step.
+            if self._run.is_global_zero and self._run.state.source and not self._warned:
+                self._warned = True
+                warn("The time of `stop_after` is up before this launch has trained a step. It goes on until it has.")
+            return False
+        return is_near

@@ -18,12 +18,13 @@ class Divergence:
         self._trainer = run.trainer
         self._check: DivergenceCheck | None = None
         self._warned = False
+        self.in_loaded_file: str | None = None
         if run.is_global_zero:
             run.on(Event.BATCH_START, self.prepare)
 
     def prepare(self) -> None:
         """On the training thread, once the hooks at the start of training have run."""
-        self._check = self._check or DivergenceCheck(self._trainer.lightning_module)
+        self._check = self._check or DivergenceCheck(self._trainer.lightning_module, self.in_loaded_file)
 
     def in_weights(self, weights: Any) -> str | None:
         """The name of a tensor that has diverged. Any thread may call this."""

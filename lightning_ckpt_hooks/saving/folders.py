@@ -87,9 +87,10 @@ class Folders:
         state = self._run.state
         used = [folder.store.url for folder in self.distinct if folder.entries]
         if used and self._run.trainer.global_step == 0 and not (state.source or state.cut_short):
+            advice = "" if self._run.load_request.alias else ' To go on from them, pass `ckpt_path="last"`.'
             warn(
-                f"{' and '.join(used)} holds files of an earlier run. This run starts afresh and leaves them "
-                'alone. To go on from them, pass `ckpt_path="last"`.'
+                f"{' and '.join(used)} holds files of an earlier run. "
+                f"This run starts afresh and leaves them alone.{advice}"
             )
 
     def _repair(self) -> None:

@@ -97,8 +97,8 @@ class Mirrors:
             if missing := mirror.end(options.timeout, finished=finished):
                 cause = f" Its last error was: {mirror.error}" if mirror.error else ""
                 faults.append(
-                    f"After {options.timeout:g} s, the mirror {options.url} still lacks {listed(missing)}. "
-                    f"The local files are whole, and the next launch copies them.{cause}"
+                    f"The mirror {options.url} still lacks {listed(missing)}, with `timeout` at {options.timeout:g} s. "
+                    f"The local files are kept, and the next launch tries again.{cause}"
                 )
         if faults:
             raise TimeoutError(" ".join(faults))

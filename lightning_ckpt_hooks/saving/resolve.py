@@ -17,6 +17,7 @@ from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.mirrors import Mirrors
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles
 from lightning_ckpt_hooks.storage import catalog
@@ -73,6 +74,7 @@ class Resolver:
                 warn(self._notice)
         if checkpointer := self._run.find(Checkpointer):
             checkpointer.damaged.update(self._choice.skipped)
+            self._run.use(Divergence).in_loaded_file = self._choice.found[1].diverged if self._choice.found else None
 
     def _resolve_here(self) -> tuple[Any, str]:
         """What tells this rank's file from another, and its path."""

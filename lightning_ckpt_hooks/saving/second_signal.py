@@ -2,7 +2,10 @@
 
 import _thread
 import ctypes
+import os
 import signal
+import socket
+import sys
 import threading
 import time
 from functools import partial
@@ -14,6 +17,19 @@ from lightning_ckpt_hooks.run.run import Run
 
 _SAME_SIGNAL_SECONDS = 0.5
 """A scheduler signals every process of a job, and a launcher passes its own signal on, so one may come twice."""
+_END = b"\0"
+_outboxes: list[socket.socket] = []
+
+
+def _stop_waking() -> None:
+    if _outboxes:
+        if (taken := signal.set_wakeup_fd(-1)) != _outboxes[0].fileno():
+            signal.set_wakeup_fd(taken)
+        _outboxes.pop().close()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_stop_waking)  # A worker's signals are not its rank's.
 
 
 class SecondSignal:
@@ -22,24 +38,49 @@ class SecondSignal:
         """Signals that the job's launcher sends more than once."""
         self._armed: dict[int, object] = {}
         self._lock = threading.Lock()
+        self._listener: threading.Thread | None = None
         run.on(Event.RESTORED, self._install, Order.EXIT)
         run.on(Event.EPOCH_START, partial(self._disarm, signal.SIGINT))  # A debugger has caught it.
         run.on_close(self._close)
 
     def _install(self) -> None:
         """Lightning's teardown restores the earlier handlers."""
-        if threading.current_thread() is threading.main_thread():
-            for number in {signal.SIGTERM, signal.SIGINT} - self.spared:
-                if callable(handler := signal.getsignal(number)):
-                    signal.signal(number, partial(self._handle, handler))
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in self._watched:
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, partial(self._handle, handler))
+        # A handler cannot run while the main thread waits in a collective, but this socket is written at once.
+        inbox, outbox = socket.socketpair()
+        outbox.setblocking(False)
+        if (taken := signal.set_wakeup_fd(outbox.fileno(), warn_on_full_buffer=False)) == -1:
+            _outboxes.append(outbox)
+            self._listener = threading.Thread(target=self._listen, args=[inbox], name="ckpt-hooks-signals", daemon=True)
+            self._listener.start()
+        else:  # An event loop has it.
+            signal.set_wakeup_fd(taken)
+            inbox.close()
+            outbox.close()
+
+    @property
+    def _watched(self) -> set[signal.Signals]:
+        return {signal.SIGTERM, signal.SIGINT} - self.spared
+
+    def _listen(self, inbox: socket.socket) -> None:
+        with inbox:
+            while (received := inbox.recv(1)) not in (b"", _END):
+                if received[0] in self._watched:
+                    self._note(received[0])
 
     def _handle(self, handler: Handler, number: int, frame: Any) -> None:
+        self._note(number)
+        handler(number, frame)
+
+    def _note(self, number: int) -> None:
         if number not in self._armed:
             token = self._armed[number] = object()
-            _thread.start_new_thread(
-                self._arm, (number, token)
-            )  # `threading` takes locks that we may have interrupted.
-        handler(number, frame)
+            # Not `threading`, which takes locks that a handler may have interrupted.
+            _thread.start_new_thread(self._arm, (number, token))
 
     def _arm(self, number: int, token: object) -> None:
         time.sleep(_SAME_SIGNAL_SECONDS)
@@ -54,5 +95,9 @@ class SecondSignal:
                 signal.signal(number, signal.getsignal(number))
 
     def _close(self) -> None:
+        if self._listener and _outboxes:
+            _outboxes[0].send(_END)  # A forked worker may still hold the socket open.
+            _stop_waking()
+            self._listener.join()
         for number in list(self._armed):
             self._disarm(number)

@@ -39,6 +39,7 @@ class Folder:
         self.mirror: Store | None = None
         self.mirrored: dict[str, FileMetadata] = {}
         """This run's files that only the mirror has. They hold their places as if they were here."""
+        self.is_in_mirror: Callable[[FileMetadata], bool] = lambda entry: False
         self.reserved: set[str] = set()
         """The names of other runs' files in the mirror."""
         self.give_up = threading.Event()
@@ -127,7 +128,14 @@ class Folder:
         return self._store_of(entry).path(entry.name)
 
     def _store_of(self, entry: FileMetadata) -> Store:
-        return self.mirror if self.mirror and self.mirrored.get(entry.name) == entry else self.store
+        copy = self.mirrored.get(entry.name)
+        return self.mirror if self.mirror and copy and copy.order == entry.order else self.store
+
+    def _falls_back_on_mirror(self, entry: FileMetadata) -> bool:
+        """The local file is lost or damaged. Its copy, if it has one, takes its place."""
+        if self.is_in_mirror(entry):
+            self.mirrored[entry.name] = entry
+        return self._store_of(entry) is self.mirror
 
     def forget_changes(self) -> None:
         for series in self._planned.values():
@@ -139,7 +147,8 @@ class Folder:
         if committed is None or committed.order != entry.order or entry.delegated or entry.name in self.mirrored:
             return True
         with suppress(OSError):
-            return not isinstance(self.store, LocalStore) or self.store.stat(entry.name) is not None
+            is_gone = isinstance(self.store, LocalStore) and self.store.stat(entry.name) is None
+            return not is_gone or self._falls_back_on_mirror(committed)
         return True
 
     def holds(self, entry: FileMetadata) -> bool:
@@ -148,18 +157,26 @@ class Folder:
         try:
             retrying(store, partial(verify, store, entry))
         except Damaged as error:
-            warn(f"{self.path(entry)} is damaged: {error}. It is kept, but no longer ranked.")
-            self.owned(str(entry.owner), diverged=bool(entry.diverged)).discard(entry.name)
-            if self.mirrored.pop(entry.name, None):
-                self.reserved.add(entry.name)
-                return False
-            self.entries[entry.name] = replace(entry, damaged=True)
-            if self._manifest:
-                self._manifest.add(self.entries[entry.name])
-            return False
+            return self._set_aside(entry, store, error)
         except Exception as error:
             raise with_context(error, f"Cannot read {self.path(entry)}") from error
         return True
+
+    def _set_aside(self, entry: FileMetadata, store: Store, error: Damaged) -> bool:
+        """Returns whether an intact copy stands in."""
+        if store is self.mirror:
+            del self.mirrored[entry.name]
+            self.reserved.add(entry.name)
+        else:
+            self.entries[entry.name] = replace(entry, damaged=True)
+            if self._manifest:
+                self._manifest.add(self.entries[entry.name])
+            if self._falls_back_on_mirror(entry):
+                warn(f"{store.path(entry.name)} is damaged: {error}. Its copy in the mirror takes its place.")
+                return self.holds(entry)
+        warn(f"{store.path(entry.name)} is damaged: {error}. It is kept, but no longer ranked.")
+        self.owned(str(entry.owner), diverged=bool(entry.diverged)).discard(entry.name)
+        return False
 
     def looks_free(self, name: str, replaceable: Collection[str]) -> bool:
         """`is_free`, from memory. No write may be in flight."""

@@ -39,7 +39,7 @@ class Mirror:
         """Read the mirror, and let `home` count the run's files that only the mirror has."""
         (self.folder.look if read_only else self.folder.open)()
         self._is_open, home = not read_only, self._home
-        home.mirror = self.folder.store
+        home.mirror, home.is_in_mirror = self.folder.store, self._has
         own = {entry.name: entry for entry in self.folder.own_files()}
         home.reserved = self.folder.names - own.keys() - {LAST}
         for name, entry in own.items():
@@ -67,6 +67,10 @@ class Mirror:
         last = [LAST] if self._twin_for_last() else []
         return [entry.name for entry in self._missing()] + last
 
+    def _has(self, entry: FileMetadata) -> bool:
+        copy = self.folder.entries.get(entry.name)
+        return copy is not None and copy.order == entry.order and not copy.damaged
+
     def _wanted(self) -> list[FileMetadata]:
         wanted = [entry for entry in self._home.own_files() if not entry.damaged]
         self._seen.update((entry.name, entry.order) for entry in wanted)
@@ -86,13 +90,15 @@ class Mirror:
             self._changed.clear()
             is_last_round = self._ending.is_set()
             try:
-                self._round()
+                obstacle = self._round()
             except Exception as error:
                 self._note_failure(error)
                 pauses, failures = retry.PAUSES, failures + 1
                 (self._stopped if is_last_round else self._ending).wait(pauses[min(failures, len(pauses)) - 1])
                 continue
             self.error, failures = None, 0
+            if obstacle:
+                self._note_failure(obstacle)
             if is_last_round:
                 break
             self._changed.wait()
@@ -107,31 +113,34 @@ class Mirror:
                 "Training and local saves go on, and it is tried again until they end."
             )
 
-    def _round(self) -> None:
+    def _round(self) -> Exception | None:
+        """Returns what keeps a file from being copied, where waiting would not help."""
         if self.error:
             self.folder.store.reconnect()
         if not self._is_open:
             self.folder.open()
             self._is_open = True
         obstacles, is_ending = [], self._ending.is_set()
+        if is_ending:  # Files may have been deleted there.
+            for name in self.folder.entries.keys() - self.folder.store.list().keys():
+                del self.folder.entries[name]
         for entry in self._missing():
             if self._ending.is_set() != is_ending:
-                return  # The last round starts with the newest file.
+                return None  # The last round starts with the newest file.
             try:
                 self._upload(entry)
             except (Damaged, FileExistsError) as error:  # These concern one file only.
                 obstacles.append(RuntimeError(f"{entry.name} cannot be copied: {error}"))
             self._tidy()
         self._tidy()
-        if obstacles:
-            raise obstacles[0]
+        return obstacles[0] if obstacles else None
 
     def _upload(self, entry: FileMetadata) -> None:
         name, store, there = entry.name, self.folder.store, self.folder.entries
         if self._home.entries.get(name) != entry:
             return
         if (name not in there or there[name].run != entry.run) and self._is_anothers(name):
-            raise FileExistsError("the mirror has another run's file of that name")
+            raise FileExistsError("the mirror has another file of that name")
         try:
             stream = self._home.store.open(name)  # Pruning cannot take an open file away.
         except FileNotFoundError:

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -83,10 +84,16 @@ def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None
 
 
 def is_foreign(store: Store, entry: FileMetadata) -> bool:
-    """Whether neither its content, the manifest nor its name says that a saver wrote this file."""
+    """Whether this is no checkpoint of a saver's, not even a torn one."""
     if entry.step >= 0:
         return False
-    return not (re.search(r"^last\b|^best\b|^hpc_ckpt_|epoch.?\d|step.?\d", entry.name) and store.is_file(entry.name))
+    if not (
+        re.search(r"^last\b|^best\b|^hpc_ckpt_|^epoch.?\d|(epoch|step)=\d", entry.name) and store.is_file(entry.name)
+    ):
+        return True
+    with suppress(OSError), store.open(entry.name) as stream:
+        return stream.read(2) not in (b"PK", b"P", b"", b"\0\0")  # A crash leaves a cut zip, nothing, or zeros.
+    return False
 
 
 def age_rank(entry: FileMetadata) -> tuple[object, ...]:

@@ -17,10 +17,11 @@ class DivergenceCheck:
     A buffer may become infinite at any time, as a mask or a running extreme does.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, known: str | None = None) -> None:
+        """`known` had diverged in the file that the module was loaded from."""
         parameters = by_uncompiled_name(module.named_parameters(remove_duplicate=False))
         tensors = {**parameters, **by_uncompiled_name(module.named_buffers(remove_duplicate=False))}
-        at_start = set(_not_finite(tensors))
+        at_start = {name for name in _not_finite(tensors) if not (known and _is_among(name, [uncompiled(known)]))}
         trained = {name for name, each in parameters.items() if each.requires_grad}
         metrics = metric_objects(module).items()
         states = {uncompiled(f"{name}.{state}") for name, metric in metrics for state in metric.state_dict()}

@@ -3,6 +3,7 @@ import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -188,3 +189,34 @@ def test_a_saver_whose_bucket_is_down_cancels_no_other(s3, relay, signalled):
     with pytest.raises((OSError, RuntimeError), match="Could not save s3://"):
         fit(*savers, cut, wait, *signals, max_epochs=2)
     assert count_in("ckpts/last.ckpt") == (3 if signalled else 4)
+
+
+@pytest.mark.parametrize("loss", ["damage", "purge"])
+def test_the_copy_of_a_lost_best_file_keeps_its_rank(loss):
+    name = "best-epoch=0-step=4-score=5.0000.ckpt"
+
+    def purge(trainer):
+        wait_for(lambda: os.path.exists("far/part-epoch=1.pt") and os.path.exists("far/epoch=1-step=8.ckpt"))
+        os.remove(f"ckpts/{name}")
+
+    if loss == "damage":
+        job("far", [5, 1])
+        flip_bit(f"ckpts/{name}")
+    best = job("far", [5, 1, 3], *[at("on_train_batch_start", purge, 9)] * (loss == "purge"))
+    assert (best.best_model_path, count_in(best.best_model_path)) == (os.path.abspath(f"far/{name}"), 4)
+
+
+def test_a_file_that_is_deleted_in_the_mirror_is_copied_again():
+    def delete(trainer):
+        wait_for(lambda: os.path.exists("far/part-epoch=1.pt"))
+        os.remove("far/best-epoch=0-step=4-score=5.0000.ckpt")
+
+    job("far", [5, 1, 3], at("on_train_batch_start", delete, 9))
+    assert names("far") == names()
+
+
+def test_a_name_that_is_taken_in_the_mirror_is_an_error_without_the_wait():
+    junk = at("on_train_batch_start", lambda trainer: Path("far/epoch=0-step=4.ckpt").write_text("mine"), 1)
+    with pytest.raises(TimeoutError, match="another file of that name"):
+        job("far", [1], junk, timeout="1h")
+    assert Path("far/epoch=0-step=4.ckpt").read_text() == "mine"

@@ -177,3 +177,42 @@ def test_an_orphaned_worker_obeys_sigterm():
                 time.sleep(0.02)
 
     assert launch(work, size=1, timeout=20)[0].exit_code == 0
+
+
+def test_a_second_signal_ends_a_rank_that_waits_in_a_collective():
+    def signal_the_other(trainer):
+        for _ in range(2):
+            time.sleep(1)
+            os.kill(int(Path("pid-0").read_text()), signal.SIGTERM)
+        time.sleep(1)
+        os._exit(0)
+
+    def work(rank):
+        Path(f"pid-{rank}").write_text(str(os.getpid()))
+        fit(IntervalCheckpoint("ckpts"), at("on_train_batch_start", signal_the_other, 2, rank=1), max_epochs=1)
+
+    assert launch(work)[0].exit_code == -signal.SIGTERM
+
+
+def test_a_signal_to_a_worker_is_not_the_ranks_first():
+    def signal_twice(trainer):
+        psutil.Process().children()[0].terminate()
+        time.sleep(0.8)
+        signal.raise_signal(signal.SIGTERM)
+
+    def work(rank):
+        loader = DataLoader(range(9), num_workers=1)
+        fit(IntervalCheckpoint("ckpts"), at("on_train_batch_end", signal_twice, 2), train=loader, max_epochs=1)
+
+    assert (launch(work, size=1)[0].exit_code, saved()) == (143, [2])
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ranks_that_a_launcher_forks_save_too(rank):
+    strike = at("on_before_backward", crash, 7, rank)
+
+    def work(_):
+        with pytest.raises(Exception, match="Crash"):
+            fit(saver(), strike, max_epochs=3, strategy="ddp_fork", devices=2)
+
+    assert (launch(work, size=1)[0].trace, saved()) == ("", [5, 7])

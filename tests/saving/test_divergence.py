@@ -117,3 +117,14 @@ def test_the_stopper_stops_at_a_value_that_is_not_finite(check_finite, steps):
             num_sanity_val_steps=0,
         )
         assert made.global_step == steps
+
+
+def test_a_stop_at_such_a_value_waits_for_min_epochs():
+    stopper = EarlyStopper(monitor="score", mode="max", check_finite=True)
+    assert fit(stopper, model=Model([1, math.inf, 3, 4]), min_epochs=3).global_step == 12
+
+
+def test_a_run_from_a_diverged_file_still_keeps_the_good_one():
+    fit(IntervalCheckpoint("ckpts", keep_last=1), spoil(value=math.inf), max_epochs=2)
+    fit(IntervalCheckpoint("ckpts", keep_last=1), max_epochs=4, ckpt_path="ckpts/epoch=1-step=8.ckpt")
+    assert names() == ["epoch=0-step=4.ckpt", "epoch=3-step=16.ckpt", "last.ckpt"]

@@ -168,7 +168,7 @@ def test_a_launcher_that_forks_its_ranks_exits_as_they_do(target):
         time.sleep(0.3)
 
     def work(rank):
-        fit(saver(), at("on_train_batch_start", signal_once, 0, rank=1), max_epochs=9, strategy="ddp_fork", devices=2)
+        fit(saver(), at("on_after_backward", signal_once, 0, rank=1), max_epochs=9, strategy="ddp_fork", devices=2)
 
     assert exit_codes(work, size=1) == [143]
     assert saved() == [2]

@@ -108,3 +108,26 @@ def test_under_submitit_sigterm_saves_and_waits_for_the_requeue(scontrol):
     signals = at("on_train_batch_start", send(), 1), at("on_train_batch_start", send(signal.SIGUSR2), 9)
     launch(lambda rank: under_submitit(rank, *signals))
     assert (saved(), Path("requeued").read_text()[:10]) == ([3, 11], "requeue 77")
+
+
+def test_a_launch_trains_a_step_even_if_its_validation_takes_all_the_time():
+    def work(rank):
+        deadline.time = clock = Clock()
+        slow = at("on_validation_batch_end", clock.tick)
+        fit(saver(stop_after="5m"), slow, val=99, val_check_interval=2, train=9, max_epochs=1, ckpt_path="last")
+
+    assert [exit_codes(work, size=1) for _ in range(2)] == [[75], [75]]
+    assert saved() == [2, 3]
+
+
+def test_the_validation_that_a_stock_resume_starts_with_is_left_on_a_signal():
+    def work(rank):
+        def note(trainer):
+            with open("batches", "a") as seen:
+                seen.write(".")
+            send()(trainer)
+
+        fit(saver(), at("on_validation_batch_end", note), val=99, val_check_interval=2, max_epochs=1, ckpt_path="last")
+
+    assert [exit_codes(work, size=1) for _ in range(2)] == [[143], [143]]
+    assert os.path.getsize("batches") < 99

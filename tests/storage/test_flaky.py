@@ -126,14 +126,23 @@ def test_touch_changes_nothing():
 
 
 @pytest.mark.parametrize("name", ["model.ckpt", "last.ckpt", "best.ckpt", "x.pt", "x.safetensors", ".ckpt-hooks.jsonl"])
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink(os.path.abspath(path), path)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        os.mkfifo,
+        os.mkdir,
+        lambda path: Path(path).write_text("mine"),
+        lambda path: os.symlink(os.path.abspath(path), path),
+    ],
+)
 def test_no_foreign_thing_stops_a_fit_or_hangs_a_command(name, make):
     os.mkdir("ckpts")
+    os.mkdir("ckpts/.last.ckpt.ckpt-hooks.tmp")
     make(f"ckpts/{name}")
-    Path("ckpts/notes.ckpt").write_text("mine")
+    Path("ckpts/notes_step1.ckpt").write_text("mine")
     assert [job([1]), job([0, 2])] == [(4, 1), (8, 2)]
     assert (count_in(latest_checkpoint("ckpts")), main(["ls", "ckpts"]), main(["verify", "ckpts"])) == (8, 0, 1)
-    assert Path("ckpts/notes.ckpt").read_text() == "mine"
+    assert Path("ckpts/notes_step1.ckpt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("lacks", ["append", "rename"])

@@ -132,6 +132,8 @@ class LocalStore:
 
     def _put_beside(self, name: str, make: Callable[[str], None]) -> None:
         temporary = temporary_name(name)
+        while os.path.isdir(self.path(temporary)) and not os.path.islink(self.path(temporary)):
+            temporary = temporary_name(temporary)
         self.remove(temporary)
         try:
             make(self.path(temporary))
