@@ -58,7 +58,7 @@ def draw(seed):
         logger=dice.one("tensorboard", "csv", "none"),
         options=options,
         ours=_our_callbacks(dice),
-        stock=_stock_callbacks(dice, options, manual, ranks),
+        stock=_stock_callbacks(dice, options, manual, data),
         kills=tuple(Kill(dice.choice(KILLS), dice.random(), dice.randrange(ranks)) for _ in range(dice.randint(1, 4))),
     )
 
@@ -105,7 +105,7 @@ def _our_callbacks(dice):
     }
 
 
-def _stock_callbacks(dice, options, manual, ranks):
+def _stock_callbacks(dice, options, manual, data):
     when = dice.one({}, {"every_n_train_steps": dice.one(2, 3)}, {"save_on_train_epoch_end": False})
     stock = dice.some(0.3, ModelCheckpoint={"save_last": True, **when})
     stock |= dice.some(
@@ -123,6 +123,8 @@ def _stock_callbacks(dice, options, manual, ranks):
         return stock
     if dice.random() < 0.25:
         stock.update([dice.choice(averaging)])
+    if data == "stream" and "limit_train_batches" not in options:
+        stock.pop("StochasticWeightAveraging", None)  # It refuses an epoch of unknown length.
     if "accumulate_grad_batches" not in options and "StochasticWeightAveraging" not in stock:
         stock |= dice.some(0.1, GradientAccumulationScheduler={"scheduling": {1: 2}})
     return stock
