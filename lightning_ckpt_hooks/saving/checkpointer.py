@@ -1,6 +1,5 @@
 """The one save path of a Trainer. Rank 0 plans, all ranks dump, and a backend writes."""
 
-import copy
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,23 +7,22 @@ from typing import Any, TypeVar
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, has_own_writer, require_dump
+from lightning_ckpt_hooks.bridge.strategies import has_own_writer
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.loading import Loading
-from lightning_ckpt_hooks.resume.point import ResumePoint
 from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.backends import Backend, DelegatingBackend, FileBackend
 from lightning_ckpt_hooks.saving.divergence import Divergence
-from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.dumper import Dumper
 from lightning_ckpt_hooks.saving.flight import Flight
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.second_signal import SecondSignal
-from lightning_ckpt_hooks.saving.validated_weights import KeptWeights, validated_weights
+from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.staging.stager import Stager
 
@@ -34,18 +32,16 @@ T = TypeVar("T")
 class Checkpointer:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._ranks = run, run.trainer, run.ranks
-        require_dump(run.trainer)
         self.savers: list[Saver] = []
         self.damaged: set[str] = set()
         """The files that were passed over in choosing the one to load."""
-        self.folders, self._point, self._stager = Folders(run), run.use(ResumePoint), Stager()
+        self.folders, self._dumper, self._stager = Folders(run), run.use(Dumper), Stager()
         self.flight, self._divergence = Flight(run, self.folders), run.use(Divergence)
         self.backend: Backend = FileBackend(run.trainer, self._divergence, self._stager)
         if has_own_writer(run.trainer):
             self.backend = DelegatingBackend(run.trainer, self._divergence)
-        self.is_dumping = self.is_saving = self._finished = self._exiting = False
+        self.is_saving = self._finished = self._exiting = False
         self.kept: KeptWeights | None = None
-        self._weights_to_dump: dict[str, Any] | None = None
         run.state.new_id = run.ranks.broadcast(run.state.new_id)
         run.state.order_after_error = self._order_after_error
         run.use(BatchFlags).add(self.flight.has_news, lambda _: None if self._exiting else self.finish())
@@ -80,10 +76,6 @@ class Checkpointer:
             self.wait()
             self.kept = KeptWeights(weights(), self._stager, swapped=swapped)
 
-    def weights_for_dump(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        weights = own()  # The module's `state_dict` may be a collective.
-        return weights if self._weights_to_dump is None else self._weights_to_dump
-
     def save(self, at: SavePoint) -> None:
         plan = SavePlan(exiting=at.exiting)
         has_checkpoints, has_kept = self._together(lambda: self._plan(plan, at))
@@ -91,11 +83,11 @@ class Checkpointer:
             saver.served(at)
         try:
             self.is_saving = True
-            checkpoint = self._dump(at) if has_checkpoints else {}
+            checkpoint = self._dumper.dump(at) if has_checkpoints else {}
             if checkpoint and not self.backend.delegates:
                 self._run.use(Loading).warn_if_unloadable(checkpoint)
-            if has_kept and self._ranks.on_rank_zero(lambda: self._compare_kept(plan, checkpoint)):
-                self._dump_kept(plan, at, checkpoint)
+            if has_kept and self._ranks.on_rank_zero(lambda: self._dumper.compare_kept(plan, checkpoint)):
+                self._dumper.dump_kept(plan, at, checkpoint)
             self.flight.pending = self.backend.start(plan, checkpoint, self._ranks) or self.flight.pending
         except BaseException:
             self.wait()
@@ -114,7 +106,7 @@ class Checkpointer:
         self.kept = kept
         try:
             if plan.files:
-                checkpoint = self._dump(at)
+                checkpoint = self._dumper.dump(at)
                 checkpoint.setdefault("loops", {})["fit_loop"] = loops
                 self.flight.pending = self.backend.start(plan, checkpoint, Ranks(1))
                 self.flight.collect()
@@ -180,7 +172,11 @@ class Checkpointer:
             return False, False
         if self.flight.wait():  # One write at a time: a slow disk makes training wait, and memory stays flat.
             requests = self._requests(at, among)
-        (self.flight.collect_before_exit if self._exiting else self.flight.collect)()
+        if not (self._exiting or len(self.folders.distinct) > 1):
+            self.flight.collect()
+        elif self.flight.put_error_off():  # It ends the run, once the folders that work have this save.
+            self.folders.hurry()
+            plan.exiting = True
         self._divergence.prepare()
         plan.made_at = time.monotonic()
         plan.kept = kept if kept and any(kept.serve(request) for _, request in requests) else None
@@ -189,39 +185,6 @@ class Checkpointer:
         for saver, request in requests:
             plan.add(saver, request, self.folders, base)
         return bool(plan.checkpoints), plan.kept is not None
-
-    def _dump(self, at: SavePoint, weights: dict[str, Any] | None = None) -> dict[str, Any]:
-        """All ranks dump, because hooks may gather."""
-        self._weights_to_dump, self.is_dumping = weights, True
-        try:
-            checkpoint = dump_checkpoint(self._trainer)
-        finally:
-            self._weights_to_dump, self.is_dumping = None, False
-        checkpoint["epoch"] = at.epoch
-        if "loops" in checkpoint:
-            checkpoint["loops"]["fit_loop"] = self._point.loops()
-        return checkpoint
-
-    def _compare_kept(self, plan: SavePlan, checkpoint: dict[str, Any]) -> bool:
-        """Returns whether the kept weights need a checkpoint of their own."""
-        assert plan.kept is not None
-        if not plan.kept.swapped and plan.kept.equal(validated_weights(self._trainer)):
-            plan.kept, plan.weights_are_staged = None, True
-            return False
-        # An averaging callback may have put the same weights there, and the training ones under another key.
-        return bool(plan.kept_checkpoints) and not plan.kept.equal(checkpoint.get("state_dict", {}))
-
-    def _dump_kept(self, plan: SavePlan, at: SavePoint, ordinary: dict[str, Any]) -> None:
-        """A second dump, so that what `on_save_checkpoint` does to the weights holds for these too."""
-        checkpoint = self._dump(at, copy.copy(plan.kept.snapshot) if plan.kept else None)
-        if plan.kept:
-            checkpoint["state_dict"] = plan.kept.in_place_of_live(checkpoint["state_dict"], self._trainer)
-            plan.use_for_kept(checkpoint)
-            if Fingerprint(checkpoint["state_dict"].values()).matches(Fingerprint(ordinary["state_dict"].values())):
-                warn(
-                    "The best files may lack the weights that earned their score: hooks have changed those since, and "
-                    "`on_save_checkpoint` reads the module. Let it read `checkpoint['state_dict']`."
-                )
 
     def _together(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. If it fails, all ranks show the committed files, and raise."""

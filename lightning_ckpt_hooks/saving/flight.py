@@ -33,9 +33,7 @@ class Flight:
 
     def has_news(self) -> bool:
         """Whether a write has ended in a way that all ranks must learn of. One that went as planned is reported."""
-        if self.pending is None or self.is_writing:
-            return False
-        return self.wait() or self.collect()
+        return not self.is_writing and (self._put_off is not None or self.wait() or self.collect())
 
     def collect(self) -> bool:
         """Wait, and report or raise. Returns whether the plan has not come true."""
@@ -47,12 +45,13 @@ class Flight:
             raise earlier
         return revised
 
-    def collect_before_exit(self) -> None:
-        """An earlier write's error must not cancel the last save, so the next `collect` raises it."""
+    def put_error_off(self) -> bool:
+        """Collect, and leave any error for the next `collect` to raise. Returns whether there is one."""
         try:
             self.collect()
         except Exception as error:
             self._put_off = error
+        return self._put_off is not None
 
     def collect_foreground(self) -> None:
         if self.pending and not self.pending.in_background:

@@ -1,5 +1,6 @@
-"""On a signal to any rank, or when time is up, all ranks save one step and exit. The handler only sets a flag."""
+"""On a signal to any rank, or when time is up, all ranks save one step and exit."""
 
+import _thread
 import signal
 import threading
 from collections.abc import Iterable
@@ -79,6 +80,8 @@ class Preemption:
         if number in self._wanted:
             self._received = number
             self._tell_trainer(number)
+            if not self._goes_on_after(number):  # We may be waiting for a write. `hurry` takes locks.
+                _thread.start_new_thread(self._checkpointer.folders.hurry, ())
         for handler in handlers.users:
             handler(number, frame)
 

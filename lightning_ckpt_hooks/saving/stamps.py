@@ -9,6 +9,7 @@ from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.divergence import Divergence
+from lightning_ckpt_hooks.saving.dumper import Dumper
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.swaps import Swaps
@@ -45,7 +46,7 @@ class Stamps:
         swapped = self._swaps.still_in_place
         if swapped and not self._trainer.validating and not self._run.progress.finished:
             self._warn("Swap back in `on_validation_end`")
-        if checkpointer.is_dumping or not self._run.is_global_zero:
+        if self._run.use(Dumper).is_dumping or not self._run.is_global_zero:
             return
         checkpointer.wait()  # A resume from this file would not make up for a write that a kill cuts short.
         if diverged := self._run.use(Divergence).in_checkpoint(checkpoint):

@@ -13,6 +13,7 @@ from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.dumper import Dumper
 from lightning_ckpt_hooks.saving.fingerprint import Fingerprint, ParametersBeforeValidation
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.swaps import Swaps
@@ -42,7 +43,7 @@ class WeightKeeper:
         self._code_before_score = has_code_for(trainer, _BEFORE_SCORE, but="WeightAveraging")
         run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
         run.on(Event.EVAL_STEP, self._before_step)
-        run.on(Event.DUMP_WEIGHTS, self._checkpointer.weights_for_dump)
+        run.on(Event.DUMP_WEIGHTS, run.use(Dumper).weights_for_dump)
         run.on(Event.VALIDATION_END, self._end_validation, Order.SAVE)
         run.on(Event.BATCH_DONE, self._before_epoch_hooks, Order.DECIDE)
 

@@ -19,6 +19,7 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.mirror import Mirror
+from lightning_ckpt_hooks.storage.stores import retry
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, flip_bit, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
@@ -220,3 +221,11 @@ def test_a_name_that_is_taken_in_the_mirror_is_an_error_without_the_wait():
     with pytest.raises(TimeoutError, match="another file of that name"):
         job("far", [1], junk, timeout="1h")
     assert Path("far/epoch=0-step=4.ckpt").read_text() == "mine"
+
+
+def test_a_failed_write_to_a_bucket_cancels_no_later_local_save(s3, relay, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES", [0.2] * 5)
+    savers = IntervalCheckpoint(s3, every_n_train_steps=2), IntervalCheckpoint("ckpts", every_n_train_steps=3)
+    with pytest.raises((OSError, RuntimeError), match=r"Could not save s3://.*step=2"):
+        fit(*savers, at("on_train_batch_start", lambda trainer: relay.down(), 0), max_epochs=2)
+    assert count_in("ckpts/last.ckpt") == 3
