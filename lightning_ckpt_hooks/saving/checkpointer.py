@@ -95,7 +95,8 @@ class Checkpointer:
             raise
         finally:
             self.is_saving = False
-        self._together(self.flight.collect_foreground)
+        if not self._exiting:  # Otherwise `end` raises any error, and the job is still requeued.
+            self._together(self.flight.collect_foreground)
         self.folders.publish()
 
     def save_after_error(self, at: SavePoint, loops: dict[str, Any]) -> bool:

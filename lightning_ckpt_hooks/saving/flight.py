@@ -33,16 +33,18 @@ class Flight:
 
     def has_news(self) -> bool:
         """Whether a write has ended in a way that all ranks must learn of. One that went as planned is reported."""
-        return not self.is_writing and (self._put_off is not None or self.wait() or self.collect())
+        return self.pending is not None and not self.is_writing and (self.wait() or self.collect())
 
     def collect(self) -> bool:
         """Wait, and report or raise. Returns whether the plan has not come true."""
         revised = self.wait()
         pending, self.pending, earlier, self._put_off = self.pending, None, self._put_off, None
-        if pending:
-            self._report(pending)
-        if earlier:
-            raise earlier
+        try:
+            if pending:
+                self._report(pending)
+        finally:
+            if earlier:
+                raise earlier
         return revised
 
     def put_error_off(self) -> bool:
@@ -54,7 +56,8 @@ class Flight:
         return self._put_off is not None
 
     def collect_foreground(self) -> None:
-        if self.pending and not self.pending.in_background:
+        """Also a background write for which an earlier error has been put off."""
+        if self.pending and (self._put_off or not self.pending.in_background):
             self._folders.show_on_rank_zero()  # The loggers read this.
             self.collect()
 
