@@ -35,6 +35,7 @@ from lightning_ckpt_hooks.storage.stores import retry
 from tests.outage import Relay
 from tests.ranks import free_port
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
 retry.PAUSES = 0.01, 0.02, 0.04
 tqdm.tqdm.set_lock(threading.RLock())  # Forked ranks would share its own, which a killed one leaves locked.
 
