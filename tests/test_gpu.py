@@ -23,8 +23,9 @@ from lightning_ckpt_hooks.distributed.ranks import gather_rows
 from lightning_ckpt_hooks.metrics import window
 from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingReducer
 from lightning_ckpt_hooks.run.callback import RunCallback
-from lightning_ckpt_hooks.storage.staging import buffers
-from lightning_ckpt_hooks.storage.staging.stager import Stager
+from lightning_ckpt_hooks.storage.staging import blocks
+from lightning_ckpt_hooks.storage.staging.copies import _side_stream
+from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
 from tests.family import family
 from tests.kit import LIGHTNING, ListLogger, Model, at, batches, fit, load, our_warnings
 from tests.ranks import free_port
@@ -32,32 +33,60 @@ from tests.ranks import free_port
 pytestmark = pytest.mark.gpu
 
 
-def refused(pin, memory):
+def refused(pin, memory, gpu):
     """A real failure: CUDA does not pin a range twice."""
-    assert pin(memory)
-    pinned = pin(memory)
-    buffers._unpin(memory)
+    assert pin(memory, gpu)
+    pinned = pin(memory, gpu)
+    blocks._unpin(memory, gpu)
     return pinned
 
 
 @pytest.mark.parametrize("can_pin", [True, False])
-def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(monkeypatch, can_pin):
+@pytest.mark.parametrize("deferred", [True, False])
+def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(monkeypatch, can_pin, deferred):
     if not can_pin:
-        monkeypatch.setattr(buffers, "_pin", partial(refused, buffers._pin))
+        monkeypatch.setattr(blocks, "_pin", partial(refused, blocks._pin))
     weights, snapshots = torch.zeros(50_000_000, device="cuda"), Stager()
     torch.cuda.reset_peak_memory_stats()
     allocated = torch.cuda.memory_allocated()
     for step in range(3):
         torch.cuda._sleep(10**9)
         weights.fill_(step)
-        copy, ready = snapshots.take(weights)
+        copy, copies = snapshots.lay_out(weights)
+        assert copies.start({id(weights)} if deferred else ()) == deferred
+        copies.fence()
         if can_pin and step:  # Once the buffer is made, a snapshot returns while the device is still busy.
             assert not torch.cuda.current_stream().query()
         weights.fill_(-1)
-        ready()
+        copies.wait()
         assert copy.is_pinned() == can_pin
         assert copy.min() == copy.max() == step
     assert torch.cuda.max_memory_allocated() - allocated <= (0 if can_pin else 512)  # One block, to clear the error.
+
+
+def test_a_deferred_copy_holds_up_only_what_follows_the_fence_and_keeps_its_source():
+    snapshots, gpu = Stager(), torch.device("cuda", torch.cuda.current_device())
+    snapshots.take(torch.zeros(50_000_000, device=gpu))
+    with torch.cuda.stream(_side_stream(gpu)):
+        torch.cuda._sleep(3 * 10**9)
+    state = torch.ones(50_000_000, device=gpu)
+    copy, copies = snapshots.lay_out(state)
+    copies.start({id(state)})
+    del state
+    other = torch.full((50_000_000,), 2.0, device=gpu)  # It would get the source's memory, if that were free.
+    torch.cuda.current_stream().synchronize()
+    assert not _side_stream(gpu).query()
+    copies.fence()
+    assert not torch.cuda.current_stream().query()
+    copies.wait()
+    assert (copy.min(), copy.max(), other[0]) == (1, 1, 2)
+
+
+def test_weights_on_the_host_are_whole_when_their_memory_is_unpinned():
+    weights = torch.ones(50_000_000, device="cuda")
+    torch.cuda._sleep(10**9)
+    moved = on_host({"weights": weights})["weights"]
+    assert (moved.min(), moved.is_pinned()) == (1, False)
 
 
 class Dropped(L.LightningModule):

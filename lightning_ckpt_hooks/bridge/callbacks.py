@@ -78,6 +78,12 @@ def has_code_for(trainer: Trainer, hooks: str, but: str = "") -> bool:
     return any(overrides(each, hook) for each in targets for hook in hooks.split() if hasattr(type(each), hook))
 
 
+def may_edit_checkpoints(trainer: Trainer) -> bool:
+    known = [*own_callbacks(trainer), *builtin_callbacks(trainer, "WeightAveraging")]
+    others = [each for each in callbacks_of(trainer) if each not in known]
+    return any(overrides(each, "on_save_checkpoint") for each in (trainer.lightning_module, *others))
+
+
 def hooks_of(callback: object) -> list[str]:
     names = (name for name in vars(unified.Callback) if name.startswith(("on_", "setup", "teardown")))
     return [name for name in names if overrides(callback, name)]

@@ -27,6 +27,12 @@ def has_own_writer(trainer: Trainer) -> bool:
     return type(strategy).save_checkpoint not in plain or type(strategy.checkpoint_io) not in plain_io
 
 
+def has_own_reader(trainer: Trainer) -> bool:
+    """Whether the strategy or a plugin needs a checkpoint's path in order to load it."""
+    plain = [each.load_checkpoint for each in lightning_classes("strategies.Strategy")]
+    return has_own_writer(trainer) or type(trainer.strategy).load_checkpoint not in plain
+
+
 def collective_timeout(trainer: Trainer) -> timedelta | None:
     """What the user gave the strategy, which has no accessor for it. Not every strategy has one."""
     return getattr(trainer.strategy, "_timeout", None)

@@ -26,6 +26,7 @@ class BestCheckpoint(CheckpointCallback):
         save_optimizer: False leaves out the optimizer state. Such a file cannot be resumed.
         filename: A template in Lightning's syntax.
         background: Write while training goes on.
+        save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
     """
 
     def __init__(
@@ -41,13 +42,14 @@ class BestCheckpoint(CheckpointCallback):
         save_optimizer: bool = True,
         filename: str | None = None,
         background: bool = True,
+        save_frozen: bool = True,
     ) -> None:
-        super().__init__(dirpath, filename, save_optimizer, background)
+        super().__init__(dirpath, filename, save_optimizer, save_frozen, background)
         steps = arguments.optional_count("every_n_train_steps", every_n_train_steps)
         self._monitor = Monitor(monitor, mode, min_delta, ties, Every(steps) if steps else None)
         self.monitor, self.mode = monitor, mode
         self.save_top_k = arguments.count("save_top_k", save_top_k, least=-1)
-        self._stored_arguments = repr((save_top_k, min_delta, ties, steps, filename, save_optimizer))
+        self._stored_arguments = self._stored(save_top_k, min_delta, ties, steps, filename, save_optimizer)
         self._wrap_classes()
 
     def _attach(self, run: Run) -> None:
@@ -62,6 +64,5 @@ class BestCheckpoint(CheckpointCallback):
             monitor=self._monitor,
             top_k=self.save_top_k,
             template=self._template,
-            with_optimizer=not self.save_weights_only,
         )
         run.use(SavePoints).add(saver)

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -7,12 +8,16 @@ from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.resume import warm_start
+from lightning_ckpt_hooks.resume.delivery import load_on_all
+from lightning_ckpt_hooks.resume.frozen import Completion
 from lightning_ckpt_hooks.resume.handover import Handover
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
+from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.resolve import Resolver
 from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
-from lightning_ckpt_hooks.storage.formats.weights import load, state_dict_in
+from lightning_ckpt_hooks.storage.formats.weights import state_dict_in
 
 
 class CheckpointLoader(RunCallback):
@@ -49,8 +54,10 @@ class CheckpointLoader(RunCallback):
 
     def _attach(self, run: Run) -> None:
         if run.is_first_fit and self._resume and self._submodule is None:
-            self._handover = Handover(run, self._path, self._read, strict=self._strict)
+            self._handover = Handover(run, self._path, partial(self._read, run), strict=self._strict)
             run.on_close(lambda: setattr(self, "_handover", None))
+        elif run.is_first_fit or not run.is_fit:
+            run.use(Completion).suppliers.append(lambda: self._load_weights(run, self._read(run)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at set-up: the module's parts and its optimizers are made after that.
@@ -61,15 +68,17 @@ class CheckpointLoader(RunCallback):
             resolver.resolve()  # Some strategies load their checkpoint only later.
         if run.load_request.path:
             return
-        mismatch = run.ranks.on_each(lambda: self._load(run))[0]
+        mismatch = self._load(run)
         if run.is_global_zero:
             log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
             if mismatch:
                 warn(f"{self._path} was loaded in part. {mismatch}")
 
-    def _read(self) -> Any:
+    def _read(self, run: Run) -> Any:
+        if checkpointer := run.find(Checkpointer):
+            checkpointer.verified = self._path
         try:
-            return load(self._path, unpickle=not self._weights_only)
+            return load_on_all(run.ranks, self._path, unpickle=not self._weights_only)
         except NeedsUnpickling as error:
             raise NeedsUnpickling(f"{error} If you trust the file, pass `weights_only=False`.") from error
 
@@ -82,15 +91,25 @@ class CheckpointLoader(RunCallback):
                 warm_start.require_training_state(trainer, content, self._path)
             return handover.mismatch
         refuse_sharded(trainer, "Loading only weights with CheckpointLoader")
-        content = self._read() if content is None else content
-        weights = state_dict_in(content, self._path)
+        content = self._read(run) if content is None else content
+        state_dict_in(content, self._path)  # The first thing that a file may lack.
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
         if resume:
             warm_start.require_training_state(trainer, content, self._path)
-        module = trainer.lightning_module
-        mismatch = warm_start.load_weights(module, self._submodule, weights, self._path, strict=self._strict)
-        warm_start.refresh_averages(trainer)
+        mismatch = self._load_weights(run, content)
         if resume:
-            run.state.restore(content, self._path)
-            warm_start.load_training_state(trainer, content)
+            run.ranks.on_each(partial(self._load_training_state, run, content))
         return mismatch
+
+    def _load_weights(self, run: Run, content: Any) -> str:
+        module, weights = run.trainer.lightning_module, state_dict_in(content, self._path)
+        load = partial(warm_start.load_weights, module, self._submodule, weights, self._path, strict=self._strict)
+        mismatch = run.ranks.on_each(partial(load, check_frozen=run.is_global_zero))[0]
+        warm_start.refresh_averages(run.trainer)
+        if (frozen := run.find(FrozenWeights)) and not self._handover:
+            frozen.count_as_built(self._submodule, self._path)
+        return mismatch
+
+    def _load_training_state(self, run: Run, content: Any) -> None:
+        run.state.restore(content, self._path)
+        warm_start.load_training_state(run.trainer, content)

@@ -39,6 +39,7 @@ class IntervalCheckpoint(CheckpointCallback):
         signals: On one of these, all ranks save and exit with 128 plus its number.
         stop_after: Save and exit with status 75 within this time from the start of `fit`, such as "3h50m".
         save_on_exception: Save the last whole optimizer step after an exception or Ctrl-C.
+        save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
     """
 
     save_last = True
@@ -59,8 +60,9 @@ class IntervalCheckpoint(CheckpointCallback):
         signals: Sequence[str | int] = ("SIGTERM",),
         stop_after: float | str | timedelta | None = None,
         save_on_exception: bool = False,
+        save_frozen: bool = True,
     ) -> None:
-        super().__init__(dirpath, filename, save_optimizer, background)
+        super().__init__(dirpath, filename, save_optimizer, save_frozen, background)
         if every_n_epochs is None and every_n_train_steps is None and train_time_interval is None:
             every_n_epochs = 1
         self._every = Every(
@@ -80,8 +82,8 @@ class IntervalCheckpoint(CheckpointCallback):
         if self._stop_after == 0:
             raise ValueError(f"`stop_after` must be more than 0, not {stop_after!r}. None turns it off.")
         self._save_on_exception = arguments.flag("save_on_exception", save_on_exception)
-        self._stored_arguments = repr(
-            (self._every.steps, self._every.epochs, self._seconds, keep_last, filename, save_optimizer)
+        self._stored_arguments = self._stored(
+            self._every.steps, self._every.epochs, self._seconds, keep_last, filename, save_optimizer
         )
         self.save_top_k = keep_last or -1
         self._request = Request()
@@ -103,7 +105,6 @@ class IntervalCheckpoint(CheckpointCallback):
             triggers=Triggers(self._every, self._seconds, self._save_final, self._signals, self._request),
             retention=self._retention,
             template=self._template,
-            with_optimizer=not self.save_weights_only,
         )
         run.use(SavePoints).add(saver)
         if self._signals:

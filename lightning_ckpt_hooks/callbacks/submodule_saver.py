@@ -33,6 +33,7 @@ class SubmoduleSaver(FolderCallback):
         monitor: Write `<path>-best` whenever this logged value improves.
         mode: "max" or "min". Needed with `monitor`.
         format: "pt" or "safetensors".
+        save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
     """
 
     def __init__(
@@ -46,8 +47,9 @@ class SubmoduleSaver(FolderCallback):
         monitor: str | None = None,
         mode: str | None = None,
         format: str = "pt",
+        save_frozen: bool = True,
     ) -> None:
-        super().__init__(dirpath)
+        super().__init__(dirpath, save_frozen)
         self._paths = arguments.texts("submodule", submodule)
         if not self._paths:
             raise ValueError("`submodule` must name at least one path.")
@@ -58,9 +60,10 @@ class SubmoduleSaver(FolderCallback):
         self._save_final = arguments.flag("save_final", save_final)
         self._monitor = None if monitor is None else Monitor(monitor, mode)  # type: ignore[arg-type]
         self._suffix = "." + arguments.choice("format", format, "pt", "safetensors")
-        self._stored_arguments = repr((self._paths, every_n_epochs, keep_last, monitor, mode))
+        self._stored_arguments = self._stored(self._paths, every_n_epochs, keep_last, monitor, mode)
 
     def _attach(self, run: Run) -> None:
+        super()._attach(run)
         if run.is_fit:
             refuse_sharded(run.trainer, "SubmoduleSaver")
         if not run.writes:
@@ -70,7 +73,12 @@ class SubmoduleSaver(FolderCallback):
         dirpath = partial(self._dirpath_in, run.trainer)
         saver = ExportSaver(
             run,
-            SaverOptions(dirpath=dirpath, kind=f"export {self._suffix}", arguments=self._stored_arguments),
+            SaverOptions(
+                dirpath=dirpath,
+                kind=f"export {self._suffix}",
+                arguments=self._stored_arguments,
+                with_frozen=self._save_frozen,
+            ),
             submodules=self._paths,
             suffix=self._suffix,
             every=self._every,

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_ckpt_hooks.cli.sources import is_single_file, read_folder
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 from lightning_ckpt_hooks.storage import catalog
+from lightning_ckpt_hooks.storage.formats import left_out
 from lightning_ckpt_hooks.storage.formats.examine import description
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.scanning import age_rank, is_foreign
@@ -41,7 +42,9 @@ def run_export(options: argparse.Namespace) -> int:
             raise ValueError(
                 f"{source} has no weights under {path!r}.{did_you_mean(path, known)} It has {listed(known)}."
             )
-    _write(options.out, state, FileMetadata(""))
+    if note := left_out.stand_ins(state):
+        warn(f"{source} was saved with `save_frozen=False`, so the export too lacks {listed(note, limit=3)}.")
+    _write(options.out, left_out.weights_without(state, note), FileMetadata(""))
     print(f"Wrote {options.out} from {source}")
     return 0
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_BROADCAST_BYTES = 64 << 20
 
 _side_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -106,6 +107,12 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self._group)
         return value if self.is_global_zero else box[0]  # type: ignore[return-value]
+
+    def broadcast_into(self, memory: memoryview) -> None:
+        """Rank 0's bytes, into memory of the same size on the others."""
+        for start in range(0, len(memory), _BROADCAST_BYTES):
+            part = torch.frombuffer(memory[start : start + _BROADCAST_BYTES], dtype=torch.uint8)
+            dist.broadcast(part, src=0, group=self._group)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or raises its error."""

@@ -1,6 +1,7 @@
 """Hand `CheckpointLoader`'s file to Lightning, which then resumes from it as from `ckpt_path`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
@@ -19,6 +20,7 @@ class Handover(Transient):
     """It stands aside for the Trainer's own `ckpt_path`, and for a file that is no Lightning checkpoint."""
 
     def __init__(self, run: Run, path: str, read: Callable[[], Any], *, strict: bool) -> None:
+        """All ranks call `read` together."""
         self._run, self._trainer, self._path, self._read, self._strict = run, run.trainer, path, read, strict
         self._ranks = run.ranks
         self._content: Any = None
@@ -38,7 +40,7 @@ class Handover(Transient):
     def _load(self, load: Callable[..., None], weights_only: bool | None, *resolved: Any) -> None:
         if self._run.load_request.path:
             return load(*resolved)
-        self._ranks.on_each(self._open)
+        self._open()
         if not self.handed_over:
             return load(*resolved)
         self._is_loading = self._content is not None  # A finder loads files of its own later.
@@ -47,7 +49,8 @@ class Handover(Transient):
         return None
 
     def _open(self) -> None:
-        if self.handed_over or (has_own_writer(self._trainer) and is_foreign_format(*split(self._path))):
+        is_foreign = partial(self._ranks.on_rank_zero, lambda: is_foreign_format(*split(self._path)))
+        if self.handed_over or (has_own_writer(self._trainer) and is_foreign()):
             self.handed_over = True
             return
         self._content = self._read()

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
+
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, rename_finetuned, swa_modules
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
@@ -14,9 +16,11 @@ from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned
 from lightning_ckpt_hooks.bridge.strategies import has_own_writer
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.hyperparameters import differing
+from lightning_ckpt_hooks.resume.frozen import Completion
 from lightning_ckpt_hooks.resume.spikes import loadable_spike_detection
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, why_unloadable
+from lightning_ckpt_hooks.storage.spool import Spool
 from lightning_ckpt_hooks.storage.stores.locate import is_misread_by_fsspec, split, store_at
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 from lightning_ckpt_hooks.torch_state.submodules import ignoring_compile, uncompiled
@@ -28,6 +32,9 @@ class Loading:
         self._weights_only: bool | None = False
         """What the Trainer passes to `torch.load`."""
         self._saves, self._warned = 0, False
+        self.spooled: tuple[str, Spool] | None = None
+        """The path that Lightning is about to read, and its verified bytes."""
+        run.use(Completion)
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
         run.on(Event.READ_CHECKPOINT, self._read, Order.TRACK)
         run.on(Event.LOAD_WEIGHTS, self._load_weights, Order.EXIT)
@@ -57,6 +64,10 @@ class Loading:
         rename_finetuned(trainer, lambda name: own_names.get(uncompiled(name), name))
 
     def _read(self, read: Callable[..., Any], path: Any) -> Any:
+        if self.spooled and self.spooled[0] == str(path):
+            stream, self.spooled = self.spooled[1].stream(last_use=True), None
+            torch.cuda.empty_cache()  # This, and the load, are what Lightning's own reader does.
+            return torch.load(stream, map_location=lambda storage, _: storage, weights_only=self._weights_only)
         if str(path).startswith(("http://", "https://")) or has_own_writer(self._run.trainer):
             return read()
         store, name = split(path)

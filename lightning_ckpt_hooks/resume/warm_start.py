@@ -9,11 +9,15 @@ from torch import nn
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import set_global_step
 from lightning_ckpt_hooks.messages import listed
+from lightning_ckpt_hooks.resume.frozen import differing, other_frozen_weights
+from lightning_ckpt_hooks.storage.formats.left_out import stand_ins
 from lightning_ckpt_hooks.storage.formats.weights import under, without_compile
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key
 
 
-def load_weights(root: nn.Module, path: str | None, weights: dict[str, Any], source: str, *, strict: bool) -> str:
+def load_weights(
+    root: nn.Module, path: str | None, weights: dict[str, Any], source: str, *, strict: bool, check_frozen: bool = False
+) -> str:
     """Returns what did not match. Nothing is loaded if that is an error."""
     module = find_submodule(root, path)[1] if path else root
     own = module.state_dict()
@@ -24,13 +28,19 @@ def load_weights(root: nn.Module, path: str | None, weights: dict[str, Any], sou
     readings += [under(each, path) for each in readings if path]
     found = max(readings, key=lambda each: len(keys.keys() & each.keys()))
     reshaped = [key for key in found if key in keys and _shapes_differ(own[keys[key]], found[key])]
+    lacking = {key: digest for key, digest in stand_ins(found).items() if key in keys}
+    other_frozen = differing(lacking, {key: own[keys[key]] for key in lacking}) if check_frozen else []
+    if other_frozen and strict:
+        raise other_frozen_weights(source, other_frozen)
     faults = {
+        "Frozen weights that the file leaves out, and that differ here": other_frozen,
         "Missing keys": [key for key in keys if key not in found],
         "Unexpected keys": [key for key in found if key not in keys],
         "Other shapes": [f"{key}: {list(found[key].shape)} for {list(own[keys[key]].shape)}" for key in reshaped],
     }
     mismatch = " ".join(f"{what}: {listed(names)}." for what, names in faults.items() if names)
     usable = {keys[key]: value for key, value in found.items() if key in keys and key not in reshaped}
+    usable |= {keys[key]: own[keys[key]] for key in lacking}
     if mismatch and (strict or not usable):
         raise ValueError(f"{source} does not fit {path or type(root).__name__}. {mismatch}")
     module.load_state_dict(usable, strict=False)

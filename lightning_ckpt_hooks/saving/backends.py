@@ -8,19 +8,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from lightning.pytorch import Trainer
-
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.contents import outputs_of, without_optimizer
 from lightning_ckpt_hooks.saving.divergence import Divergence
-from lightning_ckpt_hooks.saving.plan import SavePlan, without_optimizer
+from lightning_ckpt_hooks.saving.frozen import FrozenWeights
+from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.validated_weights import validated_weights
+from lightning_ckpt_hooks.saving.staging import Staging
 from lightning_ckpt_hooks.storage.commit import Commit, Output, Taken
 from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.formats.examine import description
 from lightning_ckpt_hooks.storage.metadata import KEY, FileMetadata
-from lightning_ckpt_hooks.storage.staging.stager import SnapshotPart, Stager, on_host
+from lightning_ckpt_hooks.storage.staging.stager import on_host
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 
 SLOW_WRITE_SECONDS = 120.0
@@ -56,12 +57,12 @@ class FileBackend:
 
     delegates = False
 
-    def __init__(self, trainer: Trainer, divergence: Divergence, stager: Stager) -> None:
-        self._trainer, self._divergence, self._stager = trainer, divergence, stager
+    def __init__(self, run: Run) -> None:
+        self._run, self._staging = run, run.use(Staging)
 
     def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
         background = all(saver.options.background for saver in plan.savers) and not plan.after_error
-        return _commit(self._trainer, self._divergence, plan, checkpoint, self._stager if background else None)
+        return _commit(self._run, plan, checkpoint, self._staging if background else None)
 
 
 class DelegatingBackend:
@@ -69,45 +70,43 @@ class DelegatingBackend:
 
     delegates = True
 
-    def __init__(self, trainer: Trainer, divergence: Divergence) -> None:
-        self._trainer, self._divergence = trainer, divergence
+    def __init__(self, run: Run) -> None:
+        self._run, self._divergence = run, run.use(Divergence)
 
     def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
-        strategy = self._trainer.strategy
-        for path, with_optimizer, entry in ranks.on_rank_zero(partial(self._settle, plan, checkpoint)):
+        strategy = self._run.trainer.strategy
+        for path, with_optimizer, with_frozen, entry in ranks.on_rank_zero(partial(self._settle, plan, checkpoint)):
             content = dict(checkpoint) if with_optimizer else without_optimizer(checkpoint)
             content[KEY] = {**checkpoint.get(KEY, {}), "file": description([entry])}
+            if not with_frozen:
+                content = self._run.use(FrozenWeights).slim_checkpoint(content, {})
             try:
                 ranks.on_each(partial(strategy.save_checkpoint, content, path))
             except Exception as error:
                 raise with_context(error, f"Could not save {path}") from error
-        return _commit(self._trainer, self._divergence, plan, checkpoint, None, strategy.remove_checkpoint)
+        return _commit(self._run, plan, checkpoint, None, strategy.remove_checkpoint)
 
-    def _settle(self, plan: SavePlan, checkpoint: dict[str, Any]) -> list[tuple[str, bool, FileMetadata]]:
+    def _settle(self, plan: SavePlan, checkpoint: dict[str, Any]) -> list[tuple[str, bool, bool, FileMetadata]]:
         diverged, taken = self._divergence.in_checkpoint(checkpoint), Taken()
         for each in plan.checkpoints:
             each.target.settle(diverged, taken)
-        wanted = (each for each in plan.checkpoints if not each.target.is_dropped)
-        return [(target.path, request.with_optimizer, target.entry) for _, request, target in wanted]
+        wanted = ((saver.options, target) for saver, _, target in plan.checkpoints if not target.is_dropped)
+        return [(target.path, each.with_optimizer, each.with_frozen, target.entry) for each, target in wanted]
 
 
 def _commit(
-    trainer: Trainer,
-    divergence: Divergence,
+    run: Run,
     plan: SavePlan,
     checkpoint: dict[str, Any],
-    stager: Stager | None,
+    staging: Staging | None,
     remove: Callable[[str], None] | None = None,
 ) -> PendingSave | None:
-    """With a stager, in the background."""
+    """With `staging`, in the background."""
     if not plan.files:
         return None
-    pending, path = PendingSave(), plan.files[0].target.path
+    pending, path, divergence = PendingSave(), plan.files[0].target.path, run.use(Divergence)
     try:
-        has_exports = len(plan.checkpoints) < len(plan.files)
-        outputs, wait = _stage(
-            plan.outputs(checkpoint, validated_weights(trainer) if has_exports else {}), stager, plan
-        )
+        outputs, wait = _stage(run, plan, checkpoint, staging)
     except Exception as error:
         failure = with_context(error, f"Could not save {path}")
         failure.__cause__ = error
@@ -121,25 +120,24 @@ def _commit(
         watchdog = threading.Timer(SLOW_WRITE_SECONDS, lambda: warn(message))
         watchdog.daemon = True
         try:
-            watchdog.start()
             wait()
+            watchdog.start()
             pending.committed.set_result(_write(outputs, plan, divergence, Commit(remove)))
         except Exception as error:
             pending.committed.set_exception(error)
         finally:
             watchdog.cancel()
 
-    if stager is None:
+    if staging is None:
         write()
         return pending
-    plan.kept_checkpoint = None
-    checkpoint.clear()  # Freeing a tensor lets go of the GIL, which would be slow to get back from the writer.
     try:
         # Not a daemon: the interpreter must not exit under a write.
         threading.Thread(target=write, name="ckpt-hooks-writer", daemon=False).start()
     except BaseException:  # After Ctrl-C here, nobody else would wait for the write.
         if not pending.committed.cancel():
             pending.committed.exception()
+        wait()
         raise
     pending.in_background = True
     return pending
@@ -170,13 +168,18 @@ def _local_first(outputs: list[Output]) -> list[list[Output]]:
     ]
 
 
-def _stage(outputs: list[Output], stager: Stager | None, plan: SavePlan) -> tuple[list[Output], Callable[[], None]]:
+def _stage(
+    run: Run, plan: SavePlan, checkpoint: dict[str, Any], staging: Staging | None
+) -> tuple[list[Output], Callable[[], None]]:
     """What to write, and a function to call before its tensors are read."""
-    if stager:
-        part: SnapshotPart = "rest of unchanged" if plan.weights_are_staged else "rest" if plan.kept else "whole"
-        contents, wait = stager.take([output.content for output in outputs], part=part)
-        return [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)], wait
-    for output in outputs:
-        if not output.targets[0].entry.is_checkpoint:
-            output.content = on_host(output.content)
-    return outputs, lambda: None
+    outputs = outputs_of(run, plan, checkpoint)
+    if staging is None:
+        for output in outputs:
+            if not output.targets[0].entry.is_checkpoint:
+                output.content = on_host(output.content)
+        return outputs, lambda: None
+    contents, copies = staging.lay_out(plan, [output.content for output in outputs])
+    outputs = [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)]
+    plan.kept_checkpoint = None
+    checkpoint.clear()
+    return outputs, staging.start(plan, copies)

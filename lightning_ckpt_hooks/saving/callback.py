@@ -15,8 +15,10 @@ from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.aliases import Source
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
-from lightning_ckpt_hooks.saving.resolve import Resolver, Source
+from lightning_ckpt_hooks.saving.frozen import FrozenWeights
+from lightning_ckpt_hooks.saving.resolve import Resolver
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles, SaverOptions
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.storage.stores.locate import split
@@ -25,8 +27,17 @@ from lightning_ckpt_hooks.storage.stores.locate import split
 class FolderCallback(RunCallback):
     _default_dirpath: str | None = None
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None) -> None:
+    def __init__(self, dirpath: str | os.PathLike[str] | None, save_frozen: bool) -> None:
         self.dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
+        self._save_frozen = arguments.flag("save_frozen", save_frozen)
+
+    def _attach(self, run: Run) -> None:
+        if not self._save_frozen:
+            run.use(FrozenWeights).dirpaths.append(partial(self._dirpath_in, run.trainer))
+
+    def _stored(self, *own_arguments: object) -> str:
+        """Savers that differ only in `save_frozen` must differ here too, and 0.1.0's text must stay as it was."""
+        return repr(own_arguments if self._save_frozen else (*own_arguments, "slim"))
 
     def _dirpath_in(self, trainer: Trainer) -> str:
         if self.dirpath is None or self.dirpath == self._default_dirpath:
@@ -44,9 +55,14 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
     save_last = False
 
     def __init__(
-        self, dirpath: str | os.PathLike[str] | None, filename: str | None, save_optimizer: bool, background: bool
+        self,
+        dirpath: str | os.PathLike[str] | None,
+        filename: str | None,
+        save_optimizer: bool,
+        save_frozen: bool,
+        background: bool,
     ) -> None:
-        super().__init__(dirpath)
+        super().__init__(dirpath, save_frozen)
         self.filename = filename
         self.save_weights_only = not arguments.flag("save_optimizer", save_optimizer)
         self._background = arguments.flag("background", background)
@@ -58,6 +74,7 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
         wrap_class(Event.SAVE_CHECKPOINT, _save_apart)
 
     def _attach(self, run: Run) -> None:
+        super()._attach(run)
         if run.is_first_fit:
             self._files = SavedFiles()
         if self.save_weights_only and run.is_fit:
@@ -73,6 +90,8 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
             kind=kind,
             arguments=stored_arguments,
             background=self._background,
+            with_optimizer=not self.save_weights_only,
+            with_frozen=self._save_frozen,
             model_checkpoint=self,
         )
 

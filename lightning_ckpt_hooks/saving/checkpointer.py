@@ -22,9 +22,9 @@ from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.second_signal import SecondSignal
+from lightning_ckpt_hooks.saving.staging import Staging
 from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.staging.stager import Stager
 
 T = TypeVar("T")
 
@@ -35,11 +35,10 @@ class Checkpointer:
         self.savers: list[Saver] = []
         self.damaged: set[str] = set()
         """The files that were passed over in choosing the one to load."""
-        self.folders, self._dumper, self._stager = Folders(run), run.use(Dumper), Stager()
+        self.verified: str | None = None
+        self.folders, self._dumper, self._staging = Folders(run), run.use(Dumper), run.use(Staging)
         self.flight, self._divergence = Flight(run, self.folders), run.use(Divergence)
-        self.backend: Backend = FileBackend(run.trainer, self._divergence, self._stager)
-        if has_own_writer(run.trainer):
-            self.backend = DelegatingBackend(run.trainer, self._divergence)
+        self.backend: Backend = DelegatingBackend(run) if has_own_writer(run.trainer) else FileBackend(run)
         self.is_saving = self._finished = self._exiting = False
         self.kept: KeptWeights | None = None
         run.state.new_id = run.ranks.broadcast(run.state.new_id)
@@ -61,6 +60,8 @@ class Checkpointer:
             )
         if saver.options.model_checkpoint:
             self._run.use(Loading)
+        if not self.backend.delegates:
+            self._staging.prepare_for(saver)
         self.savers = sorted([*self.savers, saver], key=lambda each: each.commit_order)
 
     def is_due(self, at: SavePoint) -> bool:
@@ -74,7 +75,7 @@ class Checkpointer:
         """On rank 0: these are the weights for the scores of the next save."""
         if not self.backend.delegates:  # Under a strategy that shards, a state dict is a collective.
             self.wait()
-            self.kept = KeptWeights(weights(), self._stager, swapped=swapped)
+            self.kept = self._staging.keep(weights(), swapped=swapped)
 
     def save(self, at: SavePoint) -> None:
         plan = SavePlan(exiting=at.exiting)
@@ -140,7 +141,7 @@ class Checkpointer:
         self._finished |= finished
 
     def _open(self) -> None:
-        self.folders.open(self.savers, self.damaged)
+        self.folders.open(self.savers, self.damaged, self.verified)
 
     def _close(self) -> None:
         """Let a write in flight finish."""
@@ -150,7 +151,7 @@ class Checkpointer:
             warn(str(error))  # The exception that ends the run is another one.
         finally:
             self.kept = None
-            self._stager.release()
+            self._staging.release()
             self.folders.close(finished=self._finished)
 
     def _order_after_error(self) -> int:

@@ -6,9 +6,8 @@ from typing import Any
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.storage.formats.left_out import WEIGHTS
 from lightning_ckpt_hooks.torch_state.divergence import DivergenceCheck
-
-_WEIGHTS = "state_dict", "current_model_state"
 
 
 class Divergence:
@@ -31,7 +30,7 @@ class Divergence:
         return self._check.first_in(weights) if self._check and isinstance(weights, Mapping) else None
 
     def in_checkpoint(self, checkpoint: Mapping[str, Any]) -> str | None:
-        return next(filter(None, (self.in_weights(checkpoint.get(key)) for key in _WEIGHTS)), None)
+        return next(filter(None, (self.in_weights(checkpoint.get(key)) for key in WEIGHTS)), None)
 
     def warn_once(self, tensor: str, step: int) -> None:
         if not self._warned:

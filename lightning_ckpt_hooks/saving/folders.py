@@ -31,7 +31,7 @@ class Folders:
     def distinct(self) -> list[Folder]:
         return list(dict.fromkeys(self.of.values()))
 
-    def open(self, savers: list[Saver], damaged: Collection[str]) -> None:
+    def open(self, savers: list[Saver], damaged: Collection[str], verified: str | None) -> None:
         state, ranks = self._run.state, self._run.ranks
         stores = {saver: store_at(saver.options.dirpath()) for saver in savers}
         distinct = {store.identity: store for store in stores.values()}
@@ -39,7 +39,9 @@ class Folders:
         if unfinished and self._run.is_first_fit and self._run.load_request.alias == "last" and not state.source:
             state.adopt(unfinished[0])  # That attempt was killed before its first resumable file.
         state.cut_short = state.id in unfinished
-        folders = {key: Folder(store, state.id, number) for number, (key, store) in enumerate(distinct.items())}
+        folders = {
+            key: Folder(store, state.id, number, verified) for number, (key, store) in enumerate(distinct.items())
+        }
         self.of = {saver: folders[store.identity] for saver, store in stores.items()}
         self._name_owners()
         self.read_only = ranks.on_rank_zero(partial(self._read, damaged))

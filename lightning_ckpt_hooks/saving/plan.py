@@ -1,4 +1,4 @@
-"""From the savers' requests to named files, and the fewest writes that serve them. Rank 0 plans."""
+"""From the savers' requests to named files. Rank 0 plans."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +10,7 @@ from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
-from lightning_ckpt_hooks.storage.commit import Output, Target
+from lightning_ckpt_hooks.storage.commit import Target
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
@@ -42,13 +42,12 @@ class SavePlan:
 
     @property
     def checkpoints(self) -> list[PlannedFile]:
-        return [each for each in self.files if not each.request.select]
+        return [each for each in self.files if each.request.submodule is None]
 
     def add(self, saver: Saver, request: SaveRequest, folders: Folders, base: FileMetadata) -> None:
         """Name a file, and enter it in its folder's planned view. `base` has what the files of a save share."""
-        folder, delegated = folders.of[saver], base.delegated and not request.select
-        resumable = request.with_optimizer and not request.select
-        entry = replace(base, owner=request.owner, resumable=resumable, delegated=delegated)
+        folder, delegated = folders.of[saver], base.delegated and request.submodule is None
+        entry = replace(base, owner=request.owner, resumable=saver.options.with_optimizer, delegated=delegated)
         if monitor := request.monitor:
             entry = replace(entry, monitor=monitor.name, mode=monitor.mode, ties=monitor.ties, score=request.score)
         good, diverged = folder.owned(request.owner), folder.owned(request.owner, diverged=True)
@@ -72,25 +71,3 @@ class SavePlan:
         for _, request, target in self.kept_checkpoints:
             target.entry = replace(target.entry, resumable=False)
             target.folder.owned(request.owner).add(target.entry)
-
-    def outputs(self, checkpoint: dict[str, Any], weights: dict[str, Any]) -> list[Output]:
-        """Exports come from `weights`."""
-        outputs: list[Output] = []
-        shared: dict[tuple[bool, int], Output] = {}
-        for _, request, target in self.files:
-            kept = self.kept if self.kept and self.kept.serve(request) else None
-            if request.select:
-                outputs.append(Output(request.select(kept.snapshot if kept else weights), [target]))
-                continue
-            content = self.kept_checkpoint if kept and self.kept_checkpoint else checkpoint
-            variant = request.with_optimizer, id(content)
-            if (output := shared.get(variant)) is None:
-                content = content if request.with_optimizer else without_optimizer(content)
-                output = shared[variant] = Output(None if target.entry.delegated else content, [])
-                outputs.append(output)
-            output.targets.append(target)
-        return outputs
-
-
-def without_optimizer(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in checkpoint.items() if key != "optimizer_states"}

@@ -1,8 +1,7 @@
 """What savers are told, and what they ask for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from lightning_ckpt_hooks.policy.scores import EarnedBy, Monitor
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
@@ -42,9 +41,8 @@ class SaveRequest:
     score: float | None = None
     earned_by: EarnedBy | None = None
     """Hooks may have changed the weights since a step or a validation."""
-    with_optimizer: bool = True
     is_last: bool = False
-    select: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
-    """For an export: its content, from the module's state dict."""
+    submodule: str | None = None
+    """The path of the part to export. None for a checkpoint."""
     keep: int | None = None
     """How many diverged files to keep, beside the good ones."""

@@ -1,55 +1,54 @@
-"""What `ckpt_path="last"` and `ckpt_path="best"` mean, and the check of any file that a Trainer loads.
+"""The file that a Trainer loads: rank 0 chooses and verifies it, and all ranks get the same."""
 
-Lightning picks "last" by modification time, and "best" from the first checkpoint callback.
-"""
-
-import os
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, builtin_last_checkpoints
-from lightning_ckpt_hooks.bridge.ckpt_path import hpc_checkpoint
 from lightning_ckpt_hooks.bridge.events import Event
-from lightning_ckpt_hooks.bridge.strategies import has_own_writer
+from lightning_ckpt_hooks.bridge.strategies import has_own_reader, has_own_writer
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.resume.delivery import deliver
 from lightning_ckpt_hooks.resume.loading import Loading
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.aliases import Aliases, Source, locate
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.divergence import Divergence
-from lightning_ckpt_hooks.saving.mirrors import Mirrors
-from lightning_ckpt_hooks.saving.savers.base import SavedFiles
-from lightning_ckpt_hooks.storage import catalog
-from lightning_ckpt_hooks.storage.catalog import Choice, Located
-from lightning_ckpt_hooks.storage.formats.examine import is_foreign_format, require_intact
-from lightning_ckpt_hooks.storage.scanning import age_rank, entry_for, scan, unfinished_run
+from lightning_ckpt_hooks.storage.formats.examine import (
+    describe_open,
+    is_foreign_format,
+    require_intact,
+    verify,
+    verify_any,
+)
+from lightning_ckpt_hooks.storage.metadata import FileMetadata, NewerFormat
+from lightning_ckpt_hooks.storage.spool import Spool
 from lightning_ckpt_hooks.storage.stores.base import Store
-from lightning_ckpt_hooks.storage.stores.locate import split, store_at
+from lightning_ckpt_hooks.storage.stores.locate import split
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
-class Source(NamedTuple):
-    """A callback's checkpoints."""
+class _Found(NamedTuple):
+    path: str | None
+    entry: FileMetadata | None = None
+    is_spooled: bool = False
 
-    dirpath: Callable[[], str]
-    keeps_last: bool
-    monitor: str | None
-    mode: str
-    run_id: str | None
-    files: SavedFiles
+    @property
+    def identity(self) -> object:
+        return (self.entry.order, self.entry.step) if self.entry else bool(self.path)
 
 
 class Resolver:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._request = run, run.trainer, run.load_request
         self.sources: list[Source] = []
-        self._choice = Choice()
-        self._notice: str | None = None
+        self._aliases = Aliases(run, self.sources, self._verify)
+        self._spools = not has_own_reader(run.trainer)
+        self._spool: Spool | None = None
         self._unresolved = bool(self._request.alias or self._request.path)
+        if run.writes:  # A script that looks for the file itself finds none on the other nodes' disks.
+            self._unresolved = run.ranks.any(self._unresolved)
         if self._unresolved:
-            run.use(Loading)
-            self._ranks = run.ranks
+            self._loading, self._ranks = run.use(Loading), run.ranks
             run.on(Event.LOAD_CHECKPOINT, self._load)
 
     def _load(self, load: Callable[[Any], None], weights_only: bool | None) -> None:
@@ -61,114 +60,79 @@ class Resolver:
         if not self._unresolved:
             return
         self._unresolved = False
-        reports = self._ranks.on_each(self._resolve_here)
-        for rank, (identity, path) in enumerate(reports):
-            if identity != reports[0][0]:
+        first = self._ranks.on_rank_zero(self._choose)
+        reports = self._ranks.on_each(partial(self._follow, first))
+        for rank, found in enumerate(reports):
+            if found.identity != first.identity:
                 raise RuntimeError(
-                    f"The ranks would load different checkpoints: rank 0 found {reports[0][1]}, and rank {rank} "
-                    f"found {path}. All ranks must see the same folder."
+                    f"The ranks would load different checkpoints: rank 0 found {first.path or 'nothing'}, and rank "
+                    f"{rank} found {found.path or 'nothing'}. Put the file that is meant where rank 0 sees it."
                 )
+        path = reports[self._ranks.rank].path
+        if str(self._request.path) != path:
+            self._request.path = path
+        spool, self._spool = self._spool, None
+        if first.is_spooled:
+            self._loading.spooled = str(path), deliver(self._ranks, str(first.path), spool)
+        self._announce(first)
+
+    def _announce(self, found: _Found) -> None:
+        choice, ranking = self._aliases.choice, next((each for each in self.sources if each.monitor), None)
+        if self._request.alias == "best" and ranking and found.entry:
+            ranking.files.best_path = str(self._request.path)
+            ranking.files.scores[ranking.files.best_path] = found.entry.score
         if self._run.is_global_zero:
-            self._choice.warn()
-            if self._notice:
-                warn(self._notice)
+            choice.warn()
+            if self._aliases.notice:
+                warn(self._aliases.notice)
         if checkpointer := self._run.find(Checkpointer):
-            checkpointer.damaged.update(self._choice.skipped)
-            self._run.use(Divergence).in_loaded_file = self._choice.found[1].diverged if self._choice.found else None
+            checkpointer.damaged.update(choice.skipped)
+            checkpointer.verified = found.path if found.is_spooled else checkpointer.verified
+            self._run.use(Divergence).in_loaded_file = found.entry.diverged if found.entry else None
 
-    def _resolve_here(self) -> tuple[Any, str]:
-        """What tells this rank's file from another, and its path."""
+    def _choose(self) -> _Found:
+        path = self._aliases.resolve() if self._request.alias else self._request.path
+        if found := self._aliases.choice.found:
+            return _Found(path, found[1], self._spool is not None)
+        return self._named(str(path)) if path else _Found(None)
+
+    def _follow(self, first: _Found) -> _Found:
+        """What this rank would load, knowing rank 0's choice."""
         request = self._request
-        if request.alias:
-            request.path = self._last(resumable=self._run.is_fit) if request.alias == "last" else self._best()
-        if request.path and not self._choice.found:
-            self._choice = self._verified(request.path)
-        found = self._choice.found
-        return (found[1].order, found[1].step) if found else bool(request.path), str(request.path or "nothing")
+        if self._ranks.is_global_zero:
+            return first
+        if not first.is_spooled:
+            return self._choose()
+        if request.alias == "last" and first.entry and (newer := self._aliases.newer_on_own_disk(first.entry)):
+            return _Found(newer)
+        is_its_own = not request.alias and request.path and str(request.path) != first.path
+        own = self._named(str(request.path)) if is_its_own else first
+        return own if own.is_spooled else first
 
-    def _last(self, *, resumable: bool) -> str | None:
-        sources = self.sources
-        if self._request.implied and self._run.is_fit and not any(each.keeps_last for each in sources):
-            sources = []  # As in Lightning, a best file alone does not make a plain `fit` go on.
-        stores = {store.identity: store for store in (store_at(source.dirpath()) for source in sources)}
-        stores |= {store.identity: store for store in self._run.use(Mirrors).reachable(stores.values())}
-        found = {store.path(e.name): (store, e) for store in stores.values() for e in scan(store).values()}
-        if sources and (requeued := self._requeued(stores.values(), found.values())):
-            found[requeued[0].path(requeued[1].name)] = requeued
-        after_errors = [each.ckpt_path for each in builtin_callbacks(self._trainer, "OnExceptionCheckpoint")]
-        for path in *after_errors, *builtin_last_checkpoints(self._trainer):
-            if located := _locate(path):
-                found[located[0].path(located[1].name)] = _by_step(located, found) if path in after_errors else located
-        self._choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable))
-        folders = " and ".join(store.url for store in stores.values())
-        if self._choice.path is None and not resumable:
-            raise ValueError(f'`ckpt_path="{self._request.alias}"` found no checkpoint in {folders}.')
-        if self._choice.path is None and any(e.is_checkpoint and e.is_good and e.step >= 0 for _, e in found.values()):
-            self._notice = (
-                f"No checkpoint in {folders} has both the optimizer state and the training weights to resume from. "
-                "Starting afresh."
-            )
-        return self._choice.path
+    def _verify(self, store: Store, entry: FileMetadata) -> None:
+        self._spool = None
+        stat = store.stat(entry.name)
+        if not (self._spools and stat and not stat.is_folder and not entry.delegated):
+            return verify(store, entry)
+        self._spool = Spool.verified(store, entry)
+        return None
 
-    def _requeued(self, stores: Collection[Store], found: Collection[Located]) -> Located | None:
-        """The file of Lightning's SLURM handler. Experiments may share its folder, so it must be of this run."""
-        path = hpc_checkpoint(self._trainer)
-        if not (located := path and _locate(path)):
-            return None
-        runs = {entry.run for _, entry in found} | set(map(unfinished_run, stores))
-        on_new_disk = not found and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-        return located if on_new_disk or located[1].run in runs - {None} else None
-
-    def _best(self) -> str | None:
-        if source := next((each for each in self.sources if each.monitor), None):
-            return self._best_of(source)
-        ranking = [each for each in builtin_callbacks(self._trainer, "ModelCheckpoint") if each.monitor]
-        if not ranking:
-            return self._last(resumable=False)  # As in Lightning, without a monitor.
-        if path := next((each.best_model_path for each in ranking if each.best_model_path), None):
-            return str(path)
-        raise ValueError(
-            f'`ckpt_path="best"` means the best file of ModelCheckpoint(monitor={ranking[0].monitor!r}), which knows '
-            "of none: it remembers only what it has saved itself. Pass the file's path, or rank with BestCheckpoint."
-        )
-
-    def _best_of(self, source: Source) -> str:
-        store = store_at(source.dirpath())
-        stores = store, *self._run.use(Mirrors).reachable([store])
-        located = [(each, e) for each in stores for e in scan(each).values() if e.mode in (None, source.mode)]
-        self._choice = catalog.choose_best_of(located, source.monitor, source.run_id)
-        if self._choice.found is None:
-            cause = "`fast_dev_run` saves none" if self._run.is_dev_run else "this run has saved none"
-            raise ValueError(
-                f'`ckpt_path="best"` found no checkpoint ranked by {source.monitor!r} in {store.url}: {cause}.'
-            )
-        path = source.files.best_path = str(self._choice.path)
-        source.files.scores[path] = self._choice.found[1].score
-        return path
-
-    def _verified(self, path: Any) -> Choice:
+    def _named(self, path: str) -> _Found:
         """Verify a file that was asked for by name, if it is in a format that we can verify."""
-        if str(path).startswith(("http://", "https://")):
-            return Choice()
+        self._spool = None
+        if path.startswith(("http://", "https://")):
+            return _Found(path)
         store, name = split(path)
         stat = retrying(store, partial(store.stat, name))
         if stat is None or stat.is_folder or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
-            return Choice()
-        require_intact(store, name)
-        return Choice(_locate(path))
-
-
-def _locate(path: Any) -> Located | None:
-    store, name = split(path)
-    stat = retrying(store, partial(store.stat, name))
-    entry = retrying(store, partial(entry_for, store, name, stat)) if stat else None
-    return (store, entry) if entry else None
-
-
-def _by_step(located: Located, others: dict[str, Located]) -> Located:
-    """`OnExceptionCheckpoint` removes its file when a run succeeds, so one without our order is no leftover."""
-    store, entry = located
-    newest = max((each for _, each in others.values() if each.resumable), key=age_rank, default=entry)
-    if entry.order or entry.step <= newest.step:
-        return located
-    return store, replace(entry, order=newest.order + 1)
+            return _Found(path)
+        if not self._spools:
+            require_intact(store, name, verify_any)
+            return _Found(path, located[1] if (located := locate(path)) else None)
+        self._spool = Spool.named(store, name)
+        try:
+            return _Found(path, describe_open(self._spool.stream(), path, FileMetadata(name)), True)
+        except NewerFormat:
+            raise
+        except Exception:  # It is no checkpoint, which the load will say.
+            return _Found(path, None, True)

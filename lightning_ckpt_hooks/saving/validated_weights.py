@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
 from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
 from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.storage.staging.stager import Stager
+from lightning_ckpt_hooks.torch_state.digests import Known, place_of
 
 
 def validated_weights(trainer: Trainer) -> dict[str, Any]:
@@ -21,11 +22,12 @@ def validated_weights(trainer: Trainer) -> dict[str, Any]:
 class KeptWeights:
     """A copy in the staging pool. If the weights turn out not to change, it is the save's own snapshot of them."""
 
-    def __init__(self, weights: dict[str, Any], stager: Stager, *, swapped: bool) -> None:
-        """`swapped` says that they are in the module for a validation only."""
+    def __init__(self, weights: dict[str, Any], stager: Stager, left_out: dict[str, str], *, swapped: bool) -> None:
+        """`swapped` says that they are in the module for a validation only. What files will leave out is not copied."""
         self.swapped = swapped
-        self.snapshot, ready = stager.take(weights, part="first")
-        ready()
+        self.snapshot = copy.copy(weights)
+        self.snapshot.update(stager.take({k: v for k, v in weights.items() if k not in left_out}, part="first"))
+        self.known: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
         self._fingerprints = {key: Fingerprint([value]) for key, value in weights.items()}
 
     def serve(self, request: SaveRequest) -> bool:

@@ -1,7 +1,7 @@
 """Which checkpoint of a folder is the newest, and which the best."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +16,8 @@ from lightning_ckpt_hooks.storage.stores.locate import store_at
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 Located = tuple[Store, FileMetadata]
+Verifier = Callable[[Store, FileMetadata], object]
+"""Raises Damaged unless the file is intact."""
 
 
 def checkpoints(entries: Iterable[FileMetadata]) -> list[FileMetadata]:
@@ -50,7 +52,7 @@ class Choice:
             warn(f"Skipped {paths}, which had diverged: {self.diverged[0][1].diverged!r} is not finite. {using}.")
 
 
-def first_intact(candidates: Iterable[Located]) -> Choice:
+def first_intact(candidates: Iterable[Located], verifier: Verifier = verify) -> Choice:
     """Verify the candidates in turn. It is an error if there are some, and all are damaged."""
     choice = Choice()
     for store, entry in candidates:
@@ -61,7 +63,7 @@ def first_intact(candidates: Iterable[Located]) -> Choice:
             choice.foreign.append(store.path(entry.name))
             continue
         try:
-            retrying(store, partial(verify, store, entry))
+            retrying(store, partial(verifier, store, entry))
             if entry.step < 0:
                 raise Damaged("it cannot be read as a Lightning checkpoint")
         except Damaged as error:
@@ -119,11 +121,11 @@ def choose_best(store: Store, entries: Iterable[FileMetadata], monitor: str | No
     return choose_best_of([(store, entry) for entry in entries], monitor, run)
 
 
-def choose_best_of(located: list[Located], monitor: str | None, run: str | None) -> Choice:
+def choose_best_of(located: list[Located], monitor: str | None, run: str | None, verifier: Verifier = verify) -> Choice:
     """Of two copies of a file, the one that is given first."""
     stores, entries = {id(entry): store for store, entry in located}, [entry for _, entry in located]
     unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
-    return first_intact((stores[id(entry)], entry) for entry in unknown + best_first(entries, monitor, run))
+    return first_intact(((stores[id(entry)], entry) for entry in unknown + best_first(entries, monitor, run)), verifier)
 
 
 @dataclass(frozen=True)

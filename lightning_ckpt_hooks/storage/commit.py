@@ -9,8 +9,9 @@ from typing import Any
 from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.formats.examine import claim_of, description
-from lightning_ckpt_hooks.storage.formats.serialize import serialize
+from lightning_ckpt_hooks.storage.formats.serialize import serialize, size_of
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.storage.stores.base import SizedFill
 
 _NOTED_OBSOLETE = 64
 Taken = set[tuple[Folder, str]]
@@ -127,7 +128,9 @@ class Commit:
                 if output.content is not None and done:
                     folder.retrying(partial(folder.store.duplicate, name, done[0].folder.store, done[0].entry.name))
                 elif output.content is not None:
-                    fill = partial(serialize, name=name, content=output.content, description=own)
+                    fill = SizedFill(
+                        partial(serialize, name=name, content=output.content, description=own), size_of(output.content)
+                    )
                     folder.retrying(partial(folder.store.write, name, fill))
                 folder.retrying(partial(folder.record, target.entry))
                 if target.spare_last_names is not None:

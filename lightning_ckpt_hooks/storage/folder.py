@@ -1,5 +1,6 @@
 """A folder that one run is saving to."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -31,8 +32,9 @@ class Folder:
     The *committed* view (`is_free`, `record`, `point_last`, `prune`) belongs to whoever is writing.
     """
 
-    def __init__(self, store: Store, run: str, number: int = 0) -> None:
-        self.store, self.run = store, run
+    def __init__(self, store: Store, run: str, number: int = 0, verified: str | None = None) -> None:
+        """The file at the path `verified` has just been read, and was intact."""
+        self.store, self.run, self._verified = store, run, verified
         self.number = number
         """Its place among the run's folders."""
         self.entries: dict[str, FileMetadata] = {}
@@ -154,6 +156,8 @@ class Folder:
     def holds(self, entry: FileMetadata) -> bool:
         """Verify a file. A damaged one stops being ours, so that it is neither counted nor deleted."""
         store = self._store_of(entry)
+        if self._is_verified(store.path(entry.name)):
+            return True
         try:
             retrying(store, partial(verify, store, entry))
         except Damaged as error:
@@ -161,6 +165,11 @@ class Folder:
         except Exception as error:
             raise with_context(error, f"Cannot read {self.path(entry)}") from error
         return True
+
+    def _is_verified(self, path: str) -> bool:
+        with suppress(OSError):
+            return self._verified is not None and (path == self._verified or os.path.samefile(path, self._verified))
+        return False
 
     def _set_aside(self, entry: FileMetadata, store: Store, error: Damaged) -> bool:
         """Returns whether an intact copy stands in."""

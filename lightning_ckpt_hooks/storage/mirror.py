@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.storage.scanning import age_rank, entry_for
 from lightning_ckpt_hooks.storage.stores import retry
-from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, Store
+from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, SizedFill, Store
 
 
 class Mirror:
@@ -156,7 +156,7 @@ class Mirror:
                 store.duplicate(name, store, twin.name)
             else:
                 check(stream, entry)
-                store.write(name, partial(self._copy, stream))
+                store.write(name, SizedFill(partial(self._copy, stream), entry.size))
         self.folder.record(entry)
 
     def _is_anothers(self, name: str) -> bool:

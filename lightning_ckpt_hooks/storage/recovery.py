@@ -10,6 +10,7 @@ from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.formats import footer
 from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, read_description, reading
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.storage.stores.base import SizedFill
 
 
 def recover(folders: Sequence[Folder], expects: Callable[[Folder, str], bool], spared: Collection[str]) -> list[Target]:
@@ -66,7 +67,7 @@ def _complete(target: Target, home: Folder, entry: FileMetadata, own: dict[str, 
             return folder.store.duplicate(name, home.store, entry.name)
         with reading(home.store, entry.name) as original:
             new = {**own, **description([target.entry])}
-            return folder.store.write(name, lambda stream: footer.copy(original, stream, new))
+            return folder.store.write(name, SizedFill(lambda stream: footer.copy(original, stream, new), entry.size))
 
     folder.retrying(copy)
     folder.retrying(partial(folder.record, target.entry))

@@ -311,8 +311,8 @@ def test_the_workers_of_a_killed_run_do_not_keep_its_lock():
 
 
 def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write(monkeypatch):
-    dumps, snapshots, take = [], [], Stager.take
-    monkeypatch.setattr(Stager, "take", lambda *args, **kwargs: snapshots.append(dumps[-1]) or take(*args, **kwargs))
+    dumps, snapshots, take = [], [], Stager.lay_out
+    monkeypatch.setattr(Stager, "lay_out", lambda *args, **kwargs: snapshots.append(dumps[-1]) or take(*args, **kwargs))
     savers = [
         IntervalCheckpoint("ckpts", every_n_train_steps=2, every_n_epochs=1),
         BestCheckpoint("elsewhere", monitor="score", mode="max", save_top_k=-1),

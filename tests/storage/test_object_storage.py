@@ -1,3 +1,4 @@
+import asyncio
 import io
 import os
 import signal
@@ -17,11 +18,12 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
+from lightning_ckpt_hooks.storage.stores import s3 as s3_store
 from tests.kit import Model, batches, fit, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
 SCORES = [1, 9, 2, 3, 4]
-MULTIPART = 14_000_000  # 56 MB, past s3fs's block of 50.
+MULTIPART = 5_000_000  # 20 MB, in three parts.
 
 
 def savers(url):
@@ -90,16 +92,16 @@ def test_an_upload_that_fails_half_way_publishes_nothing(s3, fault):
     before = listing(s3)
 
     def work(rank):
-        original = s3fs.S3File._call_s3
+        original = s3fs.S3FileSystem._call_s3
 
-        def call(self, method, *args, **kwargs):
+        async def call(self, method, *args, **kwargs):
             if method == "upload_part" and kwargs["PartNumber"] == 2:
                 if fault == "killed":
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise PermissionError("Access Denied")
-            return original(self, method, *args, **kwargs)
+            return await original(self, method, *args, **kwargs)
 
-        s3fs.S3File._call_s3 = call
+        s3fs.S3FileSystem._call_s3 = call
         job(s3, 2, MULTIPART)
 
     for outcome in launch(work, size=1 if fault == "killed" else 2, timeout=120):
@@ -108,6 +110,36 @@ def test_an_upload_that_fails_half_way_publishes_nothing(s3, fault):
     assert len(uploads(s3)) == (fault == "killed")
     fit(IntervalCheckpoint(s3, every_n_epochs=0, save_final=False), max_epochs=1)
     assert uploads(s3) == []
+
+
+def test_parts_go_several_at_once_and_no_more_are_held(s3, monkeypatch):
+    monkeypatch.setattr(s3_store, "PART_BYTES", 5 << 20)
+    in_flight, most, sizes, original = set(), [], {}, s3fs.S3FileSystem._call_s3
+
+    async def call(self, method, *args, **kwargs):
+        if method != "upload_part":
+            return await original(self, method, *args, **kwargs)
+        in_flight.add(number := kwargs["PartNumber"])
+        sizes[number] = len(kwargs["Body"])
+        most.append(len(in_flight))
+        while len(sizes) < s3_store.PARTS_IN_FLIGHT:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.2 * (number == 1))  # The answers come out of order.
+        answer = await original(self, method, *args, **kwargs)
+        in_flight.remove(number)
+        return answer
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
+    fit(IntervalCheckpoint(s3), model=Model(ballast=9_000_000), max_epochs=1)
+    assert max(most) == s3_store.PARTS_IN_FLIGHT
+    assert [sizes[number] for number in range(1, 7)] == 6 * [5 << 20]
+    assert main(["verify", s3]) == 0
+
+
+def test_parts_grow_with_a_file_that_would_have_too_many(s3, monkeypatch):
+    monkeypatch.setattr(s3_store, "_PLANNED_PARTS", 2)
+    fit(IntervalCheckpoint(s3), model=Model(ballast=9_000_000), max_epochs=1)
+    assert fsspec.filesystem("s3").info(latest_checkpoint(s3), refresh=True)["ETag"].endswith('-3"')
 
 
 def test_a_missing_bucket_fails_before_the_first_step(s3):

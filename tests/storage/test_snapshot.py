@@ -2,6 +2,7 @@ import argparse
 import collections
 import dataclasses
 import io
+import threading
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver
-from lightning_ckpt_hooks.storage.staging import buffers
+from lightning_ckpt_hooks.storage.staging import blocks
 from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
 from tests.kit import Model, at, fit, load
 
@@ -31,12 +32,13 @@ class Box:
 
 def stored(snapshots, data):
     """`data` as it comes back from a file, if all of it is zeroed right after the snapshot."""
-    snapshot, ready = snapshots.take(data)
+    snapshot, copies = snapshots.lay_out(data)
+    copies.start()
     with torch.no_grad():
         for tensor in filter(torch.is_tensor, torch.utils._pytree.tree_leaves(data)):
             if not tensor.is_quantized:
                 tensor.zero_()
-    ready()
+    copies.wait()
     stream = io.BytesIO()
     torch.save(snapshot, stream)
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
@@ -87,7 +89,7 @@ def test_tied_weights_and_views_stay_shared(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_buffers_are_reused_and_follow_changing_shapes(device):
     snapshots = Stager()
-    first, second = (snapshots.take([torch.rand(50_000, device=device)])[0][0].data_ptr() for _ in range(2))
+    first, second = (snapshots.take([torch.rand(50_000, device=device)])[0].data_ptr() for _ in range(2))
     assert first == second
     for shapes in [(50_000,), (2,)], [(2, 25_000)], [(3,), (70_000,), (1,)]:
         found = stored(snapshots, [torch.ones(shape, device=device) for shape in shapes])
@@ -96,9 +98,9 @@ def test_buffers_are_reused_and_follow_changing_shapes(device):
 
 @pytest.fixture
 def made(monkeypatch):
-    """Weak references to all buffers that get made."""
-    references, original = [], buffers.Buffer.__init__
-    monkeypatch.setattr(buffers.Buffer, "__init__", lambda b, *a: references.append(weakref.ref(b)) or original(b, *a))
+    """Weak references to all blocks that get made."""
+    references, original = [], blocks.Block.__init__
+    monkeypatch.setattr(blocks.Block, "__init__", lambda b, *a: references.append(weakref.ref(b)) or original(b, *a))
     return references
 
 
@@ -115,17 +117,80 @@ def test_buffers_are_made_once_where_checkpoints_exports_and_earned_weights_take
         SubmoduleSaver("ckpts", submodule="part"),
     )
     count = at("on_train_epoch_end", lambda trainer: counts.append(len(made)))
-    fit(*savers, count, model=WithAdam([1, 2, 0, 3, 0], ballast=50_000), accelerator=device)
+    fit(*savers, count, model=WithAdam([1, 2, 0, 3, 0], ballast=500_000), accelerator=device)
     assert counts[1:] == [len(made)] * 4
     assert not any(each() for each in made)
 
 
-def test_buffers_never_hold_more_than_the_largest_snapshot(made):
+def test_buffers_hold_little_more_than_the_largest_snapshot(made):
     snapshots, largest = Stager(), 0
-    for sizes in [9, 5], [5], [7, 7], [1, 2, 3], [20], [4, 4, 4, 4], []:
-        snapshots.take([torch.zeros(size, dtype=torch.uint8) for size in sizes])
+    for sizes in [9, 5], [5], [7, 7], [1, 2, 3], [20], [4, 4, 4, 4], [], [1, 21], [22, 1], [12, 12]:
+        tensors = [torch.full((size << 20,), number, dtype=torch.uint8) for number, size in enumerate(sizes)]
+        assert all(map(torch.equal, snapshots.take(tensors), tensors))
         largest = max(largest, sum(sizes))
-        assert sum(sizes) <= sum(each().size for each in made if each()) <= largest
+        assert sum(sizes) <= sum(each().size for each in made if each()) / 2**20 <= 1.08 * largest + 2
+
+
+def test_the_rest_of_a_snapshot_leaves_its_first_part_alone():
+    snapshots = Stager()
+    for size in 1 << 10, 1 << 20, 1 << 22:
+        first = snapshots.take([torch.ones(size)], part="first")
+        rest = snapshots.take([first[0], torch.zeros(3 * size), torch.zeros(5)], part="rest")
+        assert rest[0].data_ptr() == first[0].data_ptr()
+        assert (rest[0].sum(), rest[1].sum()) == (size, 0)
+
+
+def test_more_tensors_than_a_process_may_have_mappings(made):
+    whole = torch.arange(70_000.0)
+    found = Stager().take([each.clone() for each in whole])
+    assert torch.equal(torch.stack(found), whole)
+    assert len(made) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_first_save_finds_its_buffers_ready(device, made):
+    class WithAdam(Model):
+        def configure_optimizers(self):
+            self.wide = nn.Parameter(torch.ones(2_000_000, device=self.device))
+            return torch.optim.Adam([self.wide])
+
+        def training_step(self, batch, batch_idx):
+            return self.wide.sum()
+
+    seen = []
+
+    def look(trainer):
+        for thread in threading.enumerate():
+            if thread.name == "ckpt-hooks-buffers":
+                thread.join()
+        seen.append([(each().size // 10**6, bool(each()._bytes.is_pinned())) for each in made])
+
+    looks = at("on_train_batch_start", look, 2), at("on_train_end", look)
+    fit(IntervalCheckpoint("ckpts"), *looks, model=WithAdam(ballast=2_000_000), max_epochs=2, accelerator=device)
+    assert seen == 2 * [[(33, device == "cuda")]]
+
+
+@pytest.mark.parametrize("way", ["hook", "state_dict", "save_frozen", "export", "foreground"])
+def test_no_buffers_are_made_for_what_is_not_saved(way, made):
+    class Drops(Model):
+        if way == "hook":
+
+            def on_save_checkpoint(self, checkpoint):
+                del checkpoint["state_dict"]["base"]
+
+        if way == "state_dict":
+
+            def state_dict(self, *args, **kwargs):
+                return {key: value for key, value in super().state_dict(*args, **kwargs).items() if key != "base"}
+
+    model = Drops()
+    model.base = nn.Parameter(torch.ones(2_000_000), requires_grad=False)
+    saver = IntervalCheckpoint("ckpts", save_frozen=way != "save_frozen", background=way != "foreground")
+    sizes = []
+    look = at("on_train_end", lambda trainer: sizes.extend(each().size for each in made))
+    fit(SubmoduleSaver("ckpts", submodule="part") if way == "export" else saver, look, model=model, max_epochs=2)
+    assert len(sizes) == len(made) == (way != "foreground")
+    assert sum(sizes) < 2_000_000
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -139,7 +204,7 @@ def test_tensors_deep_in_other_objects_go_through_the_buffers_too(device):
         return box.tensor, inner.tensor, inner.items[0]["loss"][0]
 
     snapshots = Stager()
-    first, second = (tensors(snapshots.take(nested())[0]) for _ in range(2))
+    first, second = (tensors(snapshots.take(nested())) for _ in range(2))
     assert [(each.data_ptr(), True) for each in first] == [(each.data_ptr(), each.is_cpu) for each in second]
 
 
@@ -155,7 +220,7 @@ def test_what_an_object_leaves_out_of_its_pickle_is_not_copied(made):
     snapshots = Stager()
     found = stored(snapshots, [Forgetful(), Forgetful()])
     assert [(each.kept.tolist(), each.sum.item()) for each in found] == [([1, 1], 2)] * 2
-    assert max(each().size for each in made) == 8
+    assert sum(each().used for each in made if each()) == 4 * 64
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -167,8 +232,8 @@ def test_weights_that_are_moved_to_the_host_stay_tied(device):
 
 def test_many_small_tensors_are_copied_in_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    found = stored(Stager(), [torch.full((3,), n, dtype=[torch.int64, torch.float32][n % 2]) for n in range(1000)])
-    assert [each.tolist() for each in found] == [[n] * 3 for n in range(1000)]
+    found = stored(Stager(), [torch.full((3,), n, dtype=[torch.int64, torch.float32][n % 2]) for n in range(2000)])
+    assert [each.tolist() for each in found] == [[n] * 3 for n in range(2000)]
 
 
 def test_other_objects_are_copied_and_keep_their_type():
@@ -181,7 +246,7 @@ def test_other_objects_are_copied_and_keep_their_type():
         "others": [np.ones(2), argparse.Namespace(a=[1]), collections.Counter("aa"), {1}],
     }
     data["self"] = data
-    snapshot, _ = Stager().take(data)
+    snapshot = Stager().take(data)
     data["box"].items.append(2), data["box"].tensor.zero_(), data["others"][0].fill(0), data["others"][1].a.clear()
     assert (snapshot["box"].items, snapshot["box"].tensor, snapshot["others"][0].sum()) == ([1], 1, 2)
     assert snapshot["others"][1:] == [argparse.Namespace(a=[1]), {"a": 2}, {1}]

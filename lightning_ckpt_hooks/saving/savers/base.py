@@ -29,6 +29,8 @@ class SaverOptions:
     arguments: str
     """Tells two savers of one kind apart, where they share a folder."""
     background: bool = True
+    with_optimizer: bool = False
+    with_frozen: bool = True
     on_exception: bool = False
     model_checkpoint: Any = None
     """The callback that loggers are told of. An export has none."""

@@ -36,11 +36,10 @@ class BestSaver(Saver):
         monitor: Monitor,
         top_k: int,
         template: Template | None,
-        with_optimizer: bool,
     ) -> None:
         super().__init__(options)
         self._files, self._monitor, self._top_k = files, monitor, top_k
-        self._template, self._with_optimizer = template, with_optimizer
+        self._template = template
         self.names_metrics = bool(template and template.metrics)
         self._candidate: Candidate | None = None
         files.scores = {}  # Opening the folder gives them all.
@@ -72,9 +71,7 @@ class BestSaver(Saver):
             stem = self._template.render(at.epoch, at.step, {**at.values, name: score})
         else:
             stem = safe(f"best-epoch={at.epoch}-step={at.step}-{name}={score:.4f}")
-        return [
-            SaveRequest(self.owner, stem, ".ckpt", losers + gone, self._monitor, score, earned_by, self._with_optimizer)
-        ]
+        return [SaveRequest(self.owner, stem, ".ckpt", losers + gone, self._monitor, score, earned_by)]
 
     def served(self, at: SavePoint) -> None:
         self._candidate = None

@@ -18,7 +18,6 @@ from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.series import Series
-from lightning_ckpt_hooks.torch_state.submodules import select
 
 
 class ExportSaver(Saver):
@@ -35,7 +34,7 @@ class ExportSaver(Saver):
         monitor: Monitor | None,
     ) -> None:
         super().__init__(options)
-        self.submodules, self._suffix, self._module = submodules, suffix, run.trainer.lightning_module
+        self.submodules, self._suffix = submodules, suffix
         self._every, self._retention, self._final, self._monitor = every, retention, final, monitor
         self._best_series = f"best {monitor.mode} {monitor.name}" if monitor else "best"
         self._position = run.use(Position)
@@ -63,8 +62,8 @@ class ExportSaver(Saver):
 
     def _requests_for(self, path: str, folder: Folder, at: SavePoint) -> list[SaveRequest]:
         def request(series: str, ending: str) -> tuple[SaveRequest, Series]:
-            owner, content = f"{self.owner} {path} {series}", partial(select, self._module, path)
-            return SaveRequest(owner, safe(f"{path}-{ending}"), self._suffix, select=content), folder.owned(owner)
+            owner = f"{self.owner} {path} {series}"
+            return SaveRequest(owner, safe(f"{path}-{ending}"), self._suffix, submodule=path), folder.owned(owner)
 
         requests = []
         if self._epoch_due:

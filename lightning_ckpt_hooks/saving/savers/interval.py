@@ -41,12 +41,11 @@ class IntervalSaver(Saver):
         triggers: Triggers,
         retention: Retention,
         template: Template | None,
-        with_optimizer: bool,
     ) -> None:
         super().__init__(options)
         self._files, self._triggers, self._retention = files, triggers, retention
-        self._template, self._with_optimizer = template or _DEFAULT_NAME, with_optimizer
-        self.names_metrics, self.resumes_runs = bool(self._template.metrics), with_optimizer
+        self._template = template or _DEFAULT_NAME
+        self.names_metrics, self.resumes_runs = bool(self._template.metrics), options.with_optimizer
         self._position, self._progress = run.use(Position), run.progress
         self._due, self._clock = False, time.monotonic()
         self._saved_early = False
@@ -91,7 +90,7 @@ class IntervalSaver(Saver):
         redone = owned.at(at.epoch, at.step)  # After a resume from an older file.
         obsolete = redone + self._retention.expired(owned.without(redone), folder.exists, pruned=owned.extended)
         request = SaveRequest(self.owner, self._template.render(at.epoch, at.step, at.values), obsolete=obsolete)
-        return [replace(request, with_optimizer=self._with_optimizer, is_last=True, keep=self._retention.last)]
+        return [replace(request, is_last=True, keep=self._retention.last)]
 
     def served(self, at: SavePoint) -> None:
         self._due, self._saved_early = False, at.exiting and not at.final and self._progress.last_batch

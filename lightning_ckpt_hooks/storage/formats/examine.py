@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
 from lightning_ckpt_hooks.storage import metadata
 from lightning_ckpt_hooks.storage.formats import footer
@@ -21,6 +21,7 @@ from lightning_ckpt_hooks.storage.stores.locate import store_at
 from lightning_ckpt_hooks.storage.stores.reader import Reader
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 
+T = TypeVar("T")
 _SHARED = ("epoch", "step", "order", "run", "resumable", "delegated", "diverged")
 _SCORE = ("monitor", "mode", "ties", "score")
 _OLD_TORCH = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")  # How files from before torch 1.6 start.
@@ -52,27 +53,37 @@ def read_description(stream: IO[bytes], name: str) -> dict[str, Any] | None:
 
 def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
     """The entry for a file, from its content. None if it is neither ours nor a Lightning checkpoint."""
-    blank = FileMetadata(name, size=stat.size, version=stat.version)
+    blank = FileMetadata(name, size=stat.size, version=stat.version, resumable=stat.is_folder)
     if stat.is_folder:
         store, name = _head_of_shards(store, name)
     with reading(store, name) as stream:
-        if stream.read(len(_OLD_TORCH)) == _OLD_TORCH:
-            return None
-        own = read_description(stream, name)
-        checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
-        if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
-            stamp = checkpoint.get(metadata.KEY, {})
-            metadata.require_known_format(stamp, store.path(name))
-            if (own := stamp.get("file")) is None:
-                return _of_stock_file(replace(blank, resumable=stat.is_folder), checkpoint, stamp)
-        if own is None:
-            return None
-        metadata.require_known_format(own, store.path(name))
-        claim = own["names"].get(blank.name)
-        if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
-            scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
-            claim = {key: scored.get(key) for key in _SCORE}
-        return replace(blank, **{key: own[key] for key in _SHARED if key in own}, **claim)
+        return describe_open(stream, store.path(name), blank)
+
+
+def describe_open(stream: IO[bytes], path: str, blank: FileMetadata) -> FileMetadata | None:
+    # The footer first: to read a remote file's start is to download a large block of it.
+    try:
+        own = read_description(stream, blank.name)
+    except Damaged:
+        if not _is_old_torch(stream):
+            raise
+        own = None
+    if own is None and _is_old_torch(stream):
+        return None
+    checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
+    if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
+        stamp = checkpoint.get(metadata.KEY, {})
+        metadata.require_known_format(stamp, path)
+        if (own := stamp.get("file")) is None:
+            return _of_stock_file(blank, checkpoint, stamp)
+    if own is None:
+        return None
+    metadata.require_known_format(own, path)
+    claim = own["names"].get(blank.name)
+    if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
+        scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
+        claim = {key: scored.get(key) for key in _SCORE}
+    return replace(blank, **{key: own[key] for key in _SHARED if key in own}, **claim)
 
 
 def _of_stock_file(blank: FileMetadata, checkpoint: dict[str, Any], stamp: dict[str, Any]) -> FileMetadata:
@@ -121,18 +132,28 @@ def is_foreign_format(store: Store, name: str) -> bool:
         return bool(stream.read(2) != b"PK")
 
 
-def require_intact(store: Store, name: str) -> None:
-    """Verify a file that was asked for by name. torch's format from before 1.6 has nothing to verify."""
+def check_any(stream: IO[bytes], entry: FileMetadata) -> None:
+    """torch's format from before 1.6 has nothing to verify."""
+    if not _is_old_torch(stream):
+        check(stream, entry)
 
-    def attempt() -> None:
-        with reading(store, name) as stream:
-            if stream.read(len(_OLD_TORCH)) != _OLD_TORCH:
-                check(stream, FileMetadata(name))
 
+def require_intact(store: Store, name: str, verifier: Callable[[Store, FileMetadata], T]) -> T:
+    """Verify a file that was asked for by name."""
     try:
-        retrying(store, attempt)
+        return retrying(store, lambda: verifier(store, FileMetadata(name)))
     except Damaged as error:
         raise RuntimeError(f"{store.path(name)} is damaged: {error}.") from None
+
+
+def verify_any(store: Store, entry: FileMetadata) -> None:
+    with reading(store, entry.name) as stream:
+        check_any(stream, entry)
+
+
+def _is_old_torch(stream: IO[bytes]) -> bool:
+    stream.seek(0)
+    return stream.read(len(_OLD_TORCH)) == _OLD_TORCH
 
 
 @contextmanager
@@ -142,7 +163,7 @@ def reading(store: Store, name: str) -> Iterator[IO[bytes]]:
         reader = Reader(stream)
         try:
             yield cast(IO[bytes], reader)
-        except (Damaged, metadata.NewerFormat):
+        except (Damaged, metadata.NewerFormat, MemoryError):
             raise
         except Exception as error:
             raise Damaged(f"it is cut short or corrupt: {error}") from error

@@ -6,12 +6,15 @@ import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks.storage import metadata
+from lightning_ckpt_hooks.storage.formats import left_out
 from lightning_ckpt_hooks.storage.formats.footer import ChecksumWriter
 
 
 def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str, Any]) -> None:
     """The suffix of `name` chooses the format."""
     if name.endswith(".safetensors"):
+        if note := left_out.note_in(content):
+            description = {**description, left_out.NOTE: note}
         header = {"format": "pt", metadata.KEY: metadata.encode(description).decode()}
         stream.write(safetensors.torch.save(_untied(content), header))
         return
@@ -22,6 +25,19 @@ def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str,
         if writer.error:
             raise writer.error from None
     writer.finish(description)
+
+
+def size_of(content: Any) -> int:
+    """Roughly, the size of its file: the bytes of the tensors in its plain dicts and lists."""
+    size, left, seen = 0, [content], set()
+    while left:
+        node = left.pop()
+        if type(node) is torch.Tensor:
+            size += node.numel() * node.element_size()
+        elif isinstance(node, dict | list | tuple) and id(node) not in seen:
+            seen.add(id(node))
+            left += node.values() if isinstance(node, dict) else node
+    return size
 
 
 def require_dense_tensors(weights: dict[str, Any]) -> None:

@@ -9,9 +9,17 @@ import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks.messages import listed
-from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling, is_safetensors, require_intact
+from lightning_ckpt_hooks.storage.formats import left_out
+from lightning_ckpt_hooks.storage.formats.examine import (
+    NeedsUnpickling,
+    is_safetensors,
+    read_description,
+    require_intact,
+    verify_any,
+)
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, refusal_in
 from lightning_ckpt_hooks.storage.metadata import KEY
+from lightning_ckpt_hooks.storage.spool import Spool
 from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.storage.stores.locate import split
@@ -20,35 +28,53 @@ from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 def load(path: str | os.PathLike[str], *, unpickle: bool = False) -> Any:
     """Verify a file and load it onto the CPU. Only with `unpickle` can that run code."""
+    if not is_safetensors(os.fspath(path)):
+        return load_spooled(spool_of(path), path, unpickle=unpickle)
+    store, name = _existing(path)
+    require_intact(store, name, verify_any)
+    return retrying(store, lambda: _read_safetensors(store, name))
+
+
+def spool_of(path: str | os.PathLike[str]) -> Spool:
+    return Spool.named(*_existing(path))
+
+
+def load_spooled(spool: Spool, path: str | os.PathLike[str], *, unpickle: bool) -> Any:
+    try:
+        with allowing_inert_types():
+            return torch.load(spool.stream(last_use=True), map_location="cpu", weights_only=not unpickle)
+    except pickle.UnpicklingError as error:
+        raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {refusal_in(error)}") from error
+
+
+def _existing(path: str | os.PathLike[str]) -> tuple[Store, str]:
     store, name = split(path)
     stat = retrying(store, lambda: store.stat(name))
     if stat is None:
         raise FileNotFoundError(f"There is no file {path}.")
     if stat.is_folder:
         raise IsADirectoryError(f"{path} is a folder, not a file of weights.")
-    require_intact(store, name)
-    try:
-        return retrying(store, lambda: _read(store, name, unpickle))
-    except pickle.UnpicklingError as error:
-        raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {refusal_in(error)}") from error
+    return store, name
 
 
-def _read(store: Store, name: str, unpickle: bool) -> Any:
-    if is_safetensors(name) and isinstance(store, LocalStore):
-        return safetensors.torch.load_file(store.path(name))
-    with store.open(name) as stream, allowing_inert_types():
-        if is_safetensors(name):
-            return safetensors.torch.load(stream.read())
-        return torch.load(stream, map_location="cpu", weights_only=not unpickle)
+def _read_safetensors(store: Store, name: str) -> Any:
+    with store.open(name) as stream:
+        note = (read_description(stream, name) or {}).get(left_out.NOTE, {})
+        stream.seek(0)
+        is_local = isinstance(store, LocalStore)
+        weights = safetensors.torch.load_file(store.path(name)) if is_local else safetensors.torch.load(stream.read())
+    return left_out.weights_without(weights, note)
 
 
 def state_dict_in(content: Any, source: str) -> dict[str, Any]:
+    """With a `LeftOut` for each frozen parameter that the file lacks."""
     if isinstance(content, Mapping):
+        lacking = {key: left_out.LeftOut(digest) for key, digest in left_out.note_in(content).items()}
         for key in "state_dict", "model":
             if isinstance(content.get(key), Mapping):
-                return dict(content[key])
-        if any(torch.is_tensor(value) for value in content.values()):
-            return dict(content)
+                return {**lacking, **content[key]}
+        if lacking or any(torch.is_tensor(value) for value in content.values()):
+            return {**lacking, **content}
     found = f"the keys {listed(content)}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
     raise ValueError(f"{source} holds {found}. Expected a state dict, alone or under 'state_dict' or 'model'.")
 
@@ -71,6 +97,7 @@ def average(paths: Iterable[str], *, unpickle: bool) -> dict[str, Any]:
         checkpoint = load(path, unpickle=unpickle)
         checkpoint["state_dict"] = state_dict_in(checkpoint, path)
         shapes = {key: getattr(value, "shape", None) for key, value in checkpoint["state_dict"].items()}
+        shapes |= left_out.stand_ins(checkpoint["state_dict"])
         layout, count = layout or shapes, count + 1
         if shapes != layout:
             odd = sorted({key for key, _ in shapes.items() ^ layout.items()})
@@ -80,7 +107,8 @@ def average(paths: Iterable[str], *, unpickle: bool) -> dict[str, Any]:
     for key in list(sums):
         weights[key] = (sums.pop(key) / count).to(weights[key].dtype)
     dropped = "optimizer_states", "lr_schedulers", "callbacks", "current_model_state", "averaging_state", KEY
-    return {key: value for key, value in checkpoint.items() if key not in dropped}
+    mean = {key: value for key, value in checkpoint.items() if key not in dropped}
+    return left_out.checkpoint_without(mean, left_out.stand_ins(weights))
 
 
 def _add(sums: dict[str, torch.Tensor], weights: dict[str, Any]) -> None:

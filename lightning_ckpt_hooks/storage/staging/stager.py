@@ -4,19 +4,18 @@ import copy
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightning_ckpt_hooks.storage.staging.buffers import Buffer, Pool
+from lightning_ckpt_hooks.storage.staging.blocks import Buffer
+from lightning_ckpt_hooks.storage.staging.copies import Copies, Pair
+from lightning_ckpt_hooks.storage.staging.pool import Pool
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
-_PARALLEL_ELEMENTS = 32768
-"""torch copies a smaller tensor on one core."""
+_COMMON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64})
 SnapshotPart = Literal["whole", "first", "rest", "rest of unchanged"]
 """A snapshot may be taken in two parts. The rest does not copy the first part's copies again, nor, if they are
 unchanged, their originals."""
@@ -30,62 +29,59 @@ class Stager:
         self._first: tuple[Any, dict[int, Buffer]] | None = None
         """The data of a first part, kept alive so that its keys stay its own, and its buffers by those keys."""
 
+    def warm_up(self, size: int, gpu: torch.device | None) -> None:
+        """Make buffers for this many bytes in the background, and pin them for that GPU."""
+        self._pool.warm_up(size, gpu)
+
     def release(self) -> None:
         """Give the buffers back to the system."""
+        self._pool.stop_warming()
         self._pool, self._first = Pool(), None
 
-    def take(self, data: Any, *, part: SnapshotPart = "whole") -> tuple[Any, Callable[[], None]]:
-        """The copy, and a function to call before its tensors are read."""
-        walk, first, self._first = _Walk(self._pool), self._first, None
-        adds = part in ("rest", "rest of unchanged")
+    def lay_out(self, data: Any, *, part: SnapshotPart = "whole") -> tuple[Any, Copies]:
+        """A snapshot whose tensors are yet to be filled, and the copies that will do so."""
+        pool, first, self._first = self._pool, self._first, None
+        adds, staged = part in ("rest", "rest of unchanged"), {}
         if adds and first:
-            walk.staged = {buffer.key: buffer for buffer in first[1].values()}
+            staged = {buffer.key: buffer for buffer in first[1].values()}
             if part == "rest of unchanged":
-                walk.staged.update(first[1])
-        with torch.inference_mode(False), torch.no_grad():
-            with self._pool.lending(take_back=not adds):
+                staged.update(first[1])
+        pool.begin(take_back=not adds)
+        while True:
+            pool.rewind()
+            walk = _Walk(pool, dict(staged))
+            with torch.inference_mode(False), torch.no_grad():
                 snapshot = walk.copy(data)
-            events = walk.finish()
+            if not pool.lacking:
+                break
+            pool.grow()
         if part == "first":
             self._first = data, walk.staged
+        return snapshot, Copies(walk.pairs, pool.blocks.copy())
 
-        def wait() -> None:
-            for gpu, event in events.items():
-                with torch.cuda.device(gpu):  # A new thread is on GPU 0, and would open a context there.
-                    event.synchronize()
-
-        return snapshot, wait
+    def take(self, data: Any, *, part: SnapshotPart = "whole") -> Any:
+        """A snapshot that is complete."""
+        snapshot, copies = self.lay_out(data, part=part)
+        copies.start()
+        copies.wait()
+        return snapshot
 
 
 def on_host(weights: dict[str, Any]) -> dict[str, Any]:
     """A state dict that opens without a GPU. `.cpu()` on each tensor would untie those that share memory."""
     if all(each.is_cpu for each in weights.values() if isinstance(each, Tensor)):
         return weights
-    moved, ready = Stager().take(weights)
-    ready()
-    return moved  # type: ignore[no-any-return]
+    return Stager().take(weights)  # type: ignore[no-any-return]
 
 
 class _Walk:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self.staged: dict[int, Buffer] = {}
-        self.new: list[tuple[torch.UntypedStorage, Buffer]] = []
-        self.small: list[tuple[Tensor, Tensor]] = []
-        self.gpus: set[torch.device] = set()
+    def __init__(self, pool: Pool, staged: dict[int, Buffer]) -> None:
+        self.pool, self.staged = pool, staged
+        self.refused: set[int] = set()
+        self.pairs: list[Pair] = []
         self.memo: dict[int, Any] = {}
         self.found: list[Tensor] = []
         """Kept alive, or their ids in the memo could come to mean other objects."""
-
-    def finish(self) -> dict[torch.device, Any]:
-        """The copies that have waited, and for each GPU an event that follows all of its own."""
-        for source, buffer in self.new:
-            buffer.fill(source)
-        _copy_in_threads(self.small)
-        events = {gpu: torch.cuda.Event(blocking=True) for gpu in self.gpus}  # type: ignore[no-untyped-call]
-        for gpu, event in events.items():
-            event.record(torch.cuda.current_stream(gpu))
-        return events
 
     def copy(self, node: Any) -> Any:
         kind = type(node)
@@ -122,20 +118,19 @@ class _Walk:
         if special or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             return tensor.clone() if tensor.is_meta else tensor.to("cpu", copy=True)
         source = tensor.untyped_storage()
-        buffer = self.staged.get(source._cdata)  # The key by which torch.save shares storages.
-        if buffer is not None:
+        key = source._cdata  # By this, torch.save shares storages.
+        if (buffer := self.staged.get(key)) is not None:
             return buffer.as_tensor(tensor)
-        size, from_gpu = source.nbytes(), tensor.is_cuda
-        buffer = self.staged[source._cdata] = self.pool.lend(size, from_gpu)
+        size = source.nbytes()
+        if key in self.refused or (buffer := self.pool.lend(size)) is None:
+            self.refused.add(key)
+            return tensor  # This walk now only measures.
+        self.staged[key] = buffer
         view = buffer.as_tensor(tensor)
-        if from_gpu:
-            self.gpus.add(tensor.device)
-        if not from_gpu and tensor.numel() < _PARALLEL_ELEMENTS and tensor.nbytes == size and tensor.is_contiguous():
-            self.small.append((view, tensor))
-        elif buffer.is_new:  # It takes memory once it is filled, so the pool first frees what it replaces.
-            self.new.append((source, buffer))
+        if tensor.nbytes == size and tensor.dtype in _COMMON_DTYPES and _has_no_gaps(tensor):
+            self.pairs.append((view, tensor))
         else:
-            buffer.fill(source)  # A GPU copies while the walk goes on.
+            self.pairs.append((_as_bytes(buffer.storage), _as_bytes(source)))
         return view
 
     def _dressed(self, tensor: Tensor) -> Tensor:
@@ -152,19 +147,13 @@ class _Walk:
         return result
 
 
-def _copy_in_threads(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """A list at a time, which lets go of the GIL once and not once for each tensor."""
+def _has_no_gaps(tensor: Tensor) -> bool:
+    formats = torch.channels_last, torch.channels_last_3d
+    return tensor.is_contiguous() or any(tensor.is_contiguous(memory_format=each) for each in formats)
 
-    def copy_share(share: int) -> None:
-        targets, sources = zip(*pairs[share::threads], strict=True)
-        torch._foreach_copy_(targets, sources)
 
-    threads = min(torch.get_num_threads(), 1 + len(pairs) // 256, 8)
-    if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(copy_share, range(threads)))
-    elif pairs:
-        copy_share(0)
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class _TensorFinder(pickle.Pickler):

@@ -1,10 +1,23 @@
 """What every kind of folder can do."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
 
 Fill = Callable[[IO[bytes]], object]
 """Writes a file's content to the stream that it is given."""
+
+
+@dataclass(frozen=True)
+class SizedFill:
+    """A `Fill` that knows roughly how much it will write."""
+
+    fill: Fill
+    size: int
+
+    def __call__(self, stream: IO[bytes]) -> object:
+        return self.fill(stream)
+
 
 SUFFIXES = (".ckpt", ".pt", ".safetensors")
 TEMPORARY = ".ckpt-hooks.tmp"

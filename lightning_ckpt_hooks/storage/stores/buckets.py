@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Fill, Store
+from lightning_ckpt_hooks.storage.stores.base import Fill, Store
 from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
 
 
@@ -51,17 +51,3 @@ class _InBlocks:
             self._stream.write(rest[:room])
             rest = rest[room:]
         return size
-
-
-class S3Store(BucketStore):
-    def clear_leftovers(self) -> None:
-        with suppress(OSError):  # These calls need permissions that saving does not.
-            self._abort_uploads()
-
-    def _abort_uploads(self) -> None:
-        bucket, _, prefix = self._key("").partition("/")
-        found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
-        for upload in found.get("Uploads", []):
-            key = upload["Key"]
-            if key.endswith(SUFFIXES) and "/" not in key.removeprefix(prefix):
-                self._fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])

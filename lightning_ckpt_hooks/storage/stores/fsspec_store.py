@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 
-from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, TEMPORARY, Fill, Stat, Store, temporary_name
+from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, TEMPORARY, Fill, SizedFill, Stat, Store, temporary_name
 
 
 class FsspecStore:
@@ -68,8 +69,10 @@ class FsspecStore:
         return False
 
     def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
+        stat = source.stat(source_name)
         with source.open(source_name) as original:
-            self.write(name, lambda stream: shutil.copyfileobj(original, stream, COPY_BYTES))
+            copy = partial(shutil.copyfileobj, original, length=COPY_BYTES)
+            self.write(name, SizedFill(copy, stat.size if stat else 0))
 
     def is_pointer(self, name: str) -> bool:
         return False

@@ -7,9 +7,10 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_ckpt_hooks.storage.stores.base import Store
-from lightning_ckpt_hooks.storage.stores.buckets import BucketStore, S3Store
+from lightning_ckpt_hooks.storage.stores.buckets import BucketStore
 from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.storage.stores.s3 import S3Store
 
 _HIDDEN = {"?": "\ue000", "::": "\ue001"}
 """fsspec would take these for a query and a chain of file systems, so it gets characters that mean nothing."""
@@ -48,3 +49,8 @@ def split(path: str | os.PathLike[str]) -> tuple[Store, str]:
         return LocalStore(folder), name
     folder, _, name = url.rstrip("/").rpartition("/")
     return store_at(folder + "/" if folder.endswith(":/") else folder), name
+
+
+def is_local(path: str) -> bool:
+    """Without a connection to any server."""
+    return "://" not in path.removeprefix("file://")

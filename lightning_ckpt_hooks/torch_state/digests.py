@@ -1,0 +1,54 @@
+"""A digest of a tensor that is the same on every device, and costs one pass there. See docs/format.md."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WORDS = 1021
+"""In a run that is summed. Being prime, it cuts across the rows of a matrix, so that a permutation shows."""
+Known = dict[tuple[object, ...], str]
+"""Digests by the place of their tensor in memory."""
+
+
+def has_digest(value: Any) -> bool:
+    if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
+        return False
+    return not (value.is_meta or value.is_quantized or value.is_nested)
+
+
+def dtype_of(digest: str) -> torch.dtype | None:
+    dtype = getattr(torch, digest.partition(":")[0], None)
+    return dtype if isinstance(dtype, torch.dtype) else None
+
+
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def digests(
+    tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None, known: Known | None = None
+) -> dict[str, str]:
+    """With `dtype`, of floating-point tensors as cast to it. What is `known` is not read again, and it grows."""
+    known = {} if known is None else known
+    places = {name: place_of(tensor) for name, tensor in tensors.items()}
+    new = {places[name]: tensor for name, tensor in tensors.items() if places[name] not in known}
+    marks = {place: _mark(tensor.detach(), dtype) for place, tensor in new.items()}  # All queued, then all read.
+    for place, (own_dtype, mark) in marks.items():
+        hashed = hashlib.sha256(repr(list(new[place].shape)).encode() + mark.cpu().numpy().tobytes())
+        known[place] = f"{str(own_dtype).removeprefix('torch.')}:{hashed.hexdigest()[:32]}"
+    return {name: known[place] for name, place in places.items()}
+
+
+def _mark(tensor: Tensor, dtype: torch.dtype | None) -> tuple[torch.dtype, Tensor]:
+    flat = (tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor).reshape(-1)
+    if flat.stride() != (1,) or flat.storage_offset() * flat.element_size() % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    data = flat.view(torch.uint8)
+    whole = len(data) - len(data) % (8 * _WORDS)
+    if not whole:
+        return flat.dtype, data
+    sums = data[:whole].view(torch.int64).view(-1, _WORDS).sum(1)
+    return flat.dtype, torch.cat([sums.view(torch.uint8), data[whole:]])

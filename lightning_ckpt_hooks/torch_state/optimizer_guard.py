@@ -1,0 +1,77 @@
+"""Which optimizer state nothing can change unnoticed, and the guard that notices.
+
+A tensor whose only holder is `optimizer.state` can be reached only by reading that attribute. So while its copy is
+under way, the attribute is taken off the optimizer, and whoever reads it first waits for the copy and puts it back.
+Mostly that is the optimizer's own step, after the next backward pass.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_guards: dict[int, "Guard"] = {}
+"""By the id of the optimizer."""
+
+
+def unshared_state(optimizer: Optimizer) -> set[int]:
+    """The ids of the state's tensors that only the optimizer holds, and the caller by one reference each."""
+    is_known = type(optimizer).__module__.startswith("torch.optim.")  # Another may write through a raw pointer.
+    if not is_known or "state" not in vars(optimizer):
+        return set()
+    if any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups):
+        return set()  # A CUDA graph steps without Python.
+    probe = torch.empty(1, device="cpu")  # The counts of a tensor that is not shared differ from version to version.
+    unshared = dict(_holders(SimpleNamespace(state={0: {"": probe}})))[id(probe)]
+    return {key for key, holders in _holders(optimizer) if holders == unshared}
+
+
+def _holders(owner: Any) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """For each plain tensor, how many references there are to it, to its memory, and to the dicts around it."""
+    state = owner.state
+    of_state = sys.getrefcount(state)
+    for own in state.values():
+        of_own = sys.getrefcount(own)
+        for value in own.values() if type(own) is dict else ():
+            # `torch.compile` leaves attributes on the state of a step that it has compiled.
+            if type(value) is not Tensor or value.__dict__ or value.layout is not torch.strided:
+                continue
+            if value.is_cuda or (value.is_cpu and not value.is_shared()):
+                storage = value.untyped_storage()
+                of_memory = sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
+                yield id(value), (of_state, of_own, sys.getrefcount(value), weakref.getweakrefcount(value), *of_memory)
+
+
+class Guard:
+    """Until it is lifted, reading `optimizer.state` calls `fence` first."""
+
+    def __init__(self, optimizer: Optimizer, fence: Callable[[], None]) -> None:
+        if "state" not in vars(Optimizer):
+            Optimizer.state = _GuardedState()  # type: ignore[assignment]
+        self._optimizer, self._state, self.fence = optimizer, optimizer.state, fence
+        _guards[id(optimizer)] = self
+        del optimizer.state
+
+    def lift(self) -> None:
+        """Any thread may call this, more than once."""
+        if (state := vars(self).get("_state")) is not None:
+            vars(self._optimizer).setdefault("state", state)  # Unless it has been given another meanwhile.
+            vars(self).pop("_state", None)
+            _guards.pop(id(self._optimizer), None)
+
+
+class _GuardedState:
+    """Python asks this only about an optimizer that has no `state` of its own."""
+
+    def __get__(self, optimizer: Any, kind: type | None = None) -> Any:
+        if guard := _guards.get(id(optimizer)):
+            guard.fence()
+            guard.lift()
+        if optimizer is None or "state" not in vars(optimizer):
+            raise AttributeError("state")
+        return vars(optimizer)["state"]

@@ -1,0 +1,298 @@
+"""A file holds the state of its step, although a part of it is copied beside the next step."""
+
+import copy
+import pickle
+import threading
+import weakref
+from collections import defaultdict
+from functools import partial
+
+import lightning.pytorch as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lightning_ckpt_hooks import IntervalCheckpoint, list_checkpoints
+from lightning_ckpt_hooks.storage.staging import copies
+from tests.kit import at, fit, load
+from tests.ranks import on_ranks
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+STEPS = 4
+
+
+class HeldBack(L.Callback):
+    """The deferred copy does not happen until training asks for it, or the next save waits for it."""
+
+    def __init__(self, monkeypatch):
+        self.go, self.deferred = threading.Event(), []
+        start, wait, side_stream = copies.Copies.start, copies.Copies.wait, copies._side_stream
+
+        def counted_start(own, deferred=()):
+            if threading.current_thread() is threading.main_thread() and deferred != ():
+                self.go.clear()
+                self.deferred.append(sum(id(source) in deferred for _, source in own._pairs))
+            return start(own, deferred)
+
+        def late_wait(own):
+            if threading.current_thread() is not threading.main_thread():
+                self.go.wait(10)
+            wait(own)
+
+        def busy_stream(gpu):
+            with torch.cuda.stream(side_stream(gpu)):
+                torch.cuda._sleep(10**8)
+            return side_stream(gpu)
+
+        monkeypatch.setattr(copies.Copies, "start", counted_start)
+        monkeypatch.setattr(copies.Copies, "wait", late_wait)
+        monkeypatch.setattr(copies, "_side_stream", busy_stream)
+
+    def on_train_batch_end(self, *args):
+        self.go.set()
+
+
+@pytest.fixture
+def held(monkeypatch):
+    return HeldBack(monkeypatch)
+
+
+class Net(L.LightningModule):
+    optimizer = staticmethod(partial(torch.optim.AdamW, lr=0.1))
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Embedding(4, 3, max_norm=0.1), nn.BatchNorm1d(3), nn.Linear(3, 1))
+
+    def loss(self):
+        return (self.net(torch.arange(4, device=self.device)) - 1).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        return self.loss()
+
+    def configure_optimizers(self):
+        return self.optimizer(self.net.parameters())
+
+    @property
+    def moments(self):
+        return self.optimizers().state[self.net[2].weight]
+
+
+class Truth(L.Callback):
+    """What each dump held, copied on the spot."""
+
+    def __init__(self):
+        self.dumps = {}
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        own = {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+        self.dumps.setdefault(trainer.global_step, copy.deepcopy(own))
+
+
+def tensors_of(checkpoint):
+    return checkpoint["state_dict"], [each["state"] for each in checkpoint["optimizer_states"]]
+
+
+def check(held, model, *callbacks, device="cpu", **options):
+    """Returns how many tensors each save has deferred."""
+    truth, saver = Truth(), IntervalCheckpoint("ckpts", every_n_train_steps=1, save_final=False)
+    last = at("on_train_batch_start", lambda trainer: held.go.set(), STEPS)
+    stop = at("on_train_batch_end", lambda trainer: setattr(held.go, "clear", lambda: None), STEPS)
+    fit(
+        saver, truth, held, last, stop, *callbacks, model=model, train=9, max_steps=STEPS, accelerator=device, **options
+    )
+    if model.global_rank == 0:
+        files = list_checkpoints("ckpts")
+        assert len(files) == STEPS
+        for file in files:
+            expected = tensors_of(truth.dumps[file.step])
+            torch.testing.assert_close(tensors_of(load(file)), expected, rtol=0, atol=0, check_device=False)
+    return held.deferred
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}, {"amsgrad": True}])
+def test_a_known_optimizers_state_is_deferred(held, options, device):
+    if options.get("fused") and device == "cpu" and torch.__version__ < "2.4":
+        pytest.skip("This torch has no fused step on the CPU.")
+    model = Net()
+    model.optimizer = partial(torch.optim.AdamW, lr=0.1, **options)
+    assert check(held, model, device=device) == STEPS * [5 * (3 + ("amsgrad" in options))]
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adagrad", "NAdam", "LBFGS"])
+def test_other_optimizers_of_torch(held, name):
+    model = Net()
+    model.optimizer = partial(getattr(torch.optim, name), lr=0.1, **({"momentum": 0.9} if name == "SGD" else {}))
+    assert len(check(held, model)) == STEPS
+
+
+def test_an_optimizer_that_we_do_not_know_is_copied_at_once(held):
+    model = Net()
+    model.optimizer = type("Mine", (torch.optim.AdamW,), {})
+    assert check(held, model) == STEPS * [0]
+
+
+def test_under_ddp_with_lightnings_defaults(monkeypatch):
+    def work(rank):
+        defaults = {"logger": True, "enable_progress_bar": True, "enable_model_summary": True}
+        return check(HeldBack(monkeypatch), Net(), **defaults)
+
+    assert on_ranks(work) == [STEPS * [15], []]
+
+
+EDITS = {
+    "a buffer": lambda model: model.net[1].running_mean.add_(1),
+    "a weight's data": lambda model: model.net[2].weight.data.mul_(0.5),
+    "a moment": lambda model: model.moments["exp_avg"].add_(1),
+    "a moment's data": lambda model: model.moments["exp_avg"].data.zero_(),
+    "through the Trainer": lambda model: [e["exp_avg"].zero_() for e in model.trainer.optimizers[0].state.values()],
+    "through a state dict": lambda model: model.optimizers().state_dict()["state"][0]["exp_avg"].zero_(),
+    "a state that is loaded": lambda model: model.optimizers().load_state_dict(model.first_state),
+    "a state that is cleared": lambda model: model.optimizers().state.clear(),
+    "a state that is replaced": lambda model: setattr(model.trainer.optimizers[0], "state", defaultdict(dict)),
+    "a copy of the optimizer": lambda model: pickle.loads(pickle.dumps(model.trainer.optimizers[0])).state.popitem(),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("edit", EDITS)
+def test_edits_in_hooks_between_a_save_and_the_next_step(held, edit, device):
+    def act(trainer):
+        model = trainer.lightning_module
+        if trainer.global_step == 0:
+            model.first_state = copy.deepcopy(trainer.optimizers[0].state_dict())
+        else:
+            EDITS[edit](model)
+
+    assert check(held, Net(), at("on_train_batch_start", act), device=device) == STEPS * [15]
+
+
+HOLDS = {
+    "the state": (lambda m: m.optimizers().state, lambda held: next(iter(held.values()))["exp_avg"], 0),
+    "one weight's state": (lambda m: m.moments, lambda held: held["exp_avg"], 12),
+    "a state dict": (lambda m: m.optimizers().state_dict(), lambda held: held["state"][0]["exp_avg"], 0),
+    "a tensor": (lambda m: m.moments["exp_avg"], lambda held: held, 14),
+    "its data": (lambda m: m.moments["exp_avg"].data, lambda held: held, 14),
+    "a view": (lambda m: m.moments["exp_avg"][0], lambda held: held, 14),
+    "an array": (lambda m: m.moments["exp_avg"].numpy(), lambda held: held, 14),
+    "a DLPack array": (lambda m: np.from_dlpack(m.moments["exp_avg"]), lambda held: torch.from_dlpack(held), 14),
+    "its storage": (lambda m: m.moments["exp_avg"].untyped_storage(), lambda held: torch.empty(0).set_(held), 14),
+    "a weak reference": (lambda m: weakref.ref(m.moments["exp_avg"]), lambda held: held(), 14),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDS)
+def test_state_that_someone_else_holds_is_copied_at_once(held, hold):
+    take, reach, deferred = HOLDS[hold]
+    kept = []
+
+    def edit(trainer):
+        for each in kept:
+            reach(each)[...] = 7
+
+    keep = at("on_train_batch_end", lambda trainer: kept.append(take(trainer.lightning_module)), 1)
+    assert check(held, Net(), keep, at("on_train_batch_start", edit)) == STEPS * [deferred]
+
+
+def test_state_that_a_hook_keeps_from_the_dump_is_copied_at_once(held):
+    class Keeps(Net):
+        kept = ()
+
+        def on_save_checkpoint(self, checkpoint):
+            self.kept = checkpoint["optimizer_states"]
+
+        def on_train_batch_start(self, *args):
+            for each in self.kept:
+                each["state"][0]["exp_avg"].zero_()
+
+    assert check(held, Keeps()) == STEPS * [0]
+
+
+class Teacher(Net):
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        for mean, new in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+            mean.data.lerp_(new.data, 0.5)
+        return self.loss()
+
+
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [self.optimizer(part.parameters()) for part in (self.net[:2], self.net[2])]
+
+    def training_step(self, batch, batch_idx):
+        first, second = self.optimizers()
+        self.zero_grad()
+        self.manual_backward(self.loss())
+        second.optimizer.step()  # Past Lightning.
+        first.step()
+
+
+class StepsInBackward(Manual):
+    def configure_optimizers(self):
+        optimizers = [self.optimizer([each]) for each in self.net.parameters()]
+        for weight, optimizer in zip(self.net.parameters(), optimizers, strict=True):
+            weight.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+        return optimizers
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss())
+        self.optimizers()[0].step()  # It has no gradient left, and counts the step.
+
+
+class CompiledStep(Manual):
+    def on_train_start(self):
+        self.steps = [torch.compile(each.step, backend="eager") for each in self.trainer.optimizers[1:]]
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss())
+        self.steps[0]()
+        self.optimizers()[0].step()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "deferred"), [(Teacher, 15), (Manual, 15), (StepsInBackward, 15), (CompiledStep, 9)])
+def test_other_ways_to_train(held, kind, deferred, device):
+    assert check(held, kind(), device=device) == STEPS * [deferred]
+
+
+def test_accumulation_and_mixed_precision(held):
+    held.on_train_batch_end = lambda trainer, *_: trainer.fit_loop._should_accumulate() or held.go.set()
+    assert check(held, Net(), accumulate_grad_batches=2, precision="bf16-mixed") == STEPS * [15]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_that_are_swapped_for_a_validation_right_after_a_save(held, device):
+    class Swaps(Net):
+        def swap(self):
+            weight, other = self.net[2].weight.data, self.moments["exp_avg"]
+            both = weight.clone(), other.clone()
+            other.copy_(both[0]), weight.copy_(both[1])
+
+        def on_validation_start(self):
+            self.swap()
+
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(), batch_size=1)
+
+        def on_validation_end(self):
+            self.swap()
+
+    assert check(held, Swaps(), val=1, val_check_interval=1, num_sanity_val_steps=0, device=device) == STEPS * [15]
+
+
+def test_the_optimizer_is_as_it_was_after_the_fit():
+    made = fit(IntervalCheckpoint("ckpts"), model=Net(), max_epochs=2)
+    assert len(vars(made.optimizers[0])["state"]) == 5
+    assert not hasattr(torch.optim.Optimizer, "state")
