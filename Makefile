@@ -87,14 +87,12 @@ format: .venv/has-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: .venv/has-dev
+bench: .venv/has-bench
 	$(BIN)/python -m benchmarks --chart runs/benchmarks.png
 
 kill-trial: .venv/has-dev
 	$(BIN)/python -m benchmarks.kills
 
-# No set-up: this uses the torch, Lightning and pytest that $(PYTHON) has.
+# No set-up: this uses the packages that $(PYTHON) has.
 gpu:
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("There is no CUDA device.")'
-	$(PYTHON) -m pytest -q -m gpu tests/test_gpu.py tests/storage/test_snapshot.py
-	$(PYTHON) -m benchmarks --device cuda --only saves
+	$(PYTHON) -m benchmarks.gpu

@@ -1,4 +1,5 @@
 import argparse
+import importlib
 import os
 import platform
 from pathlib import Path
@@ -6,11 +7,10 @@ from pathlib import Path
 import lightning
 import torch
 
-from benchmarks import logs, saves, scale
 from benchmarks.report import draw
 
-# The ranks of `logs` are forked, so it comes before anything starts torch's threads.
-PARTS = {"logs": logs, "saves": saves, "scale": scale}
+# The ranks of the first two are forked, so they come before anything starts torch's threads.
+PARTS = "logs", "resumes", "saves", "files", "scale"
 
 parser = argparse.ArgumentParser("python -m benchmarks")
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -21,8 +21,8 @@ options = parser.parse_args()
 hardware = torch.cuda.get_device_name() if options.device == "cuda" else f"{os.cpu_count()} cores"
 print(f"{hardware}, {platform.machine()}, torch {torch.__version__}, Lightning {lightning.__version__}\n")
 found = []
-for name, part in PARTS.items():
-    for figure in part.figures(options.device) if name in (options.only or PARTS) else ():
+for name in (each for each in PARTS if each in (options.only or PARTS)):
+    for figure in importlib.import_module(f"benchmarks.{name}").figures(options.device):
         print(figure, flush=True)
         found.append(figure)
 if options.chart:

@@ -4,6 +4,7 @@ import io
 import sys
 import tempfile
 import time
+from functools import partial
 from statistics import median
 
 import lightning.pytorch as L
@@ -11,6 +12,9 @@ import torch
 
 import lightning_ckpt_hooks as hooks
 from benchmarks.report import Figure, ms
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.logging import move_if_needed
+from lightning_ckpt_hooks.run.callback import RunCallback
 from tests.family import family
 from tests.kit import ListLogger, trainer
 from tests.ranks import on_ranks
@@ -36,6 +40,22 @@ class Logs(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.0)
 
 
+class Shortcut(RunCallback):
+    """LogReducer's shortcut in `self.log`, without the reduction."""
+
+    def _attach(self, run):
+        run.on(Event.MOVE_VALUE, move_if_needed)
+        run.on(Event.BATCH_START, partial(self.extend, run))
+        self.known = set()
+
+    def extend(self, run):
+        results = run.trainer.fit_loop.epoch_loop._results
+        if len(results) > len(self.known):
+            for key in results.keys() - self.known:
+                run.seams.extend(Event.MOVE_VALUE, results[key])
+            self.known = set(results)
+
+
 def step_time(model, *callbacks, steps=60, log_every=1):
     made = trainer(*callbacks, logger=ListLogger(), log_every_n_steps=log_every, max_steps=steps)
     made.fit(model, torch.ones(steps + 1, 4, 32))
@@ -58,13 +78,15 @@ def figures(device):
     times = in_turns(
         7,
         none=lambda: step_time(Logs(32)),
+        shortcut=lambda: step_time(Logs(32), Shortcut()),
         ours=lambda: step_time(Logs(32), hooks.LogReducer()),
         sync=lambda: step_time(Logs(32, sync_dist=True), steps=25),
         many=lambda: step_time(Logs(320), hooks.LogReducer(), steps=12),
     )
-    none, ours, sync, many = times.values()
+    none, shortcut, ours, sync, many = times.values()
     yield Figure("Log step / no reduction: LogReducer", ours / none, f"{ms(ours)} / {ms(none)}", 1.15)
     yield Figure("Log step / no reduction: sync_dist=True", sync / none, f"{ms(sync)} / {ms(none)}")
+    yield Figure("Log step with LogReducer / with its shortcut alone", ours / shortcut, f"{ms(ours)} / {ms(shortcut)}")
     yield Figure("Log step with sync_dist=True / with LogReducer", sync / ours, "", least=2.5)
     yield Figure("Log step with 320 keys / with 32", many / ours, f"{ms(many)} / {ms(ours)}", 10)
 

@@ -30,7 +30,7 @@ def draw(figures, path):
     from matplotlib import pyplot
 
     panels = {
-        "Stall / plain copy, 256 tensors: ": "Training stands still for one save\n(times a plain copy of 400 MB)",
+        "Lost to a warm save / plain copy: ": "Time that training loses to a save\n(times a plain copy of 454 MB)",
         "Log step / no reduction: ": "Step time, 32 keys, two ranks\n(times no reduction)",
     }
     picture, axes = pyplot.subplots(1, 2, figsize=(10, 2.6), layout="constrained")

@@ -104,6 +104,7 @@ def main():
         max_epochs=options.epochs,
         default_root_dir=options.dir,
         log_every_n_steps=2,
+        deterministic=True,  # On a GPU, a resume is bit for bit only with deterministic kernels.
         callbacks=[
             IntervalCheckpoint(folder, every_n_train_steps=50, keep_last=2),
             BestCheckpoint(folder, monitor="val/acc", mode="max"),

@@ -2,30 +2,12 @@ import gc
 import logging
 import os
 import signal
-import subprocess
-import sys
 import threading
-import time
 import uuid
 
-os.environ.update(
-    AWS_ACCESS_KEY_ID="testing",
-    AWS_SECRET_ACCESS_KEY="testing",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
-    MLFLOW_DISABLE_TELEMETRY="true",
-    MLFLOW_ALLOW_FILE_STORE="true",
-    HF_HUB_OFFLINE="1",
-    HF_DATASETS_OFFLINE="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    LITDATA_DISABLE_VERSION_CHECK="1",
-    DO_NOT_TRACK="true",
-    WANDB_MODE="offline",
-    WANDB_ERROR_REPORTING="false",
-    GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
-    OMP_NUM_THREADS="1",
-)
+from tests.servers import OFFLINE, moto_server
+
+os.environ.update(OFFLINE, OMP_NUM_THREADS="1")
 
 import pytest
 import torch
@@ -33,7 +15,6 @@ import tqdm
 
 from lightning_ckpt_hooks.storage.stores import retry
 from tests.outage import Relay
-from tests.ranks import free_port
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
 retry.PAUSES = 0.01, 0.02, 0.04
@@ -66,21 +47,8 @@ def own_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    import socket
-
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        for _ in range(600):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.kill()
-        server.wait()
+    with moto_server() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingRedu
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.storage.staging import blocks
 from lightning_ckpt_hooks.storage.staging.copies import _side_stream
+from lightning_ckpt_hooks.storage.staging.deferred import Deferred
 from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
 from tests.family import family
 from tests.kit import LIGHTNING, ListLogger, Model, at, batches, fit, load, our_warnings
@@ -52,9 +53,15 @@ def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(mo
     for step in range(3):
         torch.cuda._sleep(10**9)
         weights.fill_(step)
-        copy, copies = snapshots.lay_out(weights)
-        assert copies.start({id(weights)} if deferred else ()) == deferred
-        copies.fence()
+        if deferred:
+            target = {}
+            copies = Deferred(snapshots, [(target, {0: weights})], [weights.device])
+            snapshots.take([])
+            copies.fence()
+            copy = target[0]
+        else:
+            copy, copies = snapshots.lay_out(weights)
+            copies.start()
         if can_pin and step:  # Once the buffer is made, a snapshot returns while the device is still busy.
             assert not torch.cuda.current_stream().query()
         weights.fill_(-1)
@@ -64,20 +71,19 @@ def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(mo
     assert torch.cuda.max_memory_allocated() - allocated <= (0 if can_pin else 512)  # One block, to clear the error.
 
 
-def test_a_deferred_copy_holds_up_only_what_follows_the_fence_and_keeps_its_source():
+def test_a_deferred_copy_leaves_the_training_stream_free_and_keeps_its_source():
     snapshots, gpu = Stager(), torch.device("cuda", torch.cuda.current_device())
     snapshots.take(torch.zeros(50_000_000, device=gpu))
+    snapshots.take([])
     with torch.cuda.stream(_side_stream(gpu)):
         torch.cuda._sleep(3 * 10**9)
     state = torch.ones(50_000_000, device=gpu)
     copy, copies = snapshots.lay_out(state)
-    copies.start({id(state)})
+    copies.start(after={gpu: torch.cuda.current_stream().record_event()})
     del state
     other = torch.full((50_000_000,), 2.0, device=gpu)  # It would get the source's memory, if that were free.
     torch.cuda.current_stream().synchronize()
     assert not _side_stream(gpu).query()
-    copies.fence()
-    assert not torch.cuda.current_stream().query()
     copies.wait()
     assert (copy.min(), copy.max(), other[0]) == (1, 1, 2)
 

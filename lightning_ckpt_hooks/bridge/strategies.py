@@ -1,5 +1,7 @@
 """What the Trainer's strategy and plugins mean for us."""
 
+import importlib
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,6 +42,8 @@ def collective_timeout(trainer: Trainer) -> timedelta | None:
 
 def require_dump(trainer: Trainer) -> None:
     require(trainer, "_checkpoint_connector.dump_checkpoint")
+    with suppress(ImportError):  # Lightning would import it at the first save, which is often a pre-emption's.
+        importlib.import_module("omegaconf")
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Who writes the files of a plan: this package, or the Trainer's strategy or plugin."""
 
+import copy
 import threading
 import time
 from collections.abc import Callable
@@ -122,7 +123,9 @@ def _commit(
         try:
             wait()
             watchdog.start()
-            pending.committed.set_result(_write(outputs, plan, divergence, Commit(remove)))
+            # After an error, only this thread is kept from collectives.
+            commit = Commit(remove, two_threads=staging is None and not plan.after_error)
+            pending.committed.set_result(_write(outputs, plan, divergence, commit))
         except Exception as error:
             pending.committed.set_exception(error)
         finally:
@@ -178,8 +181,9 @@ def _stage(
             if not output.targets[0].entry.is_checkpoint:
                 output.content = on_host(output.content)
         return outputs, lambda: None
-    contents, copies = staging.lay_out(plan, [output.content for output in outputs])
-    outputs = [Output(content, each.targets) for content, each in zip(contents, outputs, strict=True)]
-    plan.kept_checkpoint = None
+    contents, targets = [copy.copy(each.content) for each in outputs], [each.targets for each in outputs]
+    outputs.clear()
     checkpoint.clear()
-    return outputs, staging.start(plan, copies)
+    plan.kept_checkpoint = None
+    staged, wait = staging.stage(plan, contents)
+    return list(map(Output, staged, targets)), wait

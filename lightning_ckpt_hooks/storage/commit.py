@@ -8,12 +8,14 @@ from typing import Any
 
 from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.formats.examine import claim_of, description
-from lightning_ckpt_hooks.storage.formats.serialize import serialize, size_of
+from lightning_ckpt_hooks.storage.formats.ahead import fill_ahead
+from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, is_safetensors
+from lightning_ckpt_hooks.storage.formats.serialize import serialize, tensors_in
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import SizedFill
 
 _NOTED_OBSOLETE = 64
+_LARGE_BYTES = 8 << 20
 Taken = set[tuple[Folder, str]]
 
 
@@ -84,9 +86,9 @@ class Output:
 class Commit:
     """A target that fails stops no other."""
 
-    def __init__(self, remove: Callable[[str], None] | None = None) -> None:
-        """`remove` deletes what a strategy or plugin has written."""
-        self._remove = remove
+    def __init__(self, remove: Callable[[str], None] | None = None, *, two_threads: bool = False) -> None:
+        """`remove` deletes what a strategy or plugin has written. `two_threads` is for when training waits anyway."""
+        self._remove, self._two_threads = remove, two_threads
         self.errors: list[Exception] = []
         self.warnings: list[str] = []
 
@@ -128,15 +130,20 @@ class Commit:
                 if output.content is not None and done:
                     folder.retrying(partial(folder.store.duplicate, name, done[0].folder.store, done[0].entry.name))
                 elif output.content is not None:
-                    fill = SizedFill(
-                        partial(serialize, name=name, content=output.content, description=own), size_of(output.content)
-                    )
+                    fill = self._fill(name, output.content, own)
                     folder.retrying(partial(folder.store.write, name, fill))
                 folder.retrying(partial(folder.record, target.entry))
                 if target.spare_last_names is not None:
                     folder.retrying(partial(folder.point_last, target.entry, target.spare_last_names))
                 done.append(target)
         return done
+
+    def _fill(self, name: str, content: Any, own: dict[str, Any]) -> SizedFill:
+        fill, tensors = partial(serialize, name=name, content=content, description=own), tensors_in(content)
+        size = sum(each.numel() * each.element_size() for each in tensors)
+        # safetensors makes the whole file in one piece.
+        is_ahead = self._two_threads and size > _LARGE_BYTES and not is_safetensors(name)
+        return SizedFill(partial(fill_ahead, fill, tensors) if is_ahead else fill, size)
 
     def prune(self, target: Target) -> None:
         folder = target.folder

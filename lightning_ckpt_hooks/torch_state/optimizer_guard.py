@@ -19,32 +19,39 @@ _guards: dict[int, "Guard"] = {}
 """By the id of the optimizer."""
 
 
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether it reaches its state through `optimizer.state` alone. Another may write through a raw pointer."""
+    if not (type(optimizer).__module__.startswith("torch.optim.") and "state" in vars(optimizer)):
+        return False
+    # A CUDA graph steps without Python.
+    return not any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups)
+
+
 def unshared_state(optimizer: Optimizer) -> set[int]:
-    """The ids of the state's tensors that only the optimizer holds, and the caller by one reference each."""
-    is_known = type(optimizer).__module__.startswith("torch.optim.")  # Another may write through a raw pointer.
-    if not is_known or "state" not in vars(optimizer):
-        return set()
-    if any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups):
-        return set()  # A CUDA graph steps without Python.
-    probe = torch.empty(1, device="cpu")  # The counts of a tensor that is not shared differ from version to version.
-    unshared = dict(_holders(SimpleNamespace(state={0: {"": probe}})))[id(probe)]
+    """The ids of those weights' states that only the optimizer holds, and the caller by one reference each."""
+    probe = {"": torch.empty(1, device="cpu")}  # The counts of what is not shared differ from version to version.
+    ((_, unshared),) = _holders(SimpleNamespace(state={0: probe}))
     return {key for key, holders in _holders(optimizer) if holders == unshared}
 
 
-def _holders(owner: Any) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """For each plain tensor, how many references there are to it, to its memory, and to the dicts around it."""
+def _holders(owner: Any) -> Iterator[tuple[int, object]]:
+    """For each weight's state, how many references there are to the dicts, to its tensors, and to their memory."""
     state = owner.state
     of_state = sys.getrefcount(state)
     for own in state.values():
-        of_own = sys.getrefcount(own)
-        for value in own.values() if type(own) is dict else ():
-            # `torch.compile` leaves attributes on the state of a step that it has compiled.
-            if type(value) is not Tensor or value.__dict__ or value.layout is not torch.strided:
-                continue
-            if value.is_cuda or (value.is_cpu and not value.is_shared()):
-                storage = value.untyped_storage()
-                of_memory = sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
-                yield id(value), (of_state, of_own, sys.getrefcount(value), weakref.getweakrefcount(value), *of_memory)
+        if type(own) is dict:
+            yield id(own), (of_state, sys.getrefcount(own), set(map(_holders_of, own.values())))
+
+
+def _holders_of(value: Any) -> tuple[int, ...] | None:
+    # `torch.compile` leaves attributes on the state of a step that it has compiled.
+    if type(value) is not Tensor or value.__dict__ or value.layout is not torch.strided:
+        return None
+    storage = value.untyped_storage()
+    if not (value.is_cuda or (value.is_cpu and not storage.is_shared())):
+        return None
+    of_memory = sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
+    return sys.getrefcount(value), weakref.getweakrefcount(value), *of_memory
 
 
 class Guard:

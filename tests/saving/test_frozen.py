@@ -225,9 +225,9 @@ def test_a_base_that_a_relaunch_would_not_have_is_saved(way):
 def test_the_weights_of_a_score_are_kept_without_a_copy_of_the_frozen_ones(monkeypatch):
     model, copied, start = Tuned(), [], copies.Copies.start
 
-    def counted(own, *args):
+    def counted(own, **options):
         copied.extend(source.numel() for _, source in own._pairs)
-        return start(own, *args)
+        return start(own, **options)
 
     monkeypatch.setattr(copies.Copies, "start", counted)
     spoil = at("on_train_epoch_end", lambda trainer: [each.data.zero_() for each in model.parameters()], 8)

@@ -14,7 +14,9 @@ import torch
 from torch import nn
 
 from lightning_ckpt_hooks import IntervalCheckpoint, list_checkpoints
+from lightning_ckpt_hooks.saving.staging import Staging
 from lightning_ckpt_hooks.storage.staging import copies
+from lightning_ckpt_hooks.storage.staging.deferred import Deferred
 from tests.kit import at, fit, load
 from tests.ranks import on_ranks
 
@@ -27,17 +29,20 @@ class HeldBack(L.Callback):
 
     def __init__(self, monkeypatch):
         self.go, self.deferred = threading.Event(), []
-        start, wait, side_stream = copies.Copies.start, copies.Copies.wait, copies._side_stream
+        stage, defer, wait = Staging.stage, Deferred.__init__, Deferred.wait
+        side_stream = copies._side_stream
 
-        def counted_start(own, deferred=()):
-            if threading.current_thread() is threading.main_thread() and deferred != ():
-                self.go.clear()
-                self.deferred.append(sum(id(source) in deferred for _, source in own._pairs))
-            return start(own, deferred)
+        def counted_stage(*args):
+            self.go.clear()
+            self.deferred.append(0)
+            return stage(*args)
+
+        def counted_defer(own, stager, parts, gpus):
+            self.deferred[-1] = sum(len(each) for _, state in parts for each in state.values())
+            defer(own, stager, parts, gpus)
 
         def late_wait(own):
-            if threading.current_thread() is not threading.main_thread():
-                self.go.wait(10)
+            self.go.wait(10)
             wait(own)
 
         def busy_stream(gpu):
@@ -45,8 +50,9 @@ class HeldBack(L.Callback):
                 torch.cuda._sleep(10**8)
             return side_stream(gpu)
 
-        monkeypatch.setattr(copies.Copies, "start", counted_start)
-        monkeypatch.setattr(copies.Copies, "wait", late_wait)
+        monkeypatch.setattr(Staging, "stage", counted_stage)
+        monkeypatch.setattr(Deferred, "__init__", counted_defer)
+        monkeypatch.setattr(Deferred, "wait", late_wait)
         monkeypatch.setattr(copies, "_side_stream", busy_stream)
 
     def on_train_batch_end(self, *args):
@@ -98,11 +104,8 @@ def tensors_of(checkpoint):
 def check(held, model, *callbacks, device="cpu", **options):
     """Returns how many tensors each save has deferred."""
     truth, saver = Truth(), IntervalCheckpoint("ckpts", every_n_train_steps=1, save_final=False)
-    last = at("on_train_batch_start", lambda trainer: held.go.set(), STEPS)
     stop = at("on_train_batch_end", lambda trainer: setattr(held.go, "clear", lambda: None), STEPS)
-    fit(
-        saver, truth, held, last, stop, *callbacks, model=model, train=9, max_steps=STEPS, accelerator=device, **options
-    )
+    fit(saver, truth, held, stop, *callbacks, model=model, train=9, max_steps=STEPS, accelerator=device, **options)
     if model.global_rank == 0:
         files = list_checkpoints("ckpts")
         assert len(files) == STEPS
@@ -174,13 +177,13 @@ HOLDS = {
     "the state": (lambda m: m.optimizers().state, lambda held: next(iter(held.values()))["exp_avg"], 0),
     "one weight's state": (lambda m: m.moments, lambda held: held["exp_avg"], 12),
     "a state dict": (lambda m: m.optimizers().state_dict(), lambda held: held["state"][0]["exp_avg"], 0),
-    "a tensor": (lambda m: m.moments["exp_avg"], lambda held: held, 14),
-    "its data": (lambda m: m.moments["exp_avg"].data, lambda held: held, 14),
-    "a view": (lambda m: m.moments["exp_avg"][0], lambda held: held, 14),
-    "an array": (lambda m: m.moments["exp_avg"].numpy(), lambda held: held, 14),
-    "a DLPack array": (lambda m: np.from_dlpack(m.moments["exp_avg"]), lambda held: torch.from_dlpack(held), 14),
-    "its storage": (lambda m: m.moments["exp_avg"].untyped_storage(), lambda held: torch.empty(0).set_(held), 14),
-    "a weak reference": (lambda m: weakref.ref(m.moments["exp_avg"]), lambda held: held(), 14),
+    "a tensor": (lambda m: m.moments["exp_avg"], lambda held: held, 12),
+    "its data": (lambda m: m.moments["exp_avg"].data, lambda held: held, 12),
+    "a view": (lambda m: m.moments["exp_avg"][0], lambda held: held, 12),
+    "an array": (lambda m: m.moments["exp_avg"].numpy(), lambda held: held, 12),
+    "a DLPack array": (lambda m: np.from_dlpack(m.moments["exp_avg"]), lambda held: torch.from_dlpack(held), 12),
+    "its storage": (lambda m: m.moments["exp_avg"].untyped_storage(), lambda held: torch.empty(0).set_(held), 12),
+    "a weak reference": (lambda m: weakref.ref(m.moments["exp_avg"]), lambda held: held(), 12),
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint, list_checkpoints
-from lightning_ckpt_hooks.storage.staging.buffers import Buffer
+from lightning_ckpt_hooks.storage.staging.copies import Copies
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, load, our_warnings, trainer
 from tests.ranks import on_ranks
 from tests.saving.test_delegation import OwnFormat
@@ -146,8 +146,13 @@ def test_a_score_of_training_steps_keeps_the_training_weights():
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end", "on_validation_epoch_end"])
 def test_a_hook_that_changes_nothing_costs_no_second_copy(monkeypatch, hook):
-    copies, fill = [], Buffer.fill
-    monkeypatch.setattr(Buffer, "fill", lambda buffer, source: copies.append(buffer.size) or fill(buffer, source))
+    copies, start = [], Copies.start
+
+    def counted(own, **options):
+        copies.extend(source.nbytes for _, source in own._pairs if source.nbytes > 10_000)
+        start(own, **options)
+
+    monkeypatch.setattr(Copies, "start", counted)
     model, idle = Scored(ballast=100_000), L.callbacks.LambdaCallback(**{hook: lambda *_: None})
     fit(idle, *savers(), model=model, val=1, max_epochs=2)
     assert copies == [400_000] * 2

@@ -8,10 +8,11 @@ import signal
 import stat
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_ckpt_hooks import (
     BestCheckpoint,
@@ -327,3 +328,29 @@ def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write(monke
     assert dumps == snapshots == [2, 4, 6, 8]
     assert len([each for each in seen if each[0] == "write" and bytes(each[2][:4]) == b"PK\3\4"]) == 4
     assert len(names()) + len(names("elsewhere")) == 9
+
+
+@pytest.mark.parametrize("fault", [None, "a full disk", "Ctrl-C", "what cannot be pickled"])
+def test_a_large_foreground_save_with_its_second_thread(monkeypatch, fault):
+    fit(IntervalCheckpoint("ckpts"), max_epochs=1)
+    before, written, write = names(), [], durable.Whole.write
+
+    def failing(stream, data):
+        written.append(len(data))
+        if fault and sum(written) > 5_000_000:
+            raise KeyboardInterrupt if fault == "Ctrl-C" else OSError(errno.ENOSPC, "No space left on device")
+        return write(stream, data)
+
+    monkeypatch.setattr(durable.Whole, "write", failing)
+    model = Model()
+    model.ballast = torch.rand(5_000_000)
+    if fault == "what cannot be pickled":
+        model.on_save_checkpoint = lambda checkpoint: checkpoint.update(lock=threading.Lock())
+    expected = {"a full disk": OSError, "Ctrl-C": SystemExit, "what cannot be pickled": Exception}.get(fault)
+    with pytest.raises(expected, match=r"space|pickle|1") if fault else nullcontext():
+        fit(IntervalCheckpoint("ckpts", background=False), model=model, max_epochs=1)
+    assert "ckpt-hooks-serializer" not in [each.name for each in threading.enumerate()]
+    if fault:
+        assert names() == before
+    else:
+        assert torch.equal(load(latest_checkpoint("ckpts"))["state_dict"]["ballast"], model.ballast)

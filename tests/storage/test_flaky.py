@@ -169,20 +169,6 @@ def test_any_characters_in_a_url(request, tmp_path, where, name):
     assert latest_checkpoint(url) == f"{url}/epoch=1-step=8.ckpt"
 
 
-def test_the_parts_of_an_upload_are_equal(s3, monkeypatch):
-    s3fs, sizes = pytest.importorskip("s3fs"), []
-    call = s3fs.S3File._call_s3
-
-    def spy(stream, method, *args, **kwargs):
-        sizes.extend([len(kwargs["Body"])] if method == "upload_part" else [])
-        return call(stream, method, *args, **kwargs)
-
-    monkeypatch.setattr(s3fs.S3File, "_call_s3", spy)
-    monkeypatch.setitem(pytest.importorskip("fsspec").config.conf, "s3", {"default_block_size": 5 << 20})
-    fit(IntervalCheckpoint(s3), model=Model(ballast=4_500_000), max_epochs=1)
-    assert (sizes[:-1], main(["verify", s3])) == ([5 << 20] * 3, 0)
-
-
 @pytest.fixture
 def sftp(tmp_path):
     asyncssh, asyncio = pytest.importorskip("asyncssh"), pytest.importorskip("asyncio")

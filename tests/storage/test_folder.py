@@ -180,7 +180,7 @@ def test_a_damaged_best_is_never_loaded_silently_and_stops_being_the_bar(damage)
 def test_ranks_that_see_different_files_get_an_error():
     job(1, "0")
     job(2, "1")
-    for folders, words in ("01", "would load different checkpoints"), ("0x", "rank 1 found nothing"):
+    for folders, words in ("01", "would load different checkpoints"), ("x0", "rank 0 found nothing"):
         for outcome in launch(lambda rank, folders=folders: job(3, folders[rank])):
             assert words in str(outcome.error)
     flip_bit("0/last.ckpt")

@@ -6,11 +6,15 @@ whole file. It stands in the zip's comment, which torch and all zip tools pass o
 
 import os
 import struct
-import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
 from lightning_ckpt_hooks.storage import metadata
+
+try:
+    from zlib_ng.zlib_ng import crc32  # The same checksum, four times as fast.
+except ImportError:  # The GPU check runs in a checkout, and installs nothing.
+    from zlib import crc32  # type: ignore[assignment]
 
 CHUNK = 4 << 20
 _OPEN, _CLOSE = b"\0ckpt-hooks\1", b"\2ckpt-hooks\0"
@@ -57,7 +61,7 @@ class ChecksumWriter:
         self._send(b"%08x" % self._crc + _CLOSE)
 
     def _send(self, data: bytes | bytearray | memoryview) -> None:
-        self._crc = zlib.crc32(data, self._crc)
+        self._crc = crc32(data, self._crc)
         try:
             self._stream.write(data)
         except Exception as error:
@@ -100,7 +104,7 @@ def check(stream: IO[bytes], progress: Callable[[int], object]) -> None:
     left, crc = stream.seek(0, os.SEEK_END) - _TAIL, 0
     stream.seek(0)
     while left and (data := stream.read(min(left, CHUNK))):
-        crc, left = zlib.crc32(data, crc), left - len(data)
+        crc, left = crc32(data, crc), left - len(data)
         progress(len(data))
     if stream.read(8) != b"%08x" % crc:
         raise Damaged("its checksum does not match")

@@ -56,11 +56,27 @@ class _WithoutTensors(pickle.Pickler):
         return (complex, ()) if isinstance(value, torch.Tensor) else NotImplemented
 
 
+def _pruned(node: Any, depth: int = 5) -> Any:
+    """Without the items that are tensors, or dicts of them. Most of a checkpoint is, and the unpickler is slow."""
+    if depth and type(node) is list:
+        return [_pruned(each, depth - 1) for each in node if type(each) is not int]
+    if depth and type(node) in (dict, collections.OrderedDict):
+        items = (
+            (k, _pruned(v, depth - 1))
+            for k, v in node.items()
+            if type(v) is not torch.Tensor or type(k) not in (str, int)
+        )
+        return {key: value for key, value in items if type(value) is not dict or value or type(key) not in (str, int)}
+    return node
+
+
 def why_unloadable(content: Any, *, weights_only: bool | None) -> str | None:
     """What in `content` would make `torch.load` refuse its file, if anything. This copies no tensor."""
     skeleton = io.BytesIO()
     try:
-        torch.save(content, skeleton, pickle_module=types.SimpleNamespace(Pickler=_WithoutTensors, __name__="pickle"))
+        torch.save(
+            _pruned(content), skeleton, pickle_module=types.SimpleNamespace(Pickler=_WithoutTensors, __name__="pickle")
+        )
     except Exception:
         return None  # The write will report what cannot be pickled.
     with allowing_inert_types():

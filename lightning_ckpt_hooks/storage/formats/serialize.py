@@ -27,17 +27,17 @@ def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str,
     writer.finish(description)
 
 
-def size_of(content: Any) -> int:
-    """Roughly, the size of its file: the bytes of the tensors in its plain dicts and lists."""
-    size, left, seen = 0, [content], set()
+def tensors_in(content: Any) -> list[torch.Tensor]:
+    """The plain tensors in plain dicts and lists, which is nearly all of a checkpoint."""
+    found, left, seen = [], [content], set()
     while left:
         node = left.pop()
-        if type(node) is torch.Tensor:
-            size += node.numel() * node.element_size()
+        if type(node) is torch.Tensor and not (node.is_nested or node.is_quantized):
+            found.append(node)
         elif isinstance(node, dict | list | tuple) and id(node) not in seen:
             seen.add(id(node))
             left += node.values() if isinstance(node, dict) else node
-    return size
+    return found
 
 
 def require_dense_tensors(weights: dict[str, Any]) -> None:

@@ -1,13 +1,6 @@
-"""The copies that fill one snapshot: some at once, and the others beside the training that goes on.
+"""The copies that fill the buffers of a snapshot. From a GPU they are only started, and the host goes on."""
 
-On a GPU, "at once" is the training stream and "beside" is a side stream. On the CPU they are the training thread
-and the writer.
-"""
-
-import os
-import threading
 from collections import defaultdict
-from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -21,71 +14,54 @@ Pair = tuple[Tensor, Tensor]
 """A target on the host, and its source."""
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
+Marks = dict[torch.device, Any]
+"""For each GPU, an event on its training stream."""
 
 
 class Copies:
-    """It holds each source by one reference, until its copy is done. It also keeps the blocks pinned that long."""
+    """Until `wait` returns, it keeps the blocks pinned."""
 
     def __init__(self, pairs: list[Pair], blocks: list[Block]) -> None:
         self._pairs, self._blocks = pairs, blocks
-        self._deferred_on_cpu: list[Pair] = []
-        self._in_flight: list[Pair] = []
-        self._events: dict[torch.device, tuple[Any, Any]] = {}
-        """For each GPU, its training stream, and an event that follows all its copies."""
-        self._lock, self._process = threading.RLock(), os.getpid()
+        self._on_side_streams: list[Pair] = []
+        """torch would hand a freed source to the training stream, which is not in order with these."""
+        self.events: Marks = {}
+        """For each GPU, an event that follows its copies."""
 
-    def start(self, deferred: Container[int] = ()) -> bool:
-        """Call `fence` before the sources with the `deferred` ids change. Returns whether there are any."""
-        groups: dict[torch.device, tuple[list[Pair], list[Pair]]] = defaultdict(lambda: ([], []))
+    def start(self, after: Marks | None = None) -> None:
+        """On the current streams. With `after`, beside training: on side streams, once those events have passed."""
+        groups: dict[torch.device, list[Pair]] = defaultdict(list)
         for pair in self._pairs:
-            groups[pair[1].device][id(pair[1]) in deferred].append(pair)
+            groups[pair[1].device].append(pair)
         self._pairs = []
         with torch.inference_mode(False), torch.no_grad():
-            for device, (now, later) in groups.items():
-                if device.type == "cpu":
-                    _copy_on_all_cores(now)
-                    self._deferred_on_cpu = later
+            for device, pairs in groups.items():
+                if device.type != "cpu":
+                    self._start_on_gpu(device, pairs, after[device] if after else None)
+                elif after is None:
+                    _copy_on_all_cores(pairs)
                 else:
-                    self._start_on_gpu(device, now, later)
-        return any(later for _, later in groups.values())
-
-    def fence(self) -> None:
-        """What the calling thread does next comes after the copies. The host waits for no GPU."""
-        if os.getpid() != self._process:  # A forked worker has sources of its own, and no writer.
-            return
-        self._copy_deferred_on_cpu()
-        for gpu, (training, event) in self._events.items():
-            for stream in {training, torch.cuda.current_stream(gpu)}:
-                stream.wait_event(event)
+                    _copy(pairs)
 
     def wait(self) -> None:
         """Call this before the snapshot's tensors are read."""
-        self._copy_deferred_on_cpu()
-        for gpu, (_, event) in self._events.items():
+        for gpu, event in self.events.items():
             with torch.cuda.device(gpu):  # A new thread is on GPU 0, and would open a context there.
                 event.synchronize()
-        self._in_flight, self._blocks = [], []
+        self._on_side_streams, self._blocks = [], []
 
-    def _copy_deferred_on_cpu(self) -> None:
-        """By whichever thread comes first."""
-        with self._lock:
-            _copy(self._deferred_on_cpu)
-            self._deferred_on_cpu = []
-
-    def _start_on_gpu(self, gpu: torch.device, now: list[Pair], later: list[Pair]) -> None:
+    def _start_on_gpu(self, gpu: torch.device, pairs: list[Pair], after: Any) -> None:
         for block in self._blocks:
             block.pin(gpu)
-        training = last = torch.cuda.current_stream(gpu)
-        _copy(now)  # Their memory can be reused only by later work on the same stream.
-        if later:
-            last = _side_stream(gpu)
-            last.wait_stream(training)
-            self._in_flight += later
-            with torch.cuda.stream(last):
-                _copy(later)
-        event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        event.record(last)
-        self._events[gpu] = training, event
+        with torch.cuda.device(gpu):
+            stream = torch.cuda.current_stream(gpu) if after is None else _side_stream(gpu)
+            if after is not None:
+                stream.wait_event(after)
+                self._on_side_streams += pairs
+            with torch.cuda.stream(stream):
+                _copy(pairs)
+            self.events[gpu] = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            self.events[gpu].record(stream)
 
 
 @cache

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -16,9 +17,9 @@ from lightning_ckpt_hooks.storage.staging.pool import Pool
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _COMMON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64})
-SnapshotPart = Literal["whole", "first", "rest", "rest of unchanged"]
-"""A snapshot may be taken in two parts. The rest does not copy the first part's copies again, nor, if they are
-unchanged, their originals."""
+SnapshotPart = Literal["whole", "first", "rest", "rest of unchanged", "more"]
+"""A snapshot may be taken in parts. The rest does not copy the first part's copies again, nor, if they are
+unchanged, their originals. "more" adds to the last snapshot, whatever that was."""
 
 
 class Stager:
@@ -38,18 +39,23 @@ class Stager:
         self._pool.stop_warming()
         self._pool, self._first = Pool(), None
 
-    def lay_out(self, data: Any, *, part: SnapshotPart = "whole") -> tuple[Any, Copies]:
-        """A snapshot whose tensors are yet to be filled, and the copies that will do so."""
+    def lay_out(
+        self, data: Any, *, part: SnapshotPart = "whole", instead: Mapping[int, Any] | None = None
+    ) -> tuple[Any, Copies]:
+        """A snapshot whose tensors are yet to be filled, and the copies that will do so.
+
+        `instead` has, by the id of a dict in `data`, what the snapshot is to hold in its place.
+        """
         pool, first, self._first = self._pool, self._first, None
-        adds, staged = part in ("rest", "rest of unchanged"), {}
-        if adds and first:
+        staged = {}
+        if first and part in ("rest", "rest of unchanged"):
             staged = {buffer.key: buffer for buffer in first[1].values()}
             if part == "rest of unchanged":
                 staged.update(first[1])
-        pool.begin(take_back=not adds)
+        pool.begin(take_back=part in ("whole", "first"))
         while True:
             pool.rewind()
-            walk = _Walk(pool, dict(staged))
+            walk = _Walk(pool, dict(staged), dict(instead or {}))
             with torch.inference_mode(False), torch.no_grad():
                 snapshot = walk.copy(data)
             if not pool.lacking:
@@ -75,11 +81,10 @@ def on_host(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Walk:
-    def __init__(self, pool: Pool, staged: dict[int, Buffer]) -> None:
-        self.pool, self.staged = pool, staged
+    def __init__(self, pool: Pool, staged: dict[int, Buffer], memo: dict[int, Any]) -> None:
+        self.pool, self.staged, self.memo = pool, staged, memo
         self.refused: set[int] = set()
         self.pairs: list[Pair] = []
-        self.memo: dict[int, Any] = {}
         self.found: list[Tensor] = []
         """Kept alive, or their ids in the memo could come to mean other objects."""
 
@@ -148,8 +153,7 @@ class _Walk:
 
 
 def _has_no_gaps(tensor: Tensor) -> bool:
-    formats = torch.channels_last, torch.channels_last_3d
-    return tensor.is_contiguous() or any(tensor.is_contiguous(memory_format=each) for each in formats)
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -1,0 +1,61 @@
+"""The GPU check: the CUDA tests, the demo with a kill and an exact resume, and the saves beside their peers.
+
+Run `python -m benchmarks.gpu` in a checkout. It installs nothing, and needs torch, Lightning, safetensors, psutil,
+pytest and scikit-learn. `torch_checkpointing` is a peer if it is there.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+TESTS = "test_gpu.py", "storage/test_snapshot.py", "saving/test_overlap.py", "saving/test_frozen.py"
+
+
+def python(*arguments, cwd=ROOT, **options):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, env={**os.environ, "PYTHONPATH": path}, **options)
+
+
+def tests(device):
+    marks = "gpu" if device == "cuda" else "not gpu"
+    return (
+        python("-m", "pytest", "-q", "--disable-warnings", "-m", marks, *(f"tests/{each}" for each in TESTS)).returncode
+        == 0
+    )
+
+
+def demo(device):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        killed = python(ROOT / "examples/demo.py", **options)
+        straight = python(ROOT / "examples/digits.py", "--dir", "runs/straight", **options)
+        if killed.returncode or straight.returncode or "Resumed from" not in killed.stdout:
+            print("The demo has failed, or has ended before its kill:", killed.stdout[-3000:], straight.stdout[-3000:])
+            return False
+        paths = (f"{folder}/runs/{name}/checkpoints/last.ckpt" for name in ("digits", "straight"))
+        one, other = (torch.load(path, weights_only=True)["state_dict"] for path in paths)
+    differing = [key for key in one if not torch.equal(one[key], other[key])]
+    print(f"The demo on {device}, killed and resumed, against a run never stopped: {differing or 'the same weights'}")
+    return not differing
+
+
+def saves(device):
+    return python("-m", "benchmarks", "--device", device, "--only", "saves").returncode == 0
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (tests, demo, saves)}
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu")
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself")
+    chosen = parser.parse_args()
+    if chosen.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("There is no CUDA device.")
+    failed = [name for name in chosen.only or parts if not parts[name](chosen.device)]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
