@@ -39,9 +39,10 @@ test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
 # litdata asks for torchvision, which would bring another torch, and does without it. So these come without their
 # dependencies, of which .venv has the rest.
 DATA := litdata obstore tifffile webdataset braceexpand datasets dill multiprocess pandas pyarrow xxhash \
-	huggingface-hub httpx2 httpcore2 truststore anyio h11
+	huggingface-hub httpx2 httpcore2 truststore anyio h11 peft accelerate 'transformers==5.27.*' 'tokenizers==0.23.*' regex typer shellingham \
+	annotated-doc
 
-.venv/data/has-it: | $(BIN)/python
+.venv/data/has-it: Makefile | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) $(DATA)
 	touch $@
 

@@ -73,6 +73,27 @@ def test_two_torchrun_nodes_finish_by_themselves_after_a_rank_is_killed(job):
     assert [count_in(best_checkpoint("ckpts")), count_in("ckpts/last.ckpt")] == [8, 12]
 
 
+@pytest.mark.data
+@pytest.mark.timeout(400)
+def test_a_peft_fine_tune_is_killed_goes_on_and_exports_an_adapter():
+    import tokenizers
+    import transformers
+
+    letters = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    vocabulary = {token: number for number, token in enumerate(["<|endoftext|>", *sorted(letters)])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained("base")
+    config = transformers.GPT2Config(
+        vocab_size=len(vocabulary), n_embd=256, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    output = run(EXAMPLES / "lora.py", "--model", "base", timeout=380)
+    assert re.search(r"Killed with SIGKILL. Going on from .*-step=(10|12)\D", output)
+    file, model, plain, best, adapter = map(float, re.findall(r"\d+\.\d+", output.partition("A checkpoint has")[2]))
+    assert file < model / 20
+    assert adapter == pytest.approx(best, abs=1e-3)
+    assert adapter < plain - 0.1
+
+
 def example(name, *arguments):
     def work(rank):
         sys.path.insert(0, str(EXAMPLES))

@@ -46,7 +46,7 @@ def draw(seed):
     dice = _Dice(seed)
     ranks, data, manual = dice.one(1, 1, 1, 1, 2, 2, 2, 3), dice.choice(DATA), dice.random() < 0.15
     options = _trainer_options(dice, data, manual)
-    return Draw(
+    made = Draw(
         seed=seed,
         ranks=ranks,
         data=data,
@@ -61,6 +61,9 @@ def draw(seed):
         stock=_stock_callbacks(dice, options, manual, data),
         kills=tuple(Kill(dice.choice(KILLS), dice.random(), dice.randrange(ranks)) for _ in range(dice.randint(1, 4))),
     )
+    for name in "IntervalCheckpoint", "BestCheckpoint", "SubmoduleSaver":
+        made.ours.get(name, {}).update(dice.some(0.6, save_frozen=False))
+    return made
 
 
 def _trainer_options(dice, data, manual):

@@ -54,6 +54,7 @@ class Net(L.LightningModule):
         self.draw, self.automatic_optimization = draw, not draw.manual
         self.body = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Dropout(0.2), nn.BatchNorm1d(2))
         self.head = nn.Linear(4, 1)
+        self.head.bias.requires_grad_(draw.seed % 3 > 0)
         self.train_mean, self.val_mean = MeanMetric(), MeanMetric()
 
     def forward(self, batch):
