@@ -1,4 +1,4 @@
-"""What it costs to write a file and to read it again: in the foreground, without frozen weights, and on S3."""
+"""What it costs to write a file in the foreground, and what leaving frozen weights out saves."""
 
 import os
 import tempfile
@@ -9,7 +9,7 @@ from statistics import median
 import lightning.pytorch as L
 
 from benchmarks.report import Figure, ms
-from benchmarks.saves import ours
+from benchmarks.saves import ours, run, warm
 from benchmarks.workload import Transformer
 from tests.kit import trainer
 
@@ -68,3 +68,5 @@ def figures(device):
     whole, _, size = foreground(model)
     yield Figure(f"save_frozen=False, {share:.1%} trainable: size / whole", slim_size / size, f"{slim_size:,} bytes")
     yield Figure("The same: time of a foreground save / whole", slim / whole, f"{ms(slim)} / {ms(whole)}")
+    slim, whole = (warm(run(ours(save_frozen=each), model, "cpu", every=6)) for each in (False, True))
+    yield Figure("The same: lost to a background save / whole", slim / whole, f"{ms(slim)} / {ms(whole)}")

@@ -21,13 +21,17 @@ from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint
 KILL_AT = 14
 
 
+def base_model(name):
+    return AutoModelForCausalLM.from_pretrained(name, use_kernels=False)  # The weights are all that it downloads.
+
+
 class Tuned(L.LightningModule):
     """An ordinary module. Nothing in it knows that its files leave the base model out."""
 
     def __init__(self, name):
         super().__init__()
         config = LoraConfig(r=8, lora_alpha=32, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
-        self.model = get_peft_model(AutoModelForCausalLM.from_pretrained(name), config).train()
+        self.model = get_peft_model(base_model(name), config).train()
 
     def training_step(self, batch, batch_idx):
         return loss_of(self.model, batch)
@@ -76,7 +80,7 @@ def train(name, root):
     (best,) = trainer.validate(module, val_data, ckpt_path="best", verbose=False)  # This loads the best weights.
     module.model.save_pretrained(root / "adapter")
 
-    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name), root / "adapter")  # No Lightning.
+    loaded = PeftModel.from_pretrained(base_model(name), root / "adapter")  # No Lightning.
     with torch.no_grad():
         adapted = loss_of(loaded, next(iter(val_data)))
         with loaded.disable_adapter():

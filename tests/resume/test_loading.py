@@ -20,6 +20,7 @@ from torchmetrics import MeanMetric
 from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.policy.hyperparameters import differing
+from lightning_ckpt_hooks.resume.part import copied_to
 from tests.kit import LIGHTNING, TORCH, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
 from tests.ranks import on_ranks
 
@@ -189,3 +190,8 @@ def test_weights_of_64_bits_are_not_rounded():
         return made.lightning_module.count.item()
 
     assert [run(1), run(2)] == [1 / 3, 1 / 3 + 1 + 1 + 1 + 1]
+
+
+def test_a_float64_value_is_not_moved_to_mps_which_has_none():
+    moved = copied_to({"score": torch.tensor(0.1, dtype=torch.float64)}, torch.device("mps"))["score"]
+    assert (moved.device.type, moved.item()) == ("cpu", 0.1)
