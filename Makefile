@@ -66,10 +66,11 @@ ANY_LIGHTNING := tests/bridge tests/formats tests/run tests/saving tests/test_dr
 		hypothesis psutil pytest pytest-timeout pytest-xdist requests 'rich<14'
 	touch $@
 
-# test_exact_resume.py needs newer data libraries, so the stored files stand in for it, on Lightning 2.5.
+# Two files of tests need newer data libraries. The stored files stand in for exact resume, on Lightning 2.5.
 test-floors: .venv-floors/has-it .venv/lightning-2.5/has-it
 	PROJECTS=2 $(FLOOR_PYTEST) $(ANY_LIGHTNING) tests/callbacks tests/distributed tests/test_cli.py \
-		tests/storage/test_folder.py --ignore tests/callbacks/test_exact_resume.py
+		tests/storage/test_folder.py --ignore tests/callbacks/test_exact_resume.py \
+		--ignore tests/callbacks/test_exact_validation.py
 	PROJECTS=2 PYTHONPATH=$(CURDIR)/.venv/lightning-2.5 $(FLOOR_PYTEST) $(ANY_LIGHTNING)
 
 test-install: .venv/has-dev

@@ -47,6 +47,7 @@ def own_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
+    pytest.importorskip("s3fs")  # The oldest fsspec that we support is tested without it.
     with moto_server() as endpoint:
         yield endpoint
 

@@ -8,7 +8,6 @@ from collections import defaultdict
 from functools import partial
 
 import lightning.pytorch as L
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -181,7 +180,7 @@ HOLDS = {
     "its data": (lambda m: m.moments["exp_avg"].data, lambda held: held, 12),
     "a view": (lambda m: m.moments["exp_avg"][0], lambda held: held, 12),
     "an array": (lambda m: m.moments["exp_avg"].numpy(), lambda held: held, 12),
-    "a DLPack array": (lambda m: np.from_dlpack(m.moments["exp_avg"]), lambda held: torch.from_dlpack(held), 12),
+    "a DLPack tensor": (lambda m: torch.from_dlpack(m.moments["exp_avg"]), lambda held: held, 12),
     "its storage": (lambda m: m.moments["exp_avg"].untyped_storage(), lambda held: torch.empty(0).set_(held), 12),
     "a weak reference": (lambda m: weakref.ref(m.moments["exp_avg"]), lambda held: held(), 12),
 }

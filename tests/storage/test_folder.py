@@ -44,7 +44,7 @@ from tests.kit import (
     trainer,
     truncate,
 )
-from tests.ranks import launch
+from tests.ranks import launch, on_ranks
 
 RECORD = Path("ckpts/.ckpt-hooks.jsonl")
 SCORES = [1, 9, 2, 3, 4, 5, 6]
@@ -184,8 +184,7 @@ def test_ranks_that_see_different_files_get_an_error():
         for outcome in launch(lambda rank, folders=folders: job(3, folders[rank])):
             assert words in str(outcome.error)
     flip_bit("0/last.ckpt")
-    for outcome in launch(lambda rank: job(3, "10"[rank])):
-        assert "is damaged" in str(outcome.error)
+    assert [start for start, _ in on_ranks(lambda rank: job(3, "10"[rank]))] == [8, 8]  # Rank 0's is intact and newer.
 
 
 class Trap:
