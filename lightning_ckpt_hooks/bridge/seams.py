@@ -54,6 +54,10 @@ class _Wrapper:
         return _unchanged, (self.__wrapped__,)
 
 
+def without_seam(method: Callable[..., Any]) -> Callable[..., Any]:
+    return without_seam(method.__wrapped__) if isinstance(method, _Wrapper) else method
+
+
 def _call_around(step: Callable[..., Any], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The subscriber's function takes arguments in the place of the first of Lightning's."""
     return step(lambda *first: call(*first, *args[len(first) :], **kwargs), args, kwargs)

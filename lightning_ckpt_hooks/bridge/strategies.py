@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
+from lightning_ckpt_hooks.bridge.seams import without_seam
 
 _SHARDED = "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"
 
@@ -31,8 +32,13 @@ def has_own_writer(trainer: Trainer) -> bool:
 
 def has_own_reader(trainer: Trainer) -> bool:
     """Whether the strategy or a plugin needs a checkpoint's path in order to load it."""
-    plain = [each.load_checkpoint for each in lightning_classes("strategies.Strategy")]
-    return has_own_writer(trainer) or type(trainer.strategy).load_checkpoint not in plain
+    readers = without_seam(trainer.strategy.load_checkpoint), trainer.strategy.checkpoint_io.load_checkpoint
+    packages = "lightning.", "pytorch_lightning.", "lightning_fabric."
+    is_patched = any(
+        hasattr(each, "__wrapped__") or not str(getattr(each, "__module__", "")).startswith(packages)
+        for each in readers
+    )
+    return has_own_writer(trainer) or is_patched
 
 
 def collective_timeout(trainer: Trainer) -> timedelta | None:

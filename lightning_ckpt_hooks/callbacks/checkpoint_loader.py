@@ -104,10 +104,10 @@ class CheckpointLoader(RunCallback):
     def _load_weights(self, run: Run, content: Any) -> str:
         module, weights = run.trainer.lightning_module, state_dict_in(content, self._path)
         load = partial(warm_start.load_weights, module, self._submodule, weights, self._path, strict=self._strict)
-        mismatch = run.ranks.on_each(partial(load, check_frozen=run.is_global_zero))[0]
+        mismatch, keys = run.ranks.on_each(partial(load, check_frozen=run.is_global_zero))[0]
         warm_start.refresh_averages(run.trainer)
         if (frozen := run.find(FrozenWeights)) and not self._handover:
-            frozen.count_as_built(self._submodule, self._path)
+            frozen.count_as_built(keys, self._path)
         return mismatch
 
     def _load_training_state(self, run: Run, content: Any) -> None:

@@ -53,15 +53,18 @@ class Completion:
         if not (note := note_in(checkpoint)):
             return checkpoint
         ranks = self._run.ranks if self._on_all_ranks else Ranks(1)
-        check = partial(ranks.on_rank_zero, lambda: self._differing(note))  # DDP gives all ranks rank 0's weights.
-        if (keys := check()) and self.suppliers and self._on_all_ranks:
+        compare = partial(ranks.on_each, lambda: self._differing(note))
+        if (by_rank := compare())[0] and self.suppliers and self._on_all_ranks:
             for supply in self.suppliers:
                 supply()
-            keys = check()
-        if keys:
-            raise other_frozen_weights(str(path), keys)
+            by_rank = compare()
+        if by_rank[0]:
+            raise other_frozen_weights(str(path), by_rank[0])
+        own = {key: each.detach() for key, each in self._own(note).items()}
+        for key in sorted(set().union(*by_rank)):  # Ranks with seeds of their own have trained on rank 0's weights.
+            own[key] = ranks.broadcast(own[key].cpu() if ranks.is_global_zero else None)
         for weights in sections_of(checkpoint).values():
-            weights.update({key: each.detach() for key, each in self._own(note).items()})
+            weights.update(own)
         return checkpoint
 
     def _own(self, note: Mapping[str, str]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Handover(Transient):
         module, weights = self._trainer.lightning_module, checkpoint["state_dict"]
         strict = self._strict and module.strict_loading
         mismatch = self._ranks.on_each(
-            lambda: warm_start.load_weights(module, None, weights, self._path, strict=strict)
+            lambda: warm_start.load_weights(module, None, weights, self._path, strict=strict).mismatch
         )
         warm_start.refresh_averages(self._trainer)
         self.mismatch = mismatch[0] if module.strict_loading else ""

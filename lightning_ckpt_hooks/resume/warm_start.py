@@ -1,6 +1,6 @@
 """Put the content of another run's file into a Trainer that is about to start."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,11 +15,17 @@ from lightning_ckpt_hooks.storage.formats.weights import under, without_compile
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key
 
 
+class Loaded(NamedTuple):
+    mismatch: str
+    keys: list[str]
+    """Those of the whole module that the file has filled."""
+
+
 def load_weights(
     root: nn.Module, path: str | None, weights: dict[str, Any], source: str, *, strict: bool, check_frozen: bool = False
-) -> str:
-    """Returns what did not match. Nothing is loaded if that is an error."""
-    module = find_submodule(root, path)[1] if path else root
+) -> Loaded:
+    """Nothing is loaded if a mismatch is an error."""
+    prefix, module = find_submodule(root, path) if path else ("", root)
     own = module.state_dict()
     keys = {plain_key(module, key): key for key in own}
     # "module." may be DDP's prefix or a real child, and the file may hold the whole model or just the part.
@@ -40,11 +46,12 @@ def load_weights(
     }
     mismatch = " ".join(f"{what}: {listed(names)}." for what, names in faults.items() if names)
     usable = {keys[key]: value for key, value in found.items() if key in keys and key not in reshaped}
+    loaded = [prefix + keys[key] for key in found if key in keys and keys[key] in usable and key not in lacking]
     usable |= {keys[key]: own[keys[key]] for key in lacking}
     if mismatch and (strict or not usable):
         raise ValueError(f"{source} does not fit {path or type(root).__name__}. {mismatch}")
     module.load_state_dict(usable, strict=False)
-    return mismatch
+    return Loaded(mismatch, loaded)
 
 
 def refresh_averages(trainer: Trainer) -> None:

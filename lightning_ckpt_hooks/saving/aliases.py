@@ -49,7 +49,7 @@ class Aliases:
 
     def newer_on_own_disk(self, chosen: FileMetadata) -> str | None:
         """For the other ranks: a file that "last" would have meant, if rank 0 had seen it."""
-        dirpaths = {source.dirpath() for source in self.sources}
+        dirpaths = {source.dirpath() for source in self._sources_of_last()}
         found = [(store, e) for store in map(store_at, filter(is_local, dirpaths)) for e in scan(store).values()]
         for store, entry in catalog.newest_first(found, resumable=self._run.is_fit):
             if (entry.order, entry.step) > (chosen.order, chosen.step) and entry.is_good:
@@ -58,10 +58,13 @@ class Aliases:
                     return store.path(entry.name)
         return None
 
+    def _sources_of_last(self) -> list[Source]:
+        if self._request.implied and self._run.is_fit and not any(each.keeps_last for each in self.sources):
+            return []  # As in Lightning, a best file alone does not make a plain `fit` go on.
+        return self.sources
+
     def _last(self, *, resumable: bool) -> str | None:
-        sources = self.sources
-        if self._request.implied and self._run.is_fit and not any(each.keeps_last for each in sources):
-            sources = []  # As in Lightning, a best file alone does not make a plain `fit` go on.
+        sources = self._sources_of_last()
         stores = {store.identity: store for store in (store_at(source.dirpath()) for source in sources)}
         stores |= {store.identity: store for store in self._run.use(Mirrors).reachable(stores.values())}
         found = {store.path(e.name): (store, e) for store in stores.values() for e in scan(store).values()}

@@ -32,8 +32,9 @@ class FolderCallback(RunCallback):
         self._save_frozen = arguments.flag("save_frozen", save_frozen)
 
     def _attach(self, run: Run) -> None:
+        self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
         if not self._save_frozen:
-            run.use(FrozenWeights).dirpaths.append(partial(self._dirpath_in, run.trainer))
+            run.use(FrozenWeights)
 
     def _stored(self, *own_arguments: object) -> str:
         """Savers that differ only in `save_frozen` must differ here too, and 0.1.0's text must stay as it was."""
@@ -79,7 +80,6 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
             self._files = SavedFiles()
         if self.save_weights_only and run.is_fit:
             refuse_sharded(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
-        self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
         dirpath = partial(self._dirpath_in, run.trainer)
         source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files)
         run.use(Resolver).sources.append(source)

@@ -1,15 +1,19 @@
 """Which parameters a file may leave out: those that are frozen, and still as a relaunch would build them."""
 
+import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.resume.frozen import Completion
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
 from lightning_ckpt_hooks.storage.formats import left_out
 from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 from lightning_ckpt_hooks.torch_state.digests import Known, digests, dtype_of, has_digest
@@ -28,20 +32,20 @@ class FrozenWeights:
             refuse_sharded(run.trainer, "`save_frozen=False`")
         self._trainer, self._module = run.trainer, run.trainer.lightning_module
         self._is_global_zero = run.is_global_zero
-        self.dirpaths: list[Callable[[], str]] = []
+        run.keep("frozen", Part(lambda: _as_built.get(self._module), self._restore))
+        run.use(Completion)
         if run.is_global_zero:
             run.on(Event.LOAD_CHECKPOINT, self._before_load, Order.SAVE)
 
-    def count_as_built(self, submodule: str | None, source: str) -> None:
-        """A relaunch can load these weights from `source` again, unless a saver may replace that file."""
-        if self._is_global_zero and split(source)[0].identity not in [
-            store_at(each()).identity for each in self.dirpaths
-        ]:
-            prefix = uncompiled(find_submodule(self._module, submodule)[0]) if submodule else ""
-            _as_built.setdefault(self._module, {}).update(self._digests(prefix))
+    def count_as_built(self, names: Collection[str], source: str) -> None:
+        """A relaunch can load these parameters from `source` again, unless a saver may replace that file."""
+        dirpaths = (vars(each).get("dirpath") for each in callbacks_of(self._trainer))
+        folders = [store_at(each).identity for each in dirpaths if isinstance(each, str | os.PathLike)]
+        if self._is_global_zero and split(source)[0].identity not in folders:
+            _as_built.setdefault(self._module, {}).update(self._digests(set(map(uncompiled, names))))
 
     def unchanged(self, weights: Mapping[str, Any], known: Known) -> dict[str, str]:
-        """The keys of a state dict that may be left out, with their digests. This reads each frozen weight once."""
+        """The keys of a state dict that may be left out, with their digests. This reads all frozen weights."""
         built, frozen = (
             _as_built.get(self._module, {}),
             {n for n, p in self._parameters().items() if not p.requires_grad},
@@ -70,9 +74,14 @@ class FrozenWeights:
     def _before_load(self, load: Callable[[], None], weights_only: bool | None) -> None:
         """Here a relaunch will have just what this launch has. Any parameter may be frozen later."""
         if self._module not in _as_built:
-            _as_built[self._module] = self._digests("")
+            _as_built[self._module] = self._digests(self._parameters())
         load()
 
-    def _digests(self, prefix: str) -> dict[str, str]:
-        own = {name: each for name, each in self._parameters().items() if name.startswith(prefix) and has_digest(each)}
+    def _restore(self, at_first_launch: dict[str, str] | None) -> None:
+        """This launch may have built its module from a checkpoint, with layers that the run has trained."""
+        if at_first_launch is not None and self._module in _as_built:
+            _as_built[self._module] = dict(sorted(_as_built[self._module].items() & at_first_launch.items()))
+
+    def _digests(self, names: Collection[str]) -> dict[str, str]:
+        own = {name: each for name, each in self._parameters().items() if name in names and has_digest(each)}
         return digests(own, _CAST_BY.get(self._trainer.precision))

@@ -1,11 +1,13 @@
 """The file that a Trainer loads: rank 0 chooses and verifies it, and all ranks get the same."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import has_own_reader, has_own_writer
+from lightning_ckpt_hooks.distributed.ranks import initialized
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.delivery import deliver
 from lightning_ckpt_hooks.resume.loading import Loading
@@ -45,7 +47,8 @@ class Resolver:
         self._spools = not has_own_reader(run.trainer)
         self._spool: Spool | None = None
         self._unresolved = bool(self._request.alias or self._request.path)
-        if run.writes:  # A script that looks for the file itself finds none on the other nodes' disks.
+        if run.writes or (run.trainer.world_size > 1 and initialized()):
+            # A script that looks for the file itself finds none on the other nodes' disks.
             self._unresolved = run.ranks.any(self._unresolved)
         if self._unresolved:
             self._loading, self._ranks = run.use(Loading), run.ranks
@@ -106,7 +109,12 @@ class Resolver:
         if request.alias == "last" and first.entry and (newer := self._aliases.newer_on_own_disk(first.entry)):
             return _Found(newer)
         is_its_own = not request.alias and request.path and str(request.path) != first.path
-        own = self._named(str(request.path)) if is_its_own else first
+        try:
+            own = self._named(str(request.path)) if is_its_own else first
+        except (OSError, RuntimeError):
+            if os.path.basename(request.path) != os.path.basename(str(first.path)):
+                raise
+            return first  # It is this node's copy, and a bad one.
         return own if own.is_spooled else first
 
     def _verify(self, store: Store, entry: FileMetadata) -> None:

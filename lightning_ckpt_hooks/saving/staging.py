@@ -80,7 +80,7 @@ class Staging:
                 waits.append(copies.wait)
         if not any(state for _, state in parts):
             return waits
-        gpus = {weight.get_device() for optimizer in unshared for weight in optimizer.state if weight.is_cuda}
+        gpus = {each.get_device() for _, state in parts for own in state.values() for each in own.values()} - {-1}
         deferred = Deferred(self._stager, parts, [torch.device("cuda", index) for index in gpus])
         return [*waits, deferred.wait, *[Guard(optimizer, deferred.fence).lift for optimizer in unshared]]
 

@@ -10,6 +10,7 @@ from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.formats.ahead import fill_ahead
 from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, is_safetensors
+from lightning_ckpt_hooks.storage.formats.left_out import note_in
 from lightning_ckpt_hooks.storage.formats.serialize import serialize, tensors_in
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import SizedFill
@@ -95,9 +96,11 @@ class Commit:
     def run(self, outputs: list[Output]) -> None:
         # A relaunch goes on from the first resumable file, and could not make the others from it.
         files = sorted(self._settled(outputs), key=lambda each: each.targets[0].entry.resumable)
-        resumable = [target for each in files for target in each.targets if target.entry.resumable]
         done = []
         for each in files:
+            # A file without frozen weights cannot stand in for a whole one.
+            others = (other for other in files if note_in(other.content) or not note_in(each.content))
+            resumable = [target for other in others for target in other.targets if target.entry.resumable]
             done += self._write(each, resumable if each.targets[0].entry.resumable else each.targets)
         for target in done:
             self.prune(target)

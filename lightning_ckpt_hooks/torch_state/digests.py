@@ -1,4 +1,4 @@
-"""A digest of a tensor that is the same on every device, and costs one pass there. See docs/format.md."""
+"""A digest of a tensor that is the same on every device, and is nearly all worked out there. See docs/format.md."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _WORDS = 1021
-"""In a run that is summed. Being prime, it cuts across the rows of a matrix, so that a permutation shows."""
+"""In a row of the table that is summed both ways. Being prime, it cuts across the rows of a weight matrix."""
 Known = dict[tuple[object, ...], str]
 """Digests by the place of their tensor in memory."""
 
@@ -50,5 +50,5 @@ def _mark(tensor: Tensor, dtype: torch.dtype | None) -> tuple[torch.dtype, Tenso
     whole = len(data) - len(data) % (8 * _WORDS)
     if not whole:
         return flat.dtype, data
-    sums = data[:whole].view(torch.int64).view(-1, _WORDS).sum(1)
-    return flat.dtype, torch.cat([sums.view(torch.uint8), data[whole:]])
+    table = data[:whole].view(torch.int64).view(-1, _WORDS)
+    return flat.dtype, torch.cat([table.sum(1).view(torch.uint8), table.sum(0).view(torch.uint8), data[whole:]])

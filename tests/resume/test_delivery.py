@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from functools import wraps
 
 import psutil
 import pytest
 import s3fs
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, IntervalCheckpoint
 from lightning_ckpt_hooks.storage.spool import Spool
@@ -74,6 +76,43 @@ def test_a_bad_copy_on_another_node_is_passed_over(copy, way):
         return job(3, way)
 
     assert on_ranks(work) == 2 * [(8, 8, BALLAST)]
+
+
+@pytest.mark.parametrize("other_node", ["finds none", "has a damaged copy"])
+def test_a_test_from_a_path_that_each_node_has_for_itself(other_node):
+    job(1, ballast=0)
+    shutil.copytree("ckpts", "copy")
+    flip_bit("copy/last.ckpt")
+
+    def work(rank):
+        path = ["ckpts/last.ckpt", None if other_node == "finds none" else "copy/last.ckpt"][rank]
+        return trainer(IntervalCheckpoint("ckpts")).test(Model(), batches(1), ckpt_path=path, verbose=False)
+
+    assert on_ranks(work) == 2 * [[{"count": 4}]]
+
+
+def test_a_best_file_that_a_plain_fit_passes_over_is_not_newer():
+    def work(rank):
+        def callbacks():
+            stock = ModelCheckpoint("stock", save_last=True), OnExceptionCheckpoint("stock")
+            return *stock, BestCheckpoint("ckpts", monitor="score", mode="max")
+
+        fit(*callbacks(), model=Model([1]))
+        return fit(*callbacks(), model=Model([1, 2])).ckpt_path
+
+    assert all("stock" in path for path in on_ranks(work))
+
+
+@pytest.mark.parametrize("patched", ["instance", "class", "strategy"])
+def test_a_reader_that_the_user_has_patched_is_called(monkeypatch, patched):
+    job(1, ballast=0)
+    made, calls = trainer(IntervalCheckpoint("ckpts"), max_epochs=2), []
+    io = made.strategy.checkpoint_io
+    owner = {"instance": io, "class": type(io), "strategy": made.strategy}[patched]
+    read = owner.load_checkpoint
+    monkeypatch.setattr(owner, "load_checkpoint", wraps(read)(lambda *a, **k: calls.append(1) or read(*a, **k)))
+    made.fit(Model(), batches(4), ckpt_path="last")
+    assert (calls, made.lightning_module.count) == ([1], 8)
 
 
 @pytest.mark.parametrize("first_has_one", [True, False])

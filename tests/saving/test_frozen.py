@@ -1,6 +1,7 @@
 """`save_frozen=False`."""
 
 import copy
+import errno
 import hashlib
 import os
 
@@ -15,8 +16,9 @@ from torch import nn
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, ExactResume, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.staging import copies
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.torch_state.digests import digests
-from tests.kit import LIGHTNING, Crash, at, batches, crash_after, fit, load, names, our_warnings, trainer
+from tests.kit import LIGHTNING, TORCH, Crash, at, batches, crash_after, fit, load, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
 TRAINED = ["net.head.bias", "net.head.weight"]
@@ -79,6 +81,9 @@ def test_the_file_follows_the_trainable_part_and_stock_lightning_opens_it(backgr
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "64-true"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_exact_resume_and_best_with_lightnings_defaults(ranks, precision):
+    if precision == "bf16-true" and ranks > 1 and TORCH < (2, 2):
+        pytest.skip("This torch's gloo has no bfloat16.")
+
     def run(folder, seed, *others):
         torch.manual_seed(seed)
         model, best = Tuned(), BestCheckpoint(folder, monitor="score", mode="max", save_frozen=False)
@@ -154,6 +159,8 @@ CHANGES = {
     "one value, through .data": lambda weight: weight.data[100, 100].add_(1e-6),
     "through NumPy": lambda weight: weight.numpy().__imul__(2),
     "the signs": lambda weight: weight.neg_(),
+    "two signs": lambda weight: weight[:2, 1].neg_(),
+    "two rows that trade places": lambda weight: weight.__setitem__([2, 5], weight[[5, 2]]),
     "the order of rows": lambda weight: weight.copy_(weight.flip(0)),
     "the order of columns": lambda weight: weight.copy_(weight.roll(2, 1)),
 }
@@ -175,6 +182,8 @@ def test_a_layer_that_was_trained_and_then_frozen_is_saved_over_resumes_and_fits
 
     fit(slim(), switch(1, True), switch(2, False), model=Tuned(), max_epochs=1)
     fit(slim(), model=Tuned(), max_epochs=2, ckpt_path="last")
+    assert keys_in() == ["net.base.bias", *TRAINED]
+    fit(slim(), model=Tuned.load_from_checkpoint("ckpts/last.ckpt", strict=False), max_epochs=3, ckpt_path="last")
     assert keys_in() == ["net.base.bias", *TRAINED]
     model = Tuned()
     fit(slim("first"), model=model, max_epochs=1)
@@ -214,11 +223,14 @@ def test_a_base_that_the_loader_brings_is_left_out_and_brought_again():
     same(tested, resumed)
 
 
-@pytest.mark.parametrize("way", ["a hook", "a file that we may replace"])
+@pytest.mark.parametrize("way", ["a hook", "a hook beside a loader", "a file that a saver may replace"])
 def test_a_base_that_a_relaunch_would_not_have_is_saved(way):
-    fit(IntervalCheckpoint("ckpts"), model=Tuned(5), max_epochs=1)
+    fit(IntervalCheckpoint("whole"), model=Tuned(5), max_epochs=1)
+    torch.save({"net.head.bias": torch.ones(1)}, "bias.pt")
     hook = at("on_fit_start", lambda t: t.lightning_module.load_state_dict(Tuned(5).state_dict()))
-    fit(hook if way == "a hook" else CheckpointLoader("ckpts/last.ckpt"), slim(), model=Tuned(), max_epochs=1)
+    callbacks = {"a hook": [hook], "a hook beside a loader": [hook, CheckpointLoader("bias.pt", strict=False)]}
+    others = callbacks.get(way, [CheckpointLoader("whole/last.ckpt"), IntervalCheckpoint("whole")])
+    fit(*others, slim(), model=Tuned(), max_epochs=1)
     assert keys_in() == BASE + TRAINED
 
 
@@ -252,6 +264,39 @@ def test_beside_weight_averaging():
     same(run("ckpts", 2), run("straight", 2))
 
 
+@pytest.mark.skipif(not hasattr(L.callbacks, "WeightAveraging"), reason="It is new in Lightning 2.6.")
+def test_ranks_that_build_other_frozen_weights_get_those_of_rank_zero():
+    def work(rank):
+        for epochs in 1, 2:
+            model = Tuned(rank)
+            fit(slim(), L.callbacks.WeightAveraging(), model=model, max_epochs=epochs, ckpt_path="last")
+        same(model.net.base, Tuned(0).net.base)
+
+    on_ranks(work)
+
+
+def test_a_slim_file_never_makes_up_for_a_whole_one(monkeypatch):
+    write = LocalStore.write
+
+    def failing(store, name, fill):
+        if store.url.endswith("whole") and "step=8" in name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(store, name, fill)
+
+    with monkeypatch.context() as patches, pytest.raises(OSError, match="No space"):
+        patches.setattr(LocalStore, "write", failing)
+        fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=3)
+    fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=4, ckpt_path="last")
+    assert {tuple(keys_in(f"whole/{name}")) for name in names("whole")} == {(*BASE, *TRAINED)}
+    assert keys_in() == TRAINED
+
+
+def test_an_export_saver_alone_lets_the_trainer_load_such_a_file():
+    fit(slim(), model=Tuned(), max_epochs=1)
+    export = SubmoduleSaver("exports", submodule="net", save_frozen=False)
+    assert fit(export, model=Tuned(), max_epochs=2, ckpt_path="ckpts/last.ckpt").global_step == 8
+
+
 def test_a_plugin_writes_such_files_too():
     plugin = type("Mine", (TorchCheckpointIO,), {})
     fit(slim(), model=Tuned(), max_epochs=1, plugins=[plugin()])
@@ -268,8 +313,11 @@ def test_a_slim_and_a_whole_saver_share_a_folder():
 def test_the_digest_is_the_one_that_the_format_describes(device):
     tensor = torch.arange(3 * 2042 + 6, dtype=torch.float32).view(2, -1)
     data = tensor.numpy().tobytes()
-    sums = np.frombuffer(data[:-24], "<i8").reshape(3, 1021).sum(1)
-    expected = "float32:" + hashlib.sha256(b"[2, 3066]" + sums.tobytes() + data[-24:]).hexdigest()[:32]
+    table = np.frombuffer(data[:-24], "<i8").reshape(3, 1021)
+    expected = (
+        "float32:"
+        + hashlib.sha256(b"[2, 3066]" + table.sum(1).tobytes() + table.sum(0).tobytes() + data[-24:]).hexdigest()[:32]
+    )
     shifted = torch.cat([torch.zeros(1), tensor.view(-1)]).to(device)[1:].view(2, -1)
     forms = {"plain": tensor.to(device), "strided": tensor.t().contiguous().to(device).t(), "shifted": shifted}
     assert set(digests(forms).values()) == {expected}

@@ -155,6 +155,7 @@ EDITS = {
     "a state that is loaded": lambda model: model.optimizers().load_state_dict(model.first_state),
     "a state that is cleared": lambda model: model.optimizers().state.clear(),
     "a state that is replaced": lambda model: setattr(model.trainer.optimizers[0], "state", defaultdict(dict)),
+    "an entry of the user's": lambda model: model.optimizers().state.update(seen={}),
     "a copy of the optimizer": lambda model: pickle.loads(pickle.dumps(model.trainer.optimizers[0])).state.popitem(),
 }
 
