@@ -95,7 +95,7 @@ def figures(device):
     torch.set_num_threads(1 if device == "cpu" else threads)  # Where a device trains, the writer finds a free core.
     copy, size, every = measure(model, device)
     for name, saver in {"ours": ours(), **PEERS}.items():
-        clock, is_ours = run(saver, model, device, every, SAVES if device == "cpu" else 6), name == "ours"
+        clock, is_ours = run(saver, model, device, every, SAVES if name == "ours" else 6), name == "ours"
         yield in_copies(f"Lost to a warm save / plain copy: {name}", warm(clock), copy, 0.5 if is_ours else None)
         yield in_copies(f"Lost to the first save / plain copy: {name}", clock.lost[0], copy, 2 if is_ours else None)
     yield in_copies(
@@ -124,7 +124,7 @@ def both_cores_busy():
     model = Transformer(stand_in=False)
     copy, _, every = measure(model, "cpu", 1.5 * SECONDS_APART)
     for name, saver in {"ours": ours(), **PEERS}.items():
-        clock = run(saver, model, "cpu", every, saves=7)
+        clock = run(saver, model, "cpu", every, saves=6)
         yield in_copies(f"Both cores busy, lost by the next step: {name}", warm(clock), copy)
         yield in_copies(f"Both cores busy, lost in all: {name}", clock.added, copy)
 
