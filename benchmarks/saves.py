@@ -126,7 +126,6 @@ def both_cores_busy():
     for name, saver in {"ours": ours(), **PEERS}.items():
         clock = run(saver, model, "cpu", every, saves=6)
         yield in_copies(f"Both cores busy, lost by the next step: {name}", warm(clock), copy)
-        yield in_copies(f"Both cores busy, lost in all: {name}", clock.added, copy)
 
 
 def other_shapes():

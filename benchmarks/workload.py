@@ -89,11 +89,6 @@ class Clock(L.Callback):
         """For each save, what training has lost by the end of the next optimizer step."""
         return [period[0] - self.undisturbed for period in self._periods()]
 
-    @property
-    def added(self):
-        """What a warm save adds in all, with the later steps that its write slows."""
-        return median(sum(each) - len(each) * self.undisturbed for each in self._periods()[1:-1])
-
 
 class PlainCopy(L.Callback):
     """The unit: a copy of the checkpoint's tensors into warm buffers, right after a step."""
