@@ -71,18 +71,17 @@ class Staging:
 
     def _stage_optimizers(self, optimizers: list[Optimizer], parts: list[Part]) -> list[Callable[[], None]]:
         unshared = {optimizer: ids for optimizer in optimizers if parts and (ids := unshared_state(optimizer))}
-        ids, waits = set().union(*unshared.values()), []
-        for target, state in parts:
-            if shared := {key: state.pop(key) for key in list(state) if id(state[key]) not in ids}:
-                staged, copies = self._stager.lay_out(shared, part="more")
-                copies.start()
-                target.update(staged)
-                waits.append(copies.wait)
+        ids = set().union(*unshared.values())
+        shared = [{key: state.pop(key) for key in list(state) if id(state[key]) not in ids} for _, state in parts]
+        staged, copies = self._stager.lay_out(shared, part="more")  # Together, since two dumps have the same tensors.
+        copies.start()
+        for (target, _), items in zip(parts, staged, strict=True):
+            target.update(items)
         if not any(state for _, state in parts):
-            return waits
+            return [copies.wait]
         gpus = {each.get_device() for _, state in parts for own in state.values() for each in own.values()} - {-1}
         deferred = Deferred(self._stager, parts, [torch.device("cuda", index) for index in gpus])
-        return [*waits, deferred.wait, *[Guard(optimizer, deferred.fence).lift for optimizer in unshared]]
+        return [copies.wait, deferred.wait, *[Guard(optimizer, deferred.fence).lift for optimizer in unshared]]
 
     def _end_batch(self) -> None:
         """An optimizer makes its state at its first step, and a layer may be unfrozen later."""

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_ckpt_hooks import IntervalCheckpoint, list_checkpoints
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
 from lightning_ckpt_hooks.saving.staging import Staging
 from lightning_ckpt_hooks.storage.staging import copies
 from lightning_ckpt_hooks.storage.staging.deferred import Deferred
@@ -293,6 +293,25 @@ def test_weights_that_are_swapped_for_a_validation_right_after_a_save(held, devi
             self.swap()
 
     assert check(held, Swaps(), val=1, val_check_interval=1, num_sanity_val_steps=0, device=device) == STEPS * [15]
+
+
+def test_a_second_dump_for_swapped_weights_takes_no_second_copy_of_the_optimizer(monkeypatch):
+    class Validated(Net):
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", self.loss(), batch_size=1)
+
+    model, sources, start = Validated(), [], copies.Copies.start
+
+    def counted(own, **options):
+        sources.extend(source.data_ptr() for _, source in own._pairs)
+        start(own, **options)
+
+    monkeypatch.setattr(copies.Copies, "start", counted)
+    swaps = [at(f"on_validation_{end}", lambda _: model.net[2].weight.data.neg_()) for end in ("start", "end")]
+    savers = IntervalCheckpoint("ckpts"), BestCheckpoint("ckpts", monitor="loss", mode="min")
+    fit(*savers, *swaps, model=model, val=1, max_epochs=1)
+    assert sorted(each.resumable for each in list_checkpoints("ckpts")) == [False, True]
+    assert sources.count(model.moments["exp_avg"].data_ptr()) == 1
 
 
 def test_the_optimizer_is_as_it_was_after_the_fit():
