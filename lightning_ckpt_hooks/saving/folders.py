@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.naming import versions
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.mirrors import Mirrors
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.storage.commit import Commit, Target
 from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
+from lightning_ckpt_hooks.storage.formats.left_out import note_in
+from lightning_ckpt_hooks.storage.formats.weights import load
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.recovery import recover
 from lightning_ckpt_hooks.storage.scanning import unfinished_run
@@ -97,7 +103,7 @@ class Folders:
 
     def _repair(self) -> None:
         state, commit = self._run.state, Commit()
-        targets = recover(self.distinct, self._expects, [state.source]) if state.cut_short else []
+        targets = recover(self.distinct, self._expects, [state.source], self._slim) if state.cut_short else []
         for folder in self.distinct:
             folder.roll_back()
         for saver, folder in self.of.items():
@@ -114,6 +120,14 @@ class Folders:
             folder.settle(state.highest_order)
         for message in commit.warnings:
             warn(message)
+
+    def _slim(self, path: str) -> dict[str, Any] | None:
+        if frozen := self._run.find(FrozenWeights):
+            with suppress(NeedsUnpickling):
+                whole = load(path)
+                if not note_in(whole) and note_in(slim := frozen.slim_checkpoint(whole, {})):
+                    return slim
+        return None
 
     def _expects(self, folder: Folder, owner: str) -> bool:
         return any(owner.startswith(saver.owner) for saver, own in self.of.items() if own is folder)

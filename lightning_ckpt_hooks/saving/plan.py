@@ -55,6 +55,7 @@ class SavePlan:
         find_name = partial(free_name, request.stem, request.suffix)
         spare_names = folders.spare_last_names(folder) if request.is_last else None
         target = Target(folder, entry, find_name, request.obsolete + if_good, if_diverged, spare_names)
+        target.is_slim = not saver.options.with_frozen
         target.entry = replace(entry, name=find_name(partial(folder.looks_free, replaceable=target.replaceable)))
         for old in target.obsolete:
             (diverged if old.diverged else good).discard(old.name)

@@ -32,6 +32,8 @@ class Target:
     obsolete_if_diverged: list[FileMetadata] = field(default_factory=list)
     spare_last_names: Iterable[str] | None = None
     """If given, `last.ckpt` becomes this file."""
+    is_slim: bool = False
+    """Its saver leaves frozen weights out."""
     revised: bool = False
     """It has turned out otherwise than planned."""
 
@@ -71,6 +73,7 @@ class Target:
             "name": self.entry.name,
             "claim": claim_of(self.entry),
             "obsolete": [each.order for each in self.obsolete[:_NOTED_OBSOLETE]],
+            **({"slim": True} if self.is_slim else {}),
         }
 
 

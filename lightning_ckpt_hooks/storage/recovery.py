@@ -9,11 +9,17 @@ from lightning_ckpt_hooks.storage.commit import Target
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.formats import footer
 from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, read_description, reading
+from lightning_ckpt_hooks.storage.formats.serialize import serialize
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import SizedFill
 
+Slim = Callable[[str], dict[str, Any] | None]
+"""From a file's path, its content without frozen weights. None if a plain copy is to serve."""
 
-def recover(folders: Sequence[Folder], expects: Callable[[Folder, str], bool], spared: Collection[str]) -> list[Target]:
+
+def recover(
+    folders: Sequence[Folder], expects: Callable[[Folder, str], bool], spared: Collection[str], slim: Slim
+) -> list[Target]:
     """Give the newest save the names that it lacks. Returns its targets, for the caller to prune.
 
     `expects` tells whether an owner still saves to a folder. The files at the `spared` paths stay.
@@ -32,7 +38,8 @@ def recover(folders: Sequence[Folder], expects: Callable[[Folder, str], bool], s
             folder, wanted = folders[number], replace(entry, name=name, **claim)
             target = Target(folder, wanted, obsolete=_still_there(folder, note, spared))
             is_there = name in folder.entries and folder.entries[name].order == newest
-            if (is_there and not target.obsolete) or _complete(target, home, entry, own, is_there=is_there):
+            own_slim = slim if note.get("slim") else None
+            if (is_there and not target.obsolete) or _complete(target, home, entry, own, own_slim, is_there=is_there):
                 targets[number, name] = target
                 if LAST in folder.entries and folder.entries[LAST].order in note["obsolete"]:
                     folder.give_up_last()  # Its twin has been replaced in place.
@@ -52,7 +59,9 @@ def _still_there(folder: Folder, note: dict[str, Any], spared: Collection[str]) 
     return [each for each in own if each.order in note["obsolete"] and folder.path(each) not in spared]
 
 
-def _complete(target: Target, home: Folder, entry: FileMetadata, own: dict[str, Any], *, is_there: bool) -> bool:
+def _complete(
+    target: Target, home: Folder, entry: FileMetadata, own: dict[str, Any], slim: Slim | None, *, is_there: bool
+) -> bool:
     """Whether the target is now a whole file."""
     folder, name = target.folder, target.entry.name
     if is_there:
@@ -62,7 +71,13 @@ def _complete(target: Target, home: Folder, entry: FileMetadata, own: dict[str, 
     if not (folder.retrying(partial(folder.is_free, name, target.replaceable)) and home.holds(entry)):
         return False
 
+    content = slim(home.path(entry)) if slim else None
+
     def copy() -> None:
+        if content is not None:
+            notes = [each for each in own["save"] if each.get("slim")]
+            described = {**description([target.entry]), "save": notes}
+            return folder.store.write(name, partial(serialize, name=name, content=content, description=described))
         if own["names"].get(name) == claim_of(target.entry):
             return folder.store.duplicate(name, home.store, entry.name)
         with reading(home.store, entry.name) as original:

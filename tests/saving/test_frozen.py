@@ -275,20 +275,21 @@ def test_ranks_that_build_other_frozen_weights_get_those_of_rank_zero():
     on_ranks(work)
 
 
-def test_a_slim_file_never_makes_up_for_a_whole_one(monkeypatch):
+@pytest.mark.parametrize("folder", ["whole", "ckpts"])
+def test_a_name_that_is_made_up_for_is_slim_only_for_a_slim_saver(monkeypatch, folder):
     write = LocalStore.write
 
     def failing(store, name, fill):
-        if store.url.endswith("whole") and "step=8" in name:
+        if store.url.endswith(folder) and "step=8" in name:
             raise OSError(errno.ENOSPC, "No space left on device")
         write(store, name, fill)
 
     with monkeypatch.context() as patches, pytest.raises(OSError, match="No space"):
         patches.setattr(LocalStore, "write", failing)
-        fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=3)
+        fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=2)
     fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=4, ckpt_path="last")
     assert {tuple(keys_in(f"whole/{name}")) for name in names("whole")} == {(*BASE, *TRAINED)}
-    assert keys_in() == TRAINED
+    assert [keys_in(f"ckpts/{name}") for name in names()] == 5 * [TRAINED]
 
 
 def test_an_export_saver_alone_lets_the_trainer_load_such_a_file():
