@@ -70,7 +70,9 @@ class Staging:
         return snapshot, wait
 
     def _stage_optimizers(self, optimizers: list[Optimizer], parts: list[Part]) -> list[Callable[[], None]]:
-        unshared = {optimizer: ids for optimizer in optimizers if parts and (ids := unshared_state(optimizer))}
+        if not any(state for _, state in parts):
+            return []
+        unshared = {optimizer: ids for optimizer in optimizers if (ids := unshared_state(optimizer))}
         ids = set().union(*unshared.values())
         shared = [{key: state.pop(key) for key in list(state) if id(state[key]) not in ids} for _, state in parts]
         staged, copies = self._stager.lay_out(shared, part="more")  # Together, since two dumps have the same tensors.
