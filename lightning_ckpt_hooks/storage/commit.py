@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from lightning_ckpt_hooks.storage import names
 from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.folder import Folder
+from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.ahead import fill_ahead
 from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, is_safetensors
 from lightning_ckpt_hooks.storage.formats.left_out import note_in
 from lightning_ckpt_hooks.storage.formats.serialize import serialize, tensors_in
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.stores.base import SizedFill
+from lightning_ckpt_hooks.storage.stores import subfolders
+from lightning_ckpt_hooks.storage.stores.base import SizedFill, Store
 
 _NOTED_OBSOLETE = 64
 _LARGE_BYTES = 8 << 20
@@ -85,6 +88,8 @@ class Output:
     """None if a strategy or plugin has written it already."""
     targets: list[Target]
     diverged: str | None = None
+    write_parts: Callable[[Store], shards.Checksums] | None = None
+    """Makes the ranks write their shards into a folder. `content` is then that folder's head."""
 
 
 class Commit:
@@ -119,11 +124,11 @@ class Commit:
                 if target.find_name or target.is_dropped:
                     continue
                 if any(each.entry.name == target.entry.name and each.entry != target.entry for each in shared):
-                    files.append(Output(output.content, [target]))
+                    files.append(replace(output, targets=[target]))
                 else:
                     shared.append(target)
             if shared:
-                files.append(Output(output.content, shared))
+                files.append(replace(output, targets=shared))
         return files
 
     def _write(self, output: Output, noted: list[Target]) -> list[Target]:
@@ -134,7 +139,11 @@ class Commit:
             folder, name = target.folder, target.entry.name
             with self._trying(target):
                 if output.content is not None and done:
-                    folder.retrying(partial(folder.store.duplicate, name, done[0].folder.store, done[0].entry.name))
+                    folder.retrying(
+                        partial(names.duplicate, folder.store, name, done[0].folder.store, done[0].entry.name)
+                    )
+                elif output.write_parts:
+                    folder.retrying(partial(subfolders.put, folder.store, name, partial(_fill_folder, output, own)))
                 elif output.content is not None:
                     fill = self._fill(name, output.content, own)
                     folder.retrying(partial(folder.store.write, name, fill))
@@ -168,3 +177,9 @@ class Commit:
         except Exception as error:
             self.errors.append(with_context(error, f"Could not save {target.path}"))
             self.errors[-1].__cause__ = error
+
+
+def _fill_folder(output: Output, own: dict[str, Any], folder: Store) -> None:
+    assert output.write_parts is not None
+    head = shards.with_checksums(output.content, output.write_parts(folder))
+    folder.write(shards.HEAD, partial(serialize, name=shards.HEAD, content=head, description=own))

@@ -10,13 +10,16 @@ from functools import partial
 from typing import TypeVar
 
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.storage import names
 from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.examine import verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.manifest import Manifest, Recorded
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.storage.scanning import age_rank, entry_for, survey
 from lightning_ckpt_hooks.storage.series import Series
+from lightning_ckpt_hooks.storage.stores import subfolders
 from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.storage.stores.lock import Lock
@@ -48,6 +51,7 @@ class Folder:
         """While this is set, nothing is tried twice."""
         self.on_change: Callable[[], None] = lambda: None
         """Called by the writer after each commit."""
+        self.verify: Callable[[Store, FileMetadata], object] = verify
         self._foreign: set[str] = set()
         self._recorded = Recorded()
         self._planned: dict[tuple[str, bool], Series] = defaultdict(Series)
@@ -95,6 +99,7 @@ class Folder:
             if isinstance(self.store, LocalStore) and self._lock is None:
                 self._lock = Lock(self.store)
             self.retrying(self.store.clear_leftovers)
+            self.retrying(partial(subfolders.finish_replacing, self.store))
             self.look(damaged)
             if LAST in self.entries and not self.retrying(self._last_is_only_copy):
                 self.give_up_last()
@@ -159,7 +164,7 @@ class Folder:
         if self._is_verified(store.path(entry.name)):
             return True
         try:
-            retrying(store, partial(verify, store, entry))
+            retrying(store, partial(self.verify, store, entry))
         except Damaged as error:
             return self._set_aside(entry, store, error)
         except Exception as error:
@@ -212,6 +217,8 @@ class Folder:
         found = entry_for(self.store, name, stat, known) if stat and known else None
         if not (found and known and found.version):
             return False
+        if stat and stat.is_folder and not known.delegated and shards.has_other_files(self.store.inner(name)):
+            return False
         return (found.order, found.run, found.size, found.damaged) == (
             known.order,
             known.run,
@@ -222,6 +229,7 @@ class Folder:
     def record(self, entry: FileMetadata) -> None:
         assert self._manifest is not None
         if stat := self.store.stat(entry.name):
+            stat = shards.with_content(self.store, entry.name, stat)
             entry = replace(entry, size=stat.size, version=stat.version)
         self.entries[entry.name] = entry
         self.mirrored.pop(entry.name, None)
@@ -229,12 +237,11 @@ class Folder:
 
     def point_last(self, entry: FileMetadata, spare_names: Iterable[str]) -> None:
         """Make `last.ckpt` this file. If it is the only copy of something, that moves to a spare name."""
-        stat = self.store.stat(entry.name)
-        if stat is None or (stat.is_folder and not isinstance(self.store, LocalStore)):
-            return  # A plugin keeps it elsewhere, or it is too many objects to copy in one act.
+        if self.store.stat(entry.name) is None:
+            return
         if self._last_is_only_copy():
-            self.store.rename(LAST, next(name for name in spare_names if not self.store.stat(name)))
-        self.store.duplicate(LAST, self.store, entry.name, pointer=True)
+            names.rename(self.store, LAST, next(name for name in spare_names if not self.store.stat(name)))
+        names.duplicate(self.store, LAST, self.store, entry.name, pointer=True)
         self.record(replace(entry, name=LAST, owner=None))
         self.give_up_last()
 
@@ -251,7 +258,7 @@ class Folder:
 
     def _last_is_only_copy(self) -> bool:
         stat = self.store.stat(LAST)
-        if stat is None or self.store.is_pointer(LAST):
+        if stat is None or self.store.is_pointer(LAST) or subfolders.is_partial(self.store, LAST):
             return False
         last = entry_for(self.store, LAST, stat, self.entries.get(LAST))
         if last is None or last.damaged or not last.order:
@@ -271,12 +278,14 @@ class Folder:
         known = self.entries.get(entry.name)
         if known is None or known.damaged:
             return
-        if self.store.stat(entry.name) is None or self._is_unchanged(entry.name):
-            if remove:
-                remove(self.store.path(entry.name))
-            else:
-                self.store.remove(entry.name)
-        else:
+        stat = self.store.stat(entry.name)
+        if stat and not (self._is_unchanged(entry.name) or subfolders.is_partial(self.store, entry.name)):
             self._foreign.add(entry.name)
+        elif remove:
+            remove(self.store.path(entry.name))
+        elif stat and stat.is_folder:
+            subfolders.remove(self.store, entry.name)
+        else:
+            self.store.remove(entry.name)
         del self.entries[entry.name]
         self._manifest.drop(entry.name)

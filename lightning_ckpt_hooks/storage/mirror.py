@@ -1,19 +1,27 @@
 """Keep a second folder equal to one that a run saves to, from a thread that nothing waits for."""
 
+import posixpath
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any
 
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.storage import names
 from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.formats.examine import check, read_description
+from lightning_ckpt_hooks.storage.formats import shards
+from lightning_ckpt_hooks.storage.formats.examine import check, read_description, stored_description, verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.storage.scanning import age_rank, entry_for
-from lightning_ckpt_hooks.storage.stores import retry
+from lightning_ckpt_hooks.storage.stores import retry, subfolders
 from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, SizedFill, Store
+from lightning_ckpt_hooks.storage.stores.local import LocalStore
+
+_DELEGATED: dict[str, Any] = {"names": ()}
+"""Stands in for the description of what a strategy or plugin wrote."""
 
 
 class Mirror:
@@ -136,32 +144,71 @@ class Mirror:
         return obstacles[0] if obstacles else None
 
     def _upload(self, entry: FileMetadata) -> None:
-        name, store, there = entry.name, self.folder.store, self.folder.entries
+        name, there = entry.name, self.folder.entries
         if self._home.entries.get(name) != entry:
             return
         if (name not in there or there[name].run != entry.run) and self._is_anothers(name):
             raise FileExistsError("the mirror has another file of that name")
         try:
-            stream = self._home.store.open(name)  # Pruning cannot take an open file away.
+            is_sharded = shards.is_folder(self._home.store, name)
+            is_there = self._upload_folder(entry) if is_sharded else self._upload_file(entry)
         except FileNotFoundError:
+            if self._home.store.stat(name):  # It is the mirror's error.
+                raise
+            is_there = False
+        if is_there:
+            self.folder.record(entry)
+        else:
             self._gone.add((name, entry.order))
-            return
-        with stream:
-            own: Any = {"order": entry.order, "names": ()} if entry.delegated else read_description(stream, name)
-            if own is None or own["order"] != entry.order:  # It has been replaced, by a later save or by hand.
-                self._gone.add((name, entry.order))
-                return
-            twins = (there[each] for each in own["names"] if each in there and not there[each].damaged)
-            if twin := next((each for each in twins if (each.order, each.size) == (entry.order, entry.size)), None):
-                store.duplicate(name, store, twin.name)
-            else:
+
+    def _upload_file(self, entry: FileMetadata) -> bool:
+        """False if it has been replaced, by a later save or by hand."""
+        with self._home.store.open(entry.name) as stream:  # Pruning cannot take an open file away.
+            own = _DELEGATED if entry.delegated else read_description(stream, entry.name)
+            if own is None or own.get("order", entry.order) != entry.order:
+                return False
+            if not self._copy_twin(entry, own):
                 check(stream, entry)
-                store.write(name, SizedFill(partial(self._copy, stream), entry.size))
-        self.folder.record(entry)
+                self.folder.store.write(entry.name, SizedFill(partial(self._copy, stream), entry.size))
+        return True
+
+    def _upload_folder(self, entry: FileMetadata) -> bool:
+        home, name = self._home.store, entry.name
+        with ExitStack() as stack:
+            if isinstance(home, LocalStore):  # Hard links, which pruning cannot take away.
+                source, home = home.inner(name), stack.enter_context(subfolders.scratch(home))
+                subfolders.copy_files(source, shards.in_order_of_writing(source), home.inner(name))
+                if not source.files():
+                    return False
+            own = _DELEGATED if entry.delegated else stored_description(home, name)
+            if own is None or own.get("order", entry.order) != entry.order:
+                return False
+            if not self._copy_twin(entry, own):
+                verify(home, entry)
+                subfolders.put(self.folder.store, name, partial(self._copy_folder, home.inner(name)))
+        return True
+
+    def _copy_twin(self, entry: FileMetadata, own: dict[str, Any]) -> bool:
+        """If the mirror has the content under another name, its server makes the copy."""
+        store, there = self.folder.store, self.folder.entries
+        twins = (there[each] for each in own["names"] if each in there and not there[each].damaged)
+        if twin := next((each for each in twins if (each.order, each.size) == (entry.order, entry.size)), None):
+            names.duplicate(store, entry.name, store, twin.name)
+        return twin is not None
+
+    def _copy_folder(self, source: Store, target: Store) -> None:
+        stats = source.files()
+        for name in shards.in_order_of_writing(source):
+            folder, file = posixpath.split(name)
+            with source.open(name) as stream:
+                fill = SizedFill(partial(self._copy, stream), stats[name].size)
+                (target.inner(folder) if folder else target).write(file, fill)
 
     def _is_anothers(self, name: str) -> bool:
         """An upload of ours may have arrived although its answer has not."""
         stat = self.folder.store.stat(name)
+        if stat and stat.is_folder and subfolders.is_partial(self.folder.store, name):
+            return False
         found = entry_for(self.folder.store, name, stat) if stat else None
         return stat is not None and (found is None or found.run != self.folder.run)
 
@@ -183,10 +230,10 @@ class Mirror:
         if twin := self._twin_for_last():
             self.folder.point_last(twin, self._spare_last_names(twin) or ())
         wanted, own = self._wanted(), sorted(self.folder.own_files(), key=age_rank)
-        names = {entry.name for entry in wanted}
+        kept = {entry.name for entry in wanted}
         surplus = Counter(map(_series, own)) - Counter(map(_series, wanted))
         for entry in own:
-            if surplus[_series(entry)] and entry.name not in names and (entry.name, entry.order) in self._seen:
+            if surplus[_series(entry)] and entry.name not in kept and (entry.name, entry.order) in self._seen:
                 self.folder.prune(entry)
                 surplus[_series(entry)] -= 1
 

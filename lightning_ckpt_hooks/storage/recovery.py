@@ -5,13 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning_ckpt_hooks.storage import names
 from lightning_ckpt_hooks.storage.commit import Target
 from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.formats import footer
-from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, read_description, reading
+from lightning_ckpt_hooks.storage.formats import footer, shards
+from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, stored_description
+from lightning_ckpt_hooks.storage.formats.integrity import reading
 from lightning_ckpt_hooks.storage.formats.serialize import serialize
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
-from lightning_ckpt_hooks.storage.stores.base import SizedFill
+from lightning_ckpt_hooks.storage.stores import subfolders
+from lightning_ckpt_hooks.storage.stores.base import SizedFill, Store
 
 Slim = Callable[[str], dict[str, Any] | None]
 """From a file's path, its content without frozen weights. None if a plain copy is to serve."""
@@ -48,8 +51,7 @@ def recover(
 
 def _description(folder: Folder, entry: FileMetadata) -> dict[str, Any]:
     try:
-        with reading(folder.store, entry.name) as stream:
-            return read_description(stream, entry.name) or {}
+        return stored_description(folder.store, entry.name) or {}
     except footer.Damaged:
         return {}
 
@@ -71,7 +73,8 @@ def _complete(
     if not (folder.retrying(partial(folder.is_free, name, target.replaceable)) and home.holds(entry)):
         return False
 
-    content = slim(home.path(entry)) if slim else None
+    is_sharded = shards.is_folder(home.store, entry.name)
+    content = slim(home.path(entry)) if slim and not is_sharded else None
 
     def copy() -> None:
         if content is not None:
@@ -79,11 +82,23 @@ def _complete(
             described = {**description([target.entry]), "save": notes}
             return folder.store.write(name, partial(serialize, name=name, content=content, description=described))
         if own["names"].get(name) == claim_of(target.entry):
-            return folder.store.duplicate(name, home.store, entry.name)
-        with reading(home.store, entry.name) as original:
-            new = {**own, **description([target.entry])}
-            return folder.store.write(name, SizedFill(lambda stream: footer.copy(original, stream, new), entry.size))
+            return names.duplicate(folder.store, name, home.store, entry.name)
+        new = {**own, **description([target.entry])}
+        if is_sharded:
+            return subfolders.put(folder.store, name, partial(_copy_folder, home.store.inner(entry.name), new))
+        return _copy_file(home.store, entry.name, new, folder.store, name, entry.size)
 
     folder.retrying(copy)
     folder.retrying(partial(folder.record, target.entry))
     return True
+
+
+def _copy_file(source: Store, name: str, new: dict[str, Any], target: Store, new_name: str, size: int = 0) -> None:
+    """The copy gets the description `new`."""
+    with reading(source, name) as original:
+        target.write(new_name, SizedFill(lambda stream: footer.copy(original, stream, new), size))
+
+
+def _copy_folder(source: Store, new: dict[str, Any], target: Store) -> None:
+    subfolders.copy_files(source, source.files().keys() - {shards.HEAD}, target)
+    _copy_file(source, shards.HEAD, new, target, shards.HEAD)

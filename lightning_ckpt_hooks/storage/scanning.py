@@ -8,6 +8,7 @@ from functools import partial
 
 from lightning_ckpt_hooks.storage import manifest
 from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.examine import describe, verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata, NewerFormat
@@ -61,9 +62,10 @@ def scan(store: Store) -> dict[str, FileMetadata]:
 
 
 def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None = None) -> FileMetadata | None:
-    if recorded and recorded.version == stat.version and not recorded.damaged:
-        return recorded
     try:
+        stat = shards.with_content(store, name, stat)
+        if recorded and recorded.version == stat.version and not recorded.damaged:
+            return recorded
         entry = describe(store, name, stat)
         if entry and recorded and recorded.damaged:
             verify(store, entry)
@@ -86,6 +88,10 @@ def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None
 def is_foreign(store: Store, entry: FileMetadata) -> bool:
     """Whether this is no checkpoint of a saver's, not even a torn one."""
     if entry.step >= 0:
+        return False
+    if shards.is_folder(store, entry.name):
+        with suppress(OSError):  # Without a head, its save was cut short, and it has never been a checkpoint.
+            return shards.head_of(store.inner(entry.name)) is None
         return False
     if not (
         re.search(r"^last\b|^best\b|^hpc_ckpt_|^epoch.?\d|(epoch|step)=\d", entry.name) and store.is_file(entry.name)

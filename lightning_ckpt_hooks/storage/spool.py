@@ -7,7 +7,8 @@ import os
 from bisect import bisect_left
 from typing import IO, Any, cast
 
-from lightning_ckpt_hooks.storage.formats.examine import check_any, reading, require_intact
+from lightning_ckpt_hooks.storage.formats.examine import check_any, require_intact
+from lightning_ckpt_hooks.storage.formats.integrity import reading
 from lightning_ckpt_hooks.storage.memory import map_memory
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import Store

@@ -1,24 +1,19 @@
-"""Describe and verify one file, ours or stock Lightning's, without torch and without running its pickle."""
+"""Describe and verify a file or sharded folder, ours or stock Lightning's, without torch and without running code."""
 
-import io
 import json
 import os
-import pickle
 import struct
-import zipfile
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, TypeVar
 
 from lightning_ckpt_hooks.storage import metadata
-from lightning_ckpt_hooks.storage.formats import footer
+from lightning_ckpt_hooks.storage.formats import footer, shards
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.formats.integrity import Progress, check_zip, reading, unwatched
+from lightning_ckpt_hooks.storage.formats.skim import skim
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import Stat, Store
-from lightning_ckpt_hooks.storage.stores.locate import store_at
-from lightning_ckpt_hooks.storage.stores.reader import Reader
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 T = TypeVar("T")
@@ -51,16 +46,26 @@ def read_description(stream: IO[bytes], name: str) -> dict[str, Any] | None:
     return _safetensors_note(stream) if is_safetensors(name) else footer.read(stream)
 
 
+def stored_description(store: Store, name: str) -> dict[str, Any] | None:
+    """That in the footer of a file, or of a sharded folder's head."""
+    if shards.is_folder(store, name):
+        store = store.inner(name)
+        name = shards.require_head(store)
+    with reading(store, name) as stream:
+        return read_description(stream, name)
+
+
 def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
     """The entry for a file, from its content. None if it is neither ours nor a Lightning checkpoint."""
-    blank = FileMetadata(name, size=stat.size, version=stat.version, resumable=stat.is_folder)
+    blank = FileMetadata(name, size=stat.size, version=stat.version)
     if stat.is_folder:
-        store, name = _head_of_shards(store, name)
+        store = store.inner(name)
+        name = shards.require_head(store)
     with reading(store, name) as stream:
-        return describe_open(stream, store.path(name), blank)
+        return describe_open(stream, store.path(name), blank, is_head=stat.is_folder)
 
 
-def describe_open(stream: IO[bytes], path: str, blank: FileMetadata) -> FileMetadata | None:
+def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head: bool = False) -> FileMetadata | None:
     # The footer first: to read a remote file's start is to download a large block of it.
     try:
         own = read_description(stream, blank.name)
@@ -70,12 +75,13 @@ def describe_open(stream: IO[bytes], path: str, blank: FileMetadata) -> FileMeta
         own = None
     if own is None and _is_old_torch(stream):
         return None
-    checkpoint = _skim(stream) if own is None and blank.is_checkpoint else None
+    checkpoint = skim(stream) if own is None and blank.is_checkpoint else None
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
         stamp = checkpoint.get(metadata.KEY, {})
         metadata.require_known_format(stamp, path)
         if (own := stamp.get("file")) is None:
-            return _of_stock_file(blank, checkpoint, stamp)
+            # A strategy that shards keeps the optimizers elsewhere, and saves the schedulers along with them.
+            return _of_stock_file(blank, checkpoint, stamp, "lr_schedulers" if is_head else "optimizer_states")
     if own is None:
         return None
     metadata.require_known_format(own, path)
@@ -86,7 +92,9 @@ def describe_open(stream: IO[bytes], path: str, blank: FileMetadata) -> FileMeta
     return replace(blank, **{key: own[key] for key in _SHARED if key in own}, **claim)
 
 
-def _of_stock_file(blank: FileMetadata, checkpoint: dict[str, Any], stamp: dict[str, Any]) -> FileMetadata:
+def _of_stock_file(
+    blank: FileMetadata, checkpoint: dict[str, Any], stamp: dict[str, Any], needed_to_resume: str
+) -> FileMetadata:
     epoch = checkpoint.get("epoch")
     return replace(
         blank,
@@ -94,24 +102,25 @@ def _of_stock_file(blank: FileMetadata, checkpoint: dict[str, Any], stamp: dict[
         step=checkpoint["global_step"],
         order=int(stamp.get("order", 0)),
         run=stamp.get("run") and str(stamp["run"]),
-        resumable=(blank.resumable or "optimizer_states" in checkpoint) and not stamp.get("swapped"),
+        resumable=needed_to_resume in checkpoint and not stamp.get("swapped"),
         diverged=stamp.get("diverged") and str(stamp["diverged"]),
     )
 
 
-def verify(store: Store, entry: FileMetadata, progress: Callable[[int], object] = lambda size: None) -> None:
+def verify(store: Store, entry: FileMetadata, progress: Progress = unwatched) -> None:
     """Raise Damaged unless the checksums hold. Any other error says that the file could not be read."""
     stat = store.stat(entry.name)
     if stat is None:
         raise Damaged("it is gone")
     if stat.is_folder:
-        store, name = _head_of_shards(store, entry.name)
-        return verify(store, FileMetadata(name), progress)
+        for part in shards.parts_of(store, entry, progress):
+            shards.check_part(store.inner(entry.name), part, progress)
+        return None
     with reading(store, entry.name) as stream:
         return check(stream, entry, progress)
 
 
-def check(stream: IO[bytes], entry: FileMetadata, progress: Callable[[int], object] = lambda size: None) -> None:
+def check(stream: IO[bytes], entry: FileMetadata, progress: Progress = unwatched) -> None:
     """Verify a file that `reading` has opened."""
     if is_safetensors(entry.name):
         return _check_safetensors(stream)
@@ -120,7 +129,7 @@ def check(stream: IO[bytes], entry: FileMetadata, progress: Callable[[int], obje
     stream.seek(0)
     if entry.delegated and stream.read(2) != b"PK" and stream.seek(0, os.SEEK_END) == entry.size:
         return None  # A plugin's own format, of which we know only the size.
-    return _check_zip(stream, progress)
+    return check_zip(stream, progress)
 
 
 def is_foreign_format(store: Store, name: str) -> bool:
@@ -147,55 +156,15 @@ def require_intact(store: Store, name: str, verifier: Callable[[Store, FileMetad
 
 
 def verify_any(store: Store, entry: FileMetadata) -> None:
+    if shards.is_folder(store, entry.name):
+        return verify(store, entry)
     with reading(store, entry.name) as stream:
-        check_any(stream, entry)
+        return check_any(stream, entry)
 
 
 def _is_old_torch(stream: IO[bytes]) -> bool:
     stream.seek(0)
     return stream.read(len(_OLD_TORCH)) == _OLD_TORCH
-
-
-@contextmanager
-def reading(store: Store, name: str) -> Iterator[IO[bytes]]:
-    """Tells a bad file from a failure to read it. Only the first may make us pass a checkpoint over."""
-    with store.open(name) as stream:
-        reader = Reader(stream)
-        try:
-            yield cast(IO[bytes], reader)
-        except (Damaged, metadata.NewerFormat, MemoryError):
-            raise
-        except Exception as error:
-            raise Damaged(f"it is cut short or corrupt: {error}") from error
-        finally:
-            if failure := reader.failure:
-                raise failure from failure.__cause__
-
-
-def _check_zip(stream: IO[bytes], progress: Callable[[int], object]) -> None:
-    with zipfile.ZipFile(stream) as archive:
-        members = archive.infolist()
-        if not any(member.CRC for member in members):
-            return  # Saved with torch's checksums turned off.
-        for member in members:
-            if member.external_attr & 0x10 and not member.is_dir():  # torch would read no data from it.
-                raise Damaged(f"its record {member.filename!r} is marked as a folder")
-            with archive.open(member) as data:
-                while chunk := data.read(footer.CHUNK):
-                    progress(len(chunk))
-
-
-def _head_of_shards(store: Store, name: str) -> tuple[Store, str]:
-    """The part of a sharded checkpoint that holds the step. It is there only once the rest is written."""
-    shards = store_at(store.path(name))
-    if shards.stat("meta.pt"):
-        return shards, "meta.pt"
-    if shards.stat("latest"):  # DeepSpeed.
-        inner = store_at(shards.path("checkpoint"))
-        for head in sorted(inner.list()):
-            if head.endswith("model_states.pt"):
-                return inner, head
-    raise Damaged("it is a folder whose save did not finish")
 
 
 def _safetensors_header(stream: IO[bytes]) -> dict[str, Any]:
@@ -217,34 +186,3 @@ def _check_safetensors(stream: IO[bytes]) -> None:
     size = stream.tell() + max((each["data_offsets"][1] for each in header.values()), default=0)
     if stream.seek(0, 2) != size:
         raise Damaged("its size does not match its header")
-
-
-class _Inert:
-    """Stands in for every class and function that a pickle names, so that none is imported or called."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    def _ignore(self, *args: object, **kwargs: object) -> "_Inert":
-        return self
-
-    __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
-
-
-class _Skimmer(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
-
-    def persistent_load(self, reference: object) -> None:
-        return None
-
-
-def _skim(stream: IO[bytes]) -> object:
-    """A checkpoint's dicts, lists, numbers and strings, with a stand-in for all else."""
-    with zipfile.ZipFile(stream) as archive:
-        for name in archive.namelist():
-            if name.endswith("/data.pkl"):
-                if archive.getinfo(name).file_size > max(_MAX_HEADER, 2 * archive.getinfo(name).compress_size):
-                    raise Damaged("its pickle unpacks to far more than a checkpoint's")
-                return _Skimmer(io.BytesIO(archive.read(name))).load()  # The read checks its CRC first.
-    raise Damaged("it is a zip without a checkpoint in it")

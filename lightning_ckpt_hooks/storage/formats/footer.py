@@ -55,6 +55,11 @@ class ChecksumWriter:
     def flush(self) -> None:
         """torch asks for this method. `finish` sends what is left."""
 
+    def finish_without_footer(self) -> int:
+        """Returns the checksum."""
+        self._send(self._pending)
+        return self._crc
+
     def finish(self, description: dict[str, Any]) -> None:
         comment = _OPEN + metadata.encode(description)
         self._send(self._pending[:-2] + struct.pack("<H", len(comment) + _TAIL) + comment)
@@ -100,11 +105,17 @@ def copy(source: IO[bytes], target: IO[bytes], description: dict[str, Any]) -> N
     writer.finish(description)
 
 
-def check(stream: IO[bytes], progress: Callable[[int], object]) -> None:
-    left, crc = stream.seek(0, os.SEEK_END) - _TAIL, 0
+def checksum(stream: IO[bytes], size: int, progress: Callable[[int], object]) -> int:
+    """That of the first `size` bytes."""
+    left, crc = size, 0
     stream.seek(0)
     while left and (data := stream.read(min(left, CHUNK))):
         crc, left = crc32(data, crc), left - len(data)
         progress(len(data))
+    return crc
+
+
+def check(stream: IO[bytes], progress: Callable[[int], object]) -> None:
+    crc = checksum(stream, stream.seek(0, os.SEEK_END) - _TAIL, progress)
     if stream.read(8) != b"%08x" % crc:
         raise Damaged("its checksum does not match")

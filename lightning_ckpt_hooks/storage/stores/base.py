@@ -21,6 +21,7 @@ class SizedFill:
 
 SUFFIXES = (".ckpt", ".pt", ".safetensors")
 TEMPORARY = ".ckpt-hooks.tmp"
+PARTIAL = ".ckpt-hooks.partial"
 COPY_BYTES = 4 << 20
 
 
@@ -48,6 +49,12 @@ class Store(Protocol):
 
     def list(self) -> dict[str, Stat]: ...
 
+    def inner(self, name: str) -> "Store":
+        """A folder in this one."""
+
+    def files(self) -> dict[str, Stat]:
+        """All files, of any kind, here and one level down."""
+
     def stat(self, name: str) -> Stat | None: ...
 
     def is_file(self, name: str) -> bool:
@@ -72,9 +79,17 @@ class Store(Protocol):
 
     def remove(self, name: str) -> None: ...
 
+    def remove_folder(self, name: str) -> None:
+        """With all that is in it, file by file."""
+
     def clear_leftovers(self) -> None:
         """Remove what the writes of a killed run left."""
 
 
 def temporary_name(name: str) -> str:
     return f".{name}{TEMPORARY}"
+
+
+def partial_sign(name: str) -> str:
+    """The name of an empty file, which says that `name` is not whole."""
+    return f".{name}{PARTIAL}"

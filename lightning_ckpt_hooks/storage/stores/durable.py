@@ -3,18 +3,27 @@
 import errno
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from lightning_ckpt_hooks.storage.stores.base import Fill
 
 UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
+CANNOT_RENAME = *UNSUPPORTED, errno.EPERM, errno.EXDEV
 
 
 def write_new(fill: Fill, path: str) -> None:
+    with creating(path) as stream:
+        fill(stream)
+
+
+@contextmanager
+def creating(path: str) -> Iterator[IO[bytes]]:
+    """A new file, which is synced at the end of the block."""
     # Unbuffered, because a DataLoader worker that forks now would inherit the buffer.
     with open(path, "xb", buffering=0) as stream:
-        fill(Whole(stream))  # type: ignore[arg-type]
+        yield Whole(stream)  # type: ignore[misc]
         sync(stream.fileno())
 
 

@@ -1,5 +1,6 @@
 """A folder at an fsspec URL, in which a file appears whole or not at all."""
 
+import copy
 import inspect
 import posixpath
 import shutil
@@ -11,7 +12,17 @@ from typing import IO, Any
 
 from fsspec import AbstractFileSystem
 
-from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, TEMPORARY, Fill, SizedFill, Stat, Store, temporary_name
+from lightning_ckpt_hooks.storage.stores.base import (
+    COPY_BYTES,
+    PARTIAL,
+    TEMPORARY,
+    Fill,
+    SizedFill,
+    Stat,
+    Store,
+    partial_sign,
+    temporary_name,
+)
 
 
 class FsspecStore:
@@ -36,6 +47,22 @@ class FsspecStore:
             self._fs = type(fs)(*fs.storage_args, **fs.storage_options)
 
     def list(self) -> dict[str, Stat]:
+        found = self._everything()
+        return {name: stat for name, stat in found.items() if partial_sign(name) not in found}
+
+    def inner(self, name: str) -> "FsspecStore":
+        inner = copy.copy(self)
+        inner._root = self._key(name)
+        inner.url = inner.identity = self.path(name)
+        return inner
+
+    def files(self) -> dict[str, Stat]:
+        found = self._everything()
+        for name in [name for name, stat in found.items() if stat.is_folder]:
+            found |= {f"{name}/{each}": stat for each, stat in self.inner(name)._everything().items()}
+        return {name: stat for name, stat in found.items() if not stat.is_folder}
+
+    def _everything(self) -> dict[str, Stat]:
         self._fs.invalidate_cache()
         try:
             infos = self._fs.ls(self._root, detail=True)
@@ -88,10 +115,23 @@ class FsspecStore:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._key(name))
 
+    def remove_folder(self, name: str) -> None:
+        if self.is_file(name):
+            return self.remove(name)
+        inner = self.inner(name)
+        for each, stat in inner._everything().items():  # fsspec's `rm` takes `[` and `*` for a pattern.
+            (inner.remove_folder if stat.is_folder else inner.remove)(each)
+        if self.stat(name):  # In a bucket it has gone with its last file.
+            self._fs.rmdir(self._key(name))
+        return None
+
     def clear_leftovers(self) -> None:
-        for name in self.list():
-            if name.endswith(TEMPORARY):
-                with suppress(OSError):
+        for name in self._everything():
+            with suppress(OSError):
+                if name.endswith(PARTIAL):
+                    self.inner(name[1 : -len(PARTIAL)]).clear_leftovers()
+                    self.remove_folder(name[1 : -len(PARTIAL)])
+                if name.endswith((TEMPORARY, PARTIAL)):
                     self.remove(name)
 
     @contextmanager

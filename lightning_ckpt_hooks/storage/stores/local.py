@@ -9,10 +9,18 @@ from contextlib import suppress
 from functools import partial
 from typing import IO
 
-from lightning_ckpt_hooks.storage.stores.base import COPY_BYTES, SUFFIXES, TEMPORARY, Fill, Stat, Store, temporary_name
-from lightning_ckpt_hooks.storage.stores.durable import UNSUPPORTED, Whole, sync, sync_folder, write_new
-
-_PARTIAL = ".ckpt-hooks.partial"
+from lightning_ckpt_hooks.storage.stores.base import (
+    COPY_BYTES,
+    PARTIAL,
+    SUFFIXES,
+    TEMPORARY,
+    Fill,
+    Stat,
+    Store,
+    partial_sign,
+    temporary_name,
+)
+from lightning_ckpt_hooks.storage.stores.durable import CANNOT_RENAME, UNSUPPORTED, Whole, sync, sync_folder, write_new
 
 
 class LocalStore:
@@ -20,6 +28,8 @@ class LocalStore:
         self.url = root
         self.identity = os.path.realpath(root)
         self.replaces_in_one_act = self._appends = True
+        self.renames_folders: bool | None = None
+        """None until it has been tried."""
 
     def path(self, name: str) -> str:
         return os.path.join(self.url, name)
@@ -32,8 +42,21 @@ class LocalStore:
             names = set(os.listdir(self.url))
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        whole = (name for name in names if name.endswith(SUFFIXES) and f".{name}{_PARTIAL}" not in names)
+        whole = (name for name in names if name.endswith(SUFFIXES) and partial_sign(name) not in names)
         return {name: found for name in whole if (found := self.stat(name))}
+
+    def inner(self, name: str) -> "LocalStore":
+        inner = LocalStore(self.path(name))
+        inner.replaces_in_one_act = self.replaces_in_one_act
+        return inner
+
+    def files(self) -> dict[str, Stat]:
+        names = []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for name in os.listdir(self.url):
+                is_folder = os.path.isdir(self.path(name))
+                names += [f"{name}/{each}" for each in os.listdir(self.path(name))] if is_folder else [name]
+        return {name: found for name in names if (found := self.stat(name)) and not found.is_folder}
 
     def stat(self, name: str) -> Stat | None:
         try:
@@ -95,12 +118,14 @@ class LocalStore:
         return os.path.islink(self.path(name))
 
     def detach(self, name: str) -> None:
-        """Remove a name, if it is one of several for a file in this folder."""
-        path = self.path(name)
-        if os.path.isfile(path) and (os.path.islink(path) or os.stat(path).st_nlink > 1):
-            others = (self.path(other) for other in self.list() if other != name)
-            if any(not os.path.islink(other) and os.path.samefile(path, other) for other in others):
-                self.remove(name)
+        """Remove a name, if it is one of several for a file or a sharded checkpoint in this folder."""
+        others = (other for other in self.list() if other != name and not self.is_pointer(other))
+        for inside in "", "/meta.pt":
+            path = self.path(name + inside)
+            if os.path.isfile(path) and (self.is_pointer(name) or os.stat(path).st_nlink > 1):
+                twins = (self.path(other + inside) for other in others)
+                if any(os.path.exists(twin) and os.path.samefile(path, twin) for twin in twins):
+                    self.remove_folder(name)
 
     def rename(self, name: str, new_name: str) -> None:
         if self.replaces_in_one_act:
@@ -114,13 +139,19 @@ class LocalStore:
         with suppress(FileNotFoundError):
             os.unlink(self.path(name))
 
+    def remove_folder(self, name: str) -> None:
+        if os.path.isdir(self.path(name)) and not self.is_pointer(name):
+            shutil.rmtree(self.path(name))
+        else:
+            self.remove(name)
+
     def clear_leftovers(self) -> None:
         for name in os.listdir(self.url):
             with suppress(OSError):
-                if name.endswith(_PARTIAL):
-                    self.remove(name[1 : -len(_PARTIAL)])
-                if name.endswith((TEMPORARY, _PARTIAL)):
-                    self.remove(name)
+                if name.endswith(PARTIAL):
+                    self.remove_folder(name[1 : -len(PARTIAL)])
+                if name.endswith((TEMPORARY, PARTIAL)):
+                    self.remove_folder(name)
 
     def _put(self, name: str, make: Callable[[str], None]) -> None:
         """`make` creates a file at the path that it is given."""
@@ -141,7 +172,7 @@ class LocalStore:
                 self.rename(temporary, name)
             except OSError as error:
                 # EPERM is also the answer for another user's file in a sticky folder, so a new name is tried.
-                if error.errno not in (*UNSUPPORTED, errno.EPERM, errno.EXDEV) or self._can_rename(temporary):
+                if error.errno not in CANNOT_RENAME or self._can_rename(temporary):
                     raise
                 self.replaces_in_one_act = False
         finally:
@@ -158,7 +189,7 @@ class LocalStore:
 
     def _put_in_place(self, name: str, make: Callable[[str], None]) -> None:
         """On a mount that cannot rename. An empty file beside it says that this one is not whole yet."""
-        sign = f".{name}{_PARTIAL}"
+        sign = partial_sign(name)
         if not os.path.exists(self.path(sign)):
             write_new(lambda stream: None, self.path(sign))
         try:

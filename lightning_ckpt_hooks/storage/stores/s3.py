@@ -30,6 +30,7 @@ class S3Store(BucketStore):
             self._fs.invalidate_cache()
 
     def clear_leftovers(self) -> None:
+        super().clear_leftovers()
         with suppress(OSError):  # These calls need permissions that saving does not.
             self._abort_uploads()
 
@@ -38,7 +39,7 @@ class S3Store(BucketStore):
         found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
         for upload in found.get("Uploads", []):
             key = upload["Key"]
-            if key.endswith(SUFFIXES) and "/" not in key.removeprefix(prefix):
+            if key.endswith((*SUFFIXES, ".distcp")) and "/" not in key.removeprefix(prefix):
                 self._fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
 
