@@ -3,10 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 LIGHTNING_VERSIONS ?= 2.4 2.5 2.6
 PYTEST_ARGS ?=
-QUICK := not install and not data and not trial
+QUICK := not install and not data and not trial and not sharded
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-data test-floors test-trials test-install campaign lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-data test-sharded test-floors test-trials test-install campaign lint format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -49,6 +49,13 @@ DATA := litdata obstore tifffile webdataset braceexpand datasets dill multiproce
 test-data: .venv/has-dev .venv/data/has-it
 	PYTHONPATH=$(CURDIR)/.venv/data $(BIN)/pytest -q -n 2 -m data
 
+.venv/deepspeed/has-it: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) deepspeed einops hjson msgpack ninja py-cpuinfo
+	touch $@
+
+test-sharded: .venv/has-dev .venv/deepspeed/has-it
+	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest -q -n 2 -m sharded $(PYTEST_ARGS)
+
 # The long example, and many more ordinary projects than the suite draws.
 test-trials: .venv/has-dev
 	$(BIN)/pytest -q -m trial
@@ -57,7 +64,7 @@ test-trials: .venv/has-dev
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.
 FLOORS := torch==2.1.0 torchmetrics==0.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilities==0.10.0 \
 	fsspec==2022.5.0 tqdm==4.57.0 'numpy<2' 'setuptools<80'
-FLOOR_PYTEST := .venv-floors/bin/pytest -q -n 2 -m 'not slow' -k 'not mlflow'
+FLOOR_PYTEST := .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded' -k 'not mlflow'
 ANY_LIGHTNING := tests/bridge tests/formats tests/run tests/saving tests/test_drop_in.py tests/test_ordinary_projects.py
 
 .venv-floors/has-it: pyproject.toml

@@ -61,6 +61,7 @@ class Event(Enum):
     READ_CHECKPOINT = auto()
     LOAD_WEIGHTS = auto()
     DUMP_WEIGHTS = auto()
+    DUMP_OPTIMIZER = auto()
     READ_VALUES = auto()
     RESET_VALUES = auto()
     MOVE_VALUE = auto()

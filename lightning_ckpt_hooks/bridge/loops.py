@@ -244,6 +244,7 @@ SEAMS = {
         "around", "strategy.load_model_state_dict", passes=lambda strategy, checkpoint, *_, **__: (checkpoint,)
     ),
     Event.DUMP_WEIGHTS: Seam("around", "strategy.lightning_module_state_dict"),
+    Event.DUMP_OPTIMIZER: Seam("around", "strategy.optimizer_state", passes=lambda strategy, optimizer: (optimizer,)),
     Event.READ_VALUES: Seam("around", "results.metrics", passes=lambda results, on_step: (results.training, on_step)),
     Event.RESET_VALUES: Seam(
         "around", "results.reset", passes=lambda results, metrics=None, fx=None: (results.training, fx is None)

@@ -4,13 +4,15 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, refuse_sharded, require_torch_shards
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.resume import warm_start
 from lightning_ckpt_hooks.resume.delivery import load_on_all
 from lightning_ckpt_hooks.resume.frozen import Completion
 from lightning_ckpt_hooks.resume.handover import Handover
+from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
+from lightning_ckpt_hooks.resume.sharded.warm_start import load_shards, open_on_all
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
@@ -26,7 +28,7 @@ class CheckpointLoader(RunCallback):
     >>> loader = CheckpointLoader("encoder-final.pt", submodule="vision_module.encoder")
 
     Args:
-        path: A Lightning checkpoint, a state dict or a safetensors file, local or by URL.
+        path: A Lightning checkpoint, sharded or not, a state dict or a safetensors file, local or by URL.
         submodule: The dotted path of the part to load into. The default is the whole module.
         strict: False loads the keys that match, and warns of the others.
         resume: Also restore all that `ckpt_path` would: optimizers, schedulers, the step count and callbacks.
@@ -53,6 +55,8 @@ class CheckpointLoader(RunCallback):
         self._weights_only = arguments.flag("weights_only", weights_only)
 
     def _attach(self, run: Run) -> None:
+        if is_sharded(run.trainer):
+            run.use(SharedChecks)
         if run.is_first_fit and self._resume and self._submodule is None:
             self._handover = Handover(run, self._path, partial(self._read, run), strict=self._strict)
             run.on_close(lambda: setattr(self, "_handover", None))
@@ -78,6 +82,8 @@ class CheckpointLoader(RunCallback):
         if checkpointer := run.find(Checkpointer):
             checkpointer.verified = self._path
         try:
+            if is_sharded(run.trainer):
+                return open_on_all(run, self._path, unpickle=not self._weights_only)
             return load_on_all(run.ranks, self._path, unpickle=not self._weights_only)
         except NeedsUnpickling as error:
             raise NeedsUnpickling(f"{error} If you trust the file, pass `weights_only=False`.") from error
@@ -90,7 +96,9 @@ class CheckpointLoader(RunCallback):
             if content is not None:
                 warm_start.require_training_state(trainer, content, self._path)
             return handover.mismatch
-        refuse_sharded(trainer, "Loading only weights with CheckpointLoader")
+        require_torch_shards(trainer, "Loading only weights with CheckpointLoader")
+        if self._resume:
+            refuse_sharded(trainer, "CheckpointLoader with both `submodule` and `resume=True`")
         content = self._read(run) if content is None else content
         state_dict_in(content, self._path)  # The first thing that a file may lack.
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
@@ -103,9 +111,14 @@ class CheckpointLoader(RunCallback):
 
     def _load_weights(self, run: Run, content: Any) -> str:
         module, weights = run.trainer.lightning_module, state_dict_in(content, self._path)
-        load = partial(warm_start.load_weights, module, self._submodule, weights, self._path, strict=self._strict)
-        mismatch, keys = run.ranks.on_each(partial(load, check_frozen=run.is_global_zero))[0]
-        warm_start.refresh_averages(run.trainer)
+        if is_sharded(run.trainer):
+            if frozen := run.find(FrozenWeights):
+                frozen.note_as_built()  # These strategies come to their checkpoint only after this.
+            mismatch, keys = load_shards(run, self._submodule, weights, self._path, strict=self._strict)
+        else:
+            load = partial(warm_start.load_weights, module, self._submodule, weights, self._path, strict=self._strict)
+            mismatch, keys = run.ranks.on_each(partial(load, check_frozen=run.is_global_zero))[0]
+            warm_start.refresh_averages(run.trainer)
         if (frozen := run.find(FrozenWeights)) and not self._handover:
             frozen.count_as_built(keys, self._path)
         return mismatch

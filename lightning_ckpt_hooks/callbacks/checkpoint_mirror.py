@@ -3,7 +3,6 @@ from datetime import timedelta
 from functools import partial
 
 from lightning_ckpt_hooks.bridge.events import Event
-from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
@@ -34,7 +33,6 @@ class CheckpointMirror(RunCallback):
         self._timeout = arguments.duration("timeout", timeout)
 
     def _attach(self, run: Run) -> None:
-        refuse_sharded(run.trainer, "CheckpointMirror")
         run.use(Mirrors).options.append(MirrorOptions(self._url, self._dirpath, self._timeout))
         if run.writes:
             run.on(Event.ATTACHED, partial(_require_saver, run))

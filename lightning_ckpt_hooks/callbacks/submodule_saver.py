@@ -4,7 +4,7 @@ from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_torch_shards
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.retention import Retention
@@ -65,7 +65,7 @@ class SubmoduleSaver(FolderCallback):
     def _attach(self, run: Run) -> None:
         super()._attach(run)
         if run.is_fit:
-            refuse_sharded(run.trainer, "SubmoduleSaver")
+            require_torch_shards(run.trainer, "SubmoduleSaver")
         if not run.writes:
             return
         if self._monitor:
@@ -91,5 +91,5 @@ class SubmoduleSaver(FolderCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for path in self._paths:  # Not at set-up: the module may build its parts after that.
             _, module = find_submodule(pl_module, path)
-            if self._suffix == ".safetensors":
+            if self._suffix == ".safetensors" and not is_sharded(trainer):  # There, a state dict is a collective.
                 require_dense_tensors(module.state_dict())

@@ -126,7 +126,7 @@ class Ranks:
         try:
             result = work() if work else None
         except Exception as error:
-            send((None, _portable(error)))
+            send((None, portable(error)))
             raise
         outcomes = send((result, None))
         for _, failure in outcomes:
@@ -135,7 +135,8 @@ class Ranks:
         return [result for result, _ in outcomes]
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
+    """A copy that can be sent to another rank."""
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))
     except Exception:

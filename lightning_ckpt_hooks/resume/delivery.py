@@ -2,12 +2,13 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.storage.formats.examine import is_safetensors
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
-from lightning_ckpt_hooks.storage.formats.weights import load, load_spooled, spool_of
+from lightning_ckpt_hooks.storage.formats.weights import is_sharded_folder, load, load_spooled, spool_of
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.spool import Spool, mark_of
 from lightning_ckpt_hooks.storage.stores.locate import is_local, split
@@ -35,8 +36,9 @@ def deliver(ranks: Ranks, path: str, spool: Spool | None) -> Spool:
 def load_on_all(ranks: Ranks, path: str, *, unpickle: bool) -> Any:
     """The verified content of a file of weights. All ranks call this, and an error on one is raised on all."""
     own: dict[str, Any] = {}
-    if is_safetensors(path):  # It is mapped, not read, where it is local.
-        ranks.on_each(lambda: own.update(content=load(path)))
+    # The first is mapped, not read, where it is local.
+    if is_safetensors(path) or ranks.on_rank_zero(partial(is_sharded_folder, path)):
+        ranks.on_each(lambda: own.update(content=load(path, unpickle=unpickle)))
         return own["content"]
     first = ranks.broadcast(path)
     is_its_own = ranks.is_global_zero or (path != first and (not is_local(path) or os.path.exists(path)))

@@ -10,6 +10,7 @@ from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.left_out import note_in, sections_of
 from lightning_ckpt_hooks.torch_state.digests import digests, dtype_of, has_digest
+from lightning_ckpt_hooks.torch_state.shards import whole_digests
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
 
@@ -19,6 +20,12 @@ def differing(note: Mapping[str, str], own: Mapping[str, Any]) -> list[str]:
     for dtype in set(map(dtype_of, note.values())):  # Lightning casts a module only after it has loaded it.
         alike = (key for key, digest in note.items() if dtype_of(digest) == dtype)
         found |= digests({key: own[key] for key in alike if has_digest(own.get(key))}, dtype)
+    return [key for key, digest in note.items() if found.get(key) != digest]
+
+
+def differing_shards(note: Mapping[str, str], own: Mapping[str, Any]) -> list[str]:
+    """`differing`, for a sharded model. A collective."""
+    found = whole_digests({key: own[key] for key in note if key in own}, {key: dtype_of(note[key]) for key in note})
     return [key for key, digest in note.items() if found.get(key) != digest]
 
 

@@ -13,12 +13,14 @@ from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, rename_finet
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned_names
-from lightning_ckpt_hooks.bridge.strategies import has_own_writer
+from lightning_ckpt_hooks.bridge.strategies import default_weights_only, has_own_writer, is_sharded
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.hyperparameters import differing
 from lightning_ckpt_hooks.resume.frozen import Completion
+from lightning_ckpt_hooks.resume.sharded.loading import ShardedLoading
 from lightning_ckpt_hooks.resume.spikes import loadable_spike_detection
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, why_unloadable
 from lightning_ckpt_hooks.storage.spool import Spool
 from lightning_ckpt_hooks.storage.stores.locate import is_misread_by_fsspec, split, store_at
@@ -35,6 +37,7 @@ class Loading:
         self.spooled: tuple[str, Spool] | None = None
         """The path that Lightning is about to read, and its verified bytes."""
         run.use(Completion)
+        self._sharded = ShardedLoading(run) if is_sharded(run.trainer) else None
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
         run.on(Event.READ_CHECKPOINT, self._read, Order.TRACK)
         run.on(Event.LOAD_WEIGHTS, self._load_weights, Order.EXIT)
@@ -46,16 +49,22 @@ class Loading:
         self._saves += 1
         if self._warned or self._saves.bit_count() > 1 or self._weights_only is False or not self._run.is_global_zero:
             return
+        if self._sharded:
+            checkpoint = {
+                key: each for key, each in checkpoint.items() if key not in ("state_dict", "optimizer_states")
+            }
         if cause := why_unloadable(checkpoint, weights_only=self._weights_only):
             self._warned = True
+            other_way = "" if self._sharded else " Or pass `weights_only=False` to `fit`, if you trust the files."
             warn(
                 f"This run could not be resumed as it was started: its checkpoints hold what `weights_only=True` "
-                f"refuses ({cause}). Allow the type with `torch.serialization.add_safe_globals`, leave it out with "
-                "`save_hyperparameters(ignore=...)`, or pass `weights_only=False` to `fit` if you trust the files."
+                f"refuses ({cause}). Allow the type with `torch.serialization.add_safe_globals`, or leave it out with "
+                f"`save_hyperparameters(ignore=...)`.{other_way}"
             )
 
     def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
-        self._weights_only, trainer = weights_only, self._run.trainer
+        trainer = self._run.trainer
+        self._weights_only = default_weights_only(trainer) if self._sharded else weights_only
         with allowing_inert_types(), loadable_spike_detection(trainer), ExitStack() as stack:
             for module in trainer.lightning_module, *averaged_modules(trainer), *swa_modules(trainer):
                 stack.enter_context(ignoring_compile(module))
@@ -64,6 +73,8 @@ class Loading:
         rename_finetuned(trainer, lambda name: own_names.get(uncompiled(name), name))
 
     def _read(self, read: Callable[..., Any], path: Any) -> Any:
+        if self._sharded:
+            return self._sharded.read(read, path)
         if self.spooled and self.spooled[0] == str(path):
             stream, self.spooled = self.spooled[1].stream(last_use=True), None
             torch.cuda.empty_cache()  # This, and the load, are what Lightning's own reader does.
@@ -71,6 +82,11 @@ class Loading:
         if str(path).startswith(("http://", "https://")) or has_own_writer(self._run.trainer):
             return read()
         store, name = split(path)
+        if retrying(store, partial(shards.is_folder, store, name)):
+            raise IsADirectoryError(
+                f"{path} is a folder, and {type(self._run.trainer.strategy).__name__} loads files. If it is a sharded "
+                "checkpoint, resume under the strategy that wrote it, or load its weights with CheckpointLoader."
+            )
         if not is_misread_by_fsspec(str(path)):
             return retrying(store, read)
         with tempfile.TemporaryDirectory() as folder:

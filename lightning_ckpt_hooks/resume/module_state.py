@@ -6,9 +6,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
+
+_LARGE_BYTES = 1 << 16
 
 
 class ModuleState(ResumePart):
@@ -19,6 +23,11 @@ class ModuleState(ResumePart):
         # Only changes are kept, so that a user can still freeze other parts from one launch to the next.
         self._weights = [(name, each, each.requires_grad) for name, each in self._module.named_parameters()]
         self._modules = [(name, each, each.training) for name, each in self._module.named_modules()]
+        self._large: dict[str, str] = {}
+        """The digests of rank 0's large buffers. Most are constants, which no other rank needs to keep."""
+        if is_sharded(run.trainer):
+            large = {name: each for name, each in self._plain_buffers().items() if each.nbytes > _LARGE_BYTES}
+            self._large = run.ranks.broadcast(digests(large))
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         modules = [] if phase == "validation_ending" else self._modules  # There, all are in eval mode.
@@ -34,12 +43,24 @@ class ModuleState(ResumePart):
             # Manual optimization and accumulation keep DDP from sending rank 0's buffers at the next step.
             apart = not self._module.automatic_optimization or self._progress.accumulating
             if self._trainer.global_rank and (apart or not ddp.broadcast_buffers):
-                buffers = dict(self._module.named_buffers())
-                if self._trainer.world_size * sum(each.nbytes for each in buffers.values()) > MAX_BYTES:
-                    reasons.append("the ranks' own buffers were too large to keep")
-                else:
-                    state["buffers"] = {name: each.detach() for name, each in buffers.items()}
+                state["buffers"] = self._within_limit(dict(self._module.named_buffers()), reasons)
+        elif self._trainer.global_rank and is_sharded(self._trainer):  # Nothing ever sends rank 0's.
+            buffers = self._plain_buffers()
+            alike = digests({name: each for name, each in buffers.items() if name in self._large}).items()
+            constant = dict(alike & self._large.items())
+            state["buffers"] = self._within_limit(
+                {n: each for n, each in buffers.items() if n not in constant}, reasons
+            )
         return {"module": state}
+
+    def _plain_buffers(self) -> dict[str, Any]:
+        return {name: each for name, each in self._module.named_buffers() if has_digest(each)}
+
+    def _within_limit(self, buffers: dict[str, Any], reasons: list[str]) -> dict[str, Any]:
+        if self._trainer.world_size * sum(each.nbytes for each in buffers.values()) > MAX_BYTES:
+            reasons.append("the ranks' own buffers were too large to keep")
+            return {}
+        return {name: each.detach() for name, each in buffers.items()}
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
         return {"module": copied_to(captured["module"], "cpu")}

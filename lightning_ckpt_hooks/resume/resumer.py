@@ -9,6 +9,7 @@ import torch
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
+from lightning_ckpt_hooks.bridge.strategies import is_strategy
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.resume.averaging import Averaging
@@ -120,6 +121,8 @@ class Resumer:
     # Resuming.
 
     def _load(self, shared: dict[str, Any] | None) -> None:
+        if is_strategy(self._trainer, "DeepSpeedStrategy"):  # Under ZeRO-3, each rank reads what it has saved itself.
+            shared = self._run.ranks.broadcast(shared)
         if shared and "ranks" in shared:
             rank, size = self._run.ranks.rank, len(shared["ranks"])
             own = shared["ranks"][rank % size]

@@ -1,5 +1,6 @@
 """Put the content of another run's file into a Trainer that is about to start."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from lightning_ckpt_hooks.bridge.restart import set_global_step
 from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.resume.frozen import differing, other_frozen_weights
 from lightning_ckpt_hooks.storage.formats.left_out import stand_ins
+from lightning_ckpt_hooks.storage.formats.unread import Unread
 from lightning_ckpt_hooks.storage.formats.weights import under, without_compile
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key
 
@@ -21,37 +23,60 @@ class Loaded(NamedTuple):
     """Those of the whole module that the file has filled."""
 
 
+class Match(NamedTuple):
+    mismatch: str
+    usable: dict[str, Any]
+    """What is to be loaded, by plain key."""
+    lacking: list[str]
+    """The frozen weights that the file leaves out."""
+
+
 def load_weights(
     root: nn.Module, path: str | None, weights: dict[str, Any], source: str, *, strict: bool, check_frozen: bool = False
 ) -> Loaded:
     """Nothing is loaded if a mismatch is an error."""
     prefix, module = find_submodule(root, path) if path else ("", root)
-    own = module.state_dict()
-    keys = {plain_key(module, key): key for key in own}
+    raw = module.state_dict()
+    keys = {plain_key(module, key): key for key in raw}
+    own, check = {key: raw[keys[key]] for key in keys}, differing if check_frozen else lambda note, own: []
+    mismatch, usable, lacking = match(own, weights, path, source, type(root).__name__, check, strict=strict)
+    loading = {**usable, **{key: own[key] for key in lacking}}
+    module.load_state_dict({keys[key]: value for key, value in loading.items()}, strict=False)
+    return Loaded(mismatch, [prefix + keys[key] for key in usable])
+
+
+def match(
+    own: dict[str, Any],
+    weights: dict[str, Any],
+    path: str | None,
+    source: str,
+    model_name: str,
+    find_differing: Callable[[dict[str, str], dict[str, Any]], list[str]],
+    *,
+    strict: bool,
+) -> Match:
+    """Lay a file's `weights` beside `own`, which are those of the submodule at `path`. Raises if they do not fit."""
     # "module." may be DDP's prefix or a real child, and the file may hold the whole model or just the part.
     readings = [without_compile(weights)]
     readings.append({key.removeprefix("module."): value for key, value in readings[0].items()})
     readings += [under(each, path) for each in readings if path]
-    found = max(readings, key=lambda each: len(keys.keys() & each.keys()))
-    reshaped = [key for key in found if key in keys and _shapes_differ(own[keys[key]], found[key])]
-    lacking = {key: digest for key, digest in stand_ins(found).items() if key in keys}
-    other_frozen = differing(lacking, {key: own[keys[key]] for key in lacking}) if check_frozen else []
+    found = max(readings, key=lambda each: len(own.keys() & each.keys()))
+    reshaped = [key for key in found if key in own and _shapes_differ(own[key], found[key])]
+    lacking = {key: digest for key, digest in stand_ins(found).items() if key in own}
+    other_frozen = find_differing(lacking, own)
     if other_frozen and strict:
         raise other_frozen_weights(source, other_frozen)
     faults = {
         "Frozen weights that the file leaves out, and that differ here": other_frozen,
-        "Missing keys": [key for key in keys if key not in found],
-        "Unexpected keys": [key for key in found if key not in keys],
-        "Other shapes": [f"{key}: {list(found[key].shape)} for {list(own[keys[key]].shape)}" for key in reshaped],
+        "Missing keys": [key for key in own if key not in found],
+        "Unexpected keys": [key for key in found if key not in own],
+        "Other shapes": [f"{key}: {list(found[key].shape)} for {list(own[key].shape)}" for key in reshaped],
     }
     mismatch = " ".join(f"{what}: {listed(names)}." for what, names in faults.items() if names)
-    usable = {keys[key]: value for key, value in found.items() if key in keys and key not in reshaped}
-    loaded = [prefix + keys[key] for key in found if key in keys and keys[key] in usable and key not in lacking]
-    usable |= {keys[key]: own[keys[key]] for key in lacking}
-    if mismatch and (strict or not usable):
-        raise ValueError(f"{source} does not fit {path or type(root).__name__}. {mismatch}")
-    module.load_state_dict(usable, strict=False)
-    return Loaded(mismatch, loaded)
+    usable = {key: value for key, value in found.items() if key in own and key not in reshaped and key not in lacking}
+    if mismatch and (strict or not (usable or lacking)):
+        raise ValueError(f"{source} does not fit {path or model_name}. {mismatch}")
+    return Match(mismatch, usable, list(lacking))
 
 
 def refresh_averages(trainer: Trainer) -> None:
@@ -61,9 +86,8 @@ def refresh_averages(trainer: Trainer) -> None:
 
 
 def _shapes_differ(own: Any, other: Any) -> bool:
-    return (
-        torch.is_tensor(own) and torch.is_tensor(other) and not nn.parameter.is_lazy(own) and own.shape != other.shape
-    )
+    are_tensors = torch.is_tensor(own) and isinstance(other, torch.Tensor | Unread)
+    return are_tensors and not nn.parameter.is_lazy(own) and own.shape != other.shape
 
 
 def _optimizer_states(content: dict[str, Any]) -> list[Any]:

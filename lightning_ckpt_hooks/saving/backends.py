@@ -1,49 +1,26 @@
-"""Who writes the files of a plan: this package, or the Trainer's strategy or plugin."""
+"""Who writes the files of a plan: rank 0, or the Trainer's strategy or plugin. `sharded/` has a third backend."""
 
 import copy
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.distributed.ranks import Ranks
-from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.contents import outputs_of, without_optimizer
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.staging import Staging
+from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport, commit_outputs, failed_save, start_write
 from lightning_ckpt_hooks.storage.commit import Commit, Output, Taken
 from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.formats.examine import description
 from lightning_ckpt_hooks.storage.metadata import KEY, FileMetadata
 from lightning_ckpt_hooks.storage.staging.stager import on_host
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
-
-SLOW_WRITE_SECONDS = 120.0
-
-
-class SaveReport(NamedTuple):
-    savers: list[Saver]
-    warnings: list[str]
-    revised: bool
-    """Some file has turned out otherwise than planned."""
-    diverged: FileMetadata | None
-    seconds: float
-    """From the plan to the end of the commit."""
-
-
-@dataclass
-class PendingSave:
-    """Training may change its tensors again."""
-
-    in_background: bool = False
-    committed: "Future[SaveReport]" = field(default_factory=Future)
+from lightning_ckpt_hooks.storage.stores.locate import split
+from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 class Backend(Protocol):
@@ -62,8 +39,7 @@ class FileBackend:
         self._run, self._staging = run, run.use(Staging)
 
     def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
-        background = all(saver.options.background for saver in plan.savers) and not plan.after_error
-        return _commit(self._run, plan, checkpoint, self._staging if background else None)
+        return _commit(self._run, plan, checkpoint, self._staging if plan.in_background else None)
 
 
 class DelegatingBackend:
@@ -83,9 +59,17 @@ class DelegatingBackend:
                 content = self._run.use(FrozenWeights).slim_checkpoint(content, {})
             try:
                 ranks.on_each(partial(strategy.save_checkpoint, content, path))
+                ranks.on_rank_zero(partial(self._require_written, path))
             except Exception as error:
                 raise with_context(error, f"Could not save {path}") from error
         return _commit(self._run, plan, checkpoint, None, strategy.remove_checkpoint)
+
+    def _require_written(self, path: str) -> None:
+        store, name = split(path)
+        if retrying(store, partial(store.stat, name)) is None:
+            strategy = self._run.trainer.strategy
+            writer = type(strategy if is_sharded(self._run.trainer) else strategy.checkpoint_io).__name__
+            raise FileNotFoundError(f"{writer} has left nothing there, so no relaunch would find this checkpoint")
 
     def _settle(self, plan: SavePlan, checkpoint: dict[str, Any]) -> list[tuple[str, bool, bool, FileMetadata]]:
         diverged, taken = self._divergence.in_checkpoint(checkpoint), Taken()
@@ -105,70 +89,18 @@ def _commit(
     """With `staging`, in the background."""
     if not plan.files:
         return None
-    pending, path, divergence = PendingSave(), plan.files[0].target.path, run.use(Divergence)
     try:
         outputs, wait = _stage(run, plan, checkpoint, staging)
     except Exception as error:
-        failure = with_context(error, f"Could not save {path}")
-        failure.__cause__ = error
-        pending.committed.set_exception(failure)
-        return pending
+        return failed_save(plan, error)
 
-    def write() -> None:
-        if not pending.committed.set_running_or_notify_cancel():
-            return
-        message = f"The write of {path} has not returned after {SLOW_WRITE_SECONDS:g} s. The next save waits for it."
-        watchdog = threading.Timer(SLOW_WRITE_SECONDS, lambda: warn(message))
-        watchdog.daemon = True
-        try:
-            wait()
-            watchdog.start()
-            # After an error, only this thread is kept from collectives.
-            commit = Commit(remove, two_threads=staging is None and not plan.after_error)
-            pending.committed.set_result(_write(outputs, plan, divergence, commit))
-        except Exception as error:
-            pending.committed.set_exception(error)
-        finally:
-            watchdog.cancel()
-
-    if staging is None:
-        write()
-        return pending
-    try:
-        # Not a daemon: the interpreter must not exit under a write.
-        threading.Thread(target=write, name="ckpt-hooks-writer", daemon=False).start()
-    except BaseException:  # After Ctrl-C here, nobody else would wait for the write.
-        if not pending.committed.cancel():
-            pending.committed.exception()
+    def write() -> SaveReport:
         wait()
-        raise
-    pending.in_background = True
-    return pending
+        # After an error, only this thread is kept from collectives.
+        commit = Commit(remove, two_threads=staging is None and not plan.after_error)
+        return commit_outputs(outputs, plan, run.use(Divergence), commit)
 
-
-def _write(outputs: list[Output], plan: SavePlan, divergence: Divergence, commit: Commit) -> SaveReport:
-    for output in outputs:
-        if output.content is not None:
-            check = divergence.in_checkpoint if output.targets[0].entry.is_checkpoint else divergence.in_weights
-            output.diverged = check(output.content)
-    for group in _local_first(outputs) if plan.exiting else [outputs]:
-        commit.run(group)
-    if commit.errors:
-        raise commit.errors[0]
-    targets, seconds = [each.target for each in plan.files], time.monotonic() - plan.made_at
-    diverged = next((each.entry for each in targets if each.entry.diverged), None)
-    return SaveReport(plan.savers, commit.warnings, any(each.revised for each in targets), diverged, seconds)
-
-
-def _local_first(outputs: list[Output]) -> list[list[Output]]:
-    """A server that does not answer must not use up the time that is left."""
-    return [
-        [
-            replace(output, targets=[t for t in output.targets if isinstance(t.folder.store, LocalStore) == is_local])
-            for output in outputs
-        ]
-        for is_local in (True, False)
-    ]
+    return start_write(plan, write, background=staging is not None, if_cancelled=wait)
 
 
 def _stage(

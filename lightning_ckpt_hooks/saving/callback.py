@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning_ckpt_hooks.bridge.callbacks import ModelCheckpointFacade, callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
-from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.bridge.strategies import require_own_backend
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.run.callback import RunCallback
@@ -79,7 +79,7 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
         if run.is_first_fit:
             self._files = SavedFiles()
         if self.save_weights_only and run.is_fit:
-            refuse_sharded(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
+            require_own_backend(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
         dirpath = partial(self._dirpath_in, run.trainer)
         source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files)
         run.use(Resolver).sources.append(source)

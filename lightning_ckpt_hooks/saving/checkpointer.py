@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import has_own_writer
+from lightning_ckpt_hooks.bridge.strategies import has_own_writer, sharded_weights_key, shards_with_torch
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.loading import Loading
@@ -22,6 +22,8 @@ from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.second_signal import SecondSignal
+from lightning_ckpt_hooks.saving.sharded.exports import gather_exports
+from lightning_ckpt_hooks.saving.sharded.placement import require_disk, require_shared
 from lightning_ckpt_hooks.saving.staging import Staging
 from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
@@ -38,7 +40,7 @@ class Checkpointer:
         self.verified: str | None = None
         self.folders, self._dumper, self._staging = Folders(run), run.use(Dumper), run.use(Staging)
         self.flight, self._divergence = Flight(run, self.folders), run.use(Divergence)
-        self.backend: Backend = DelegatingBackend(run) if has_own_writer(run.trainer) else FileBackend(run)
+        self._is_sharded = shards_with_torch(run.trainer)
         self.is_saving = self._finished = self._exiting = False
         self.kept: KeptWeights | None = None
         run.state.new_id = run.ranks.broadcast(run.state.new_id)
@@ -47,6 +49,7 @@ class Checkpointer:
         run.on(Event.RESTORED, self._open, Order.SAVE)
         run.on(Event.SUSPENDING, lambda on_all_ranks: self.finish() if on_all_ranks else self.wait())
         run.use(SecondSignal)  # It closes after this, so that a signal can end the wait for a write.
+        self.backend = _backend_for(run)
         run.on_close(self._close)
 
     def add(self, saver: Saver) -> None:
@@ -60,6 +63,7 @@ class Checkpointer:
             )
         if saver.options.model_checkpoint:
             self._run.use(Loading)
+            require_disk(self._run, saver.options.dirpath())
         if not self.backend.delegates:
             self._staging.prepare_for(saver)
         self.savers = sorted([*self.savers, saver], key=lambda each: each.commit_order)
@@ -73,7 +77,7 @@ class Checkpointer:
 
     def keep(self, weights: Callable[[], dict[str, Any]], *, swapped: bool) -> None:
         """On rank 0: these are the weights for the scores of the next save."""
-        if not self.backend.delegates:  # Under a strategy that shards, a state dict is a collective.
+        if not (self.backend.delegates or self._is_sharded):  # There, a state dict is a collective.
             self.wait()
             self.kept = self._staging.keep(weights(), swapped=swapped)
 
@@ -84,6 +88,9 @@ class Checkpointer:
             saver.served(at)
         try:
             self.is_saving = True
+            if self._is_sharded:
+                self._divergence.agree()
+                gather_exports(self._run, plan)
             checkpoint = self._dumper.dump(at) if has_checkpoints else {}
             if checkpoint and not self.backend.delegates:
                 self._run.use(Loading).warn_if_unloadable(checkpoint)
@@ -142,6 +149,12 @@ class Checkpointer:
 
     def _open(self) -> None:
         self.folders.open(self.savers, self.damaged, self.verified)
+        if sharded_weights_key(self._trainer) and not self.folders.read_only:
+            for folder in dict.fromkeys(
+                own for saver, own in self.folders.of.items() if saver.options.model_checkpoint
+            ):
+                require_disk(self._run, folder.store.url)  # A `setup` hook may have changed it.
+                require_shared(self._run, folder.store)
 
     def _close(self) -> None:
         """Let a write in flight finish."""
@@ -197,3 +210,11 @@ class Checkpointer:
             self.folders.roll_back()
             self.folders.publish()
             raise
+
+
+def _backend_for(run: Run) -> Backend:
+    if sharded_weights_key(run.trainer):
+        from lightning_ckpt_hooks.saving.sharded.backend import ShardedBackend  # It needs a recent torch.
+
+        return ShardedBackend(run)
+    return DelegatingBackend(run) if has_own_writer(run.trainer) else FileBackend(run)

@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.torch_state.submodules import select
 
 
 def outputs_of(run: Run, plan: SavePlan, checkpoint: dict[str, Any]) -> list[Output]:
-    weights = validated_weights(run.trainer) if len(plan.checkpoints) < len(plan.files) else {}
+    weights = validated_weights(run.trainer) if plan.exports and not plan.gathered else {}
     outputs: list[Output] = []
     shared: dict[tuple[bool, bool, int], Output] = {}
     known_now: Known = {}
@@ -20,7 +20,10 @@ def outputs_of(run: Run, plan: SavePlan, checkpoint: dict[str, Any]) -> list[Out
     for saver, request, target in sorted(plan.files, key=lambda each: not each.saver.options.with_frozen):
         options, kept = saver.options, plan.kept if plan.kept and plan.kept.serve(request) else None
         known = kept.known if kept else known_now
-        if (path := request.submodule) is not None:
+        if (path := request.submodule) is not None and plan.gathered:
+            outputs.append(Output(plan.gathered[path, options.with_frozen], [target]))
+            continue
+        if path is not None:
             part = select(run.trainer.lightning_module, path, kept.snapshot if kept else weights)
             part = part if options.with_frozen else run.use(FrozenWeights).slim_export(part, path, known)
             outputs.append(Output(part, [target]))

@@ -9,6 +9,7 @@ from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.requests import SavePoint
+from lightning_ckpt_hooks.torch_state.shards import local
 
 _ASSUMED_BYTES_PER_SECOND = 50e6
 
@@ -30,7 +31,7 @@ class Deadline:
     def _guess_write(self) -> None:
         """Until one has been timed. An optimizer commonly keeps two more copies of each weight."""
         weights = self._run.trainer.lightning_module.parameters()
-        sizes = (each.nbytes * (3 if each.requires_grad else 1) for each in weights if not is_lazy(each))
+        sizes = (local(each).nbytes * (3 if each.requires_grad else 1) for each in weights if not is_lazy(each))
         self._assumed_write = sum(sizes) / _ASSUMED_BYTES_PER_SECOND
 
     def _at_save_point(self, at: SavePoint) -> None:

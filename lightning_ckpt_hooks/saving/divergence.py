@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.strategies import shards_with_torch
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.left_out import WEIGHTS
@@ -11,19 +12,26 @@ from lightning_ckpt_hooks.torch_state.divergence import DivergenceCheck
 
 
 class Divergence:
-    """It acts on rank 0 alone."""
+    """It acts on rank 0 alone, unless the model is sharded."""
 
     def __init__(self, run: Run) -> None:
-        self._trainer = run.trainer
+        self._run, self._trainer = run, run.trainer
         self._check: DivergenceCheck | None = None
-        self._warned = False
+        self._warned = self._agreed = False
         self.in_loaded_file: str | None = None
-        if run.is_global_zero:
+        if run.is_global_zero or shards_with_torch(run.trainer):
             run.on(Event.BATCH_START, self.prepare)
 
     def prepare(self) -> None:
         """On the training thread, once the hooks at the start of training have run."""
         self._check = self._check or DivergenceCheck(self._trainer.lightning_module, self.in_loaded_file)
+
+    def agree(self) -> None:
+        """All ranks of a sharded model call this. A value that is infinite on purpose may lie in any rank's shard."""
+        self.prepare()
+        if self._check and not self._agreed:
+            self._agreed = True
+            self._check.excuse(set().union(*self._run.ranks.gather(self._check.on_purpose)))
 
     def in_weights(self, weights: Any) -> str | None:
         """The name of a tensor that has diverged. Any thread may call this."""

@@ -8,14 +8,16 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, may_edit_checkpoints
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, stable_parameters
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.torch_state.digests import has_digest
+from lightning_ckpt_hooks.torch_state.shards import local
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule
 
 
 def expected_size(trainer: Trainer, savers: list[Saver]) -> tuple[int, torch.device | None]:
     """The bytes, and a GPU that some of them come from."""
-    tensors = [each for saver in savers if saver.options.background for each in _expected(trainer, saver)]
+    tensors = [local(each) for saver in savers if saver.options.background for each in _expected(trainer, saver)]
     storages = [each.untyped_storage() for each in tensors if has_digest(each) and (each.is_cpu or each.is_cuda)]
     gpu = next((each.device for each in storages if each.device.type == "cuda"), None)
     return sum({each._cdata: each.nbytes() for each in storages}.values()), gpu
@@ -24,18 +26,25 @@ def expected_size(trainer: Trainer, savers: list[Saver]) -> tuple[int, torch.dev
 def _expected(trainer: Trainer, saver: Saver) -> Iterator[Any]:
     """Less rather than more: projects drop a large frozen model from their checkpoints in a hook."""
     options = saver.options
-    for root in trainer.lightning_module, *averaged_modules(trainer):
-        may_drop = may_edit_checkpoints(trainer) or _edits_state_dict(root)
-        for path in saver.submodules:
-            module = find_submodule(root, path)[1] if path else root
-            if options.with_frozen and not may_drop:
-                yield from module.parameters()
-                yield from _persistent_buffers(module)
-            else:
-                yield from (each for each in module.parameters() if each.requires_grad)
+    if not is_sharded(trainer):
+        for root in trainer.lightning_module, *averaged_modules(trainer):
+            yield from _weights(trainer, root, saver)
+    elif options.model_checkpoint:  # A sharded model's exports are gathered, not staged.
+        yield from (each for each in stable_parameters(trainer) if each.requires_grad)
     for optimizer in trainer.optimizers if options.with_optimizer else ():
         for own in getattr(optimizer, "state", {}).values():
             yield from own.values() if isinstance(own, dict) else ()
+
+
+def _weights(trainer: Trainer, root: nn.Module, saver: Saver) -> Iterator[torch.Tensor]:
+    may_drop = may_edit_checkpoints(trainer) or _edits_state_dict(root)
+    for path in saver.submodules:
+        module = find_submodule(root, path)[1] if path else root
+        if saver.options.with_frozen and not may_drop:
+            yield from module.parameters()
+            yield from _persistent_buffers(module)
+        else:
+            yield from (each for each in module.parameters() if each.requires_grad)
 
 
 def _edits_state_dict(root: nn.Module) -> bool:

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.strategies import stable_parameters
 from lightning_ckpt_hooks.distributed.fused import floats
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.shards import local
 
 _TAIL = 1024
 
@@ -20,7 +22,7 @@ class Fingerprint:
         self._marks: list[torch.Tensor] = []
         self._places: list[int] = []
         with torch.no_grad():
-            for place, each in enumerate(weights):
+            for place, each in enumerate(map(local, weights)):
                 dense = type(each) in (torch.Tensor, nn.Parameter) and each.layout == torch.strided
                 if dense and each.is_floating_point() and each.element_size() > 1 and not each.is_meta:
                     self._marks += _marks(each)
@@ -52,7 +54,7 @@ class ParametersBeforeValidation:
 
     def get(self) -> Fingerprint:
         """Call this at `BEFORE_VALIDATION`."""
-        self._taken = self._taken or Fingerprint(self._trainer.lightning_module.parameters())
+        self._taken = self._taken or Fingerprint(stable_parameters(self._trainer))
         return self._taken
 
     def _forget(self) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.backends import PendingSave
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.folders import Folders
+from lightning_ckpt_hooks.saving.writing import PendingSave
 
 
 class Flight:

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.naming import versions
+from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.mirrors import Mirrors
@@ -31,7 +32,7 @@ class Folders:
         self._run = run
         self.of: dict[Saver, Folder] = {}
         self.read_only = False
-        self.mirrors = run.use(Mirrors)
+        self.mirrors, self._checks = run.use(Mirrors), run.use(SharedChecks)
 
     @property
     def distinct(self) -> list[Folder]:
@@ -50,7 +51,7 @@ class Folders:
         }
         self.of = {saver: folders[store.identity] for saver, store in stores.items()}
         self._name_owners()
-        self.read_only = ranks.on_rank_zero(partial(self._read, damaged))
+        self.read_only = self._checks.on_rank_zero(partial(self._read, damaged))
         state.cut_short &= not self.read_only
         self.publish()
 
@@ -75,6 +76,7 @@ class Folders:
         state, finished = self._run.state, self._run.progress.finished
         read_only = finished and not state.cut_short
         for folder in self.distinct:
+            folder.verify = self._checks.verify
             try:
                 (folder.look if read_only else folder.open)(damaged)
             except (OSError, RuntimeError):

@@ -10,13 +10,15 @@ from torch import nn
 
 from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_own_backend, shards_with_torch
 from lightning_ckpt_hooks.resume.frozen import Completion
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
+from lightning_ckpt_hooks.saving.sharded.frozen import ShardsAsBuilt
 from lightning_ckpt_hooks.storage.formats import left_out
 from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 from lightning_ckpt_hooks.torch_state.digests import Known, digests, dtype_of, has_digest
+from lightning_ckpt_hooks.torch_state.shards import is_shard
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, find_submodule, plain_key, uncompiled
 
 _CAST_BY = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
@@ -25,23 +27,29 @@ _as_built: "weakref.WeakKeyDictionary[nn.Module, dict[str, str]]" = weakref.Weak
 
 
 class FrozenWeights:
-    """It acts on rank 0 alone, whose weights are saved."""
+    """It acts on rank 0 alone, whose weights are saved. If the model is sharded, all ranks call it together."""
 
     def __init__(self, run: Run) -> None:
         if run.is_fit:
-            refuse_sharded(run.trainer, "`save_frozen=False`")
+            require_own_backend(run.trainer, "`save_frozen=False`")
         self._trainer, self._module = run.trainer, run.trainer.lightning_module
-        self._is_global_zero = run.is_global_zero
+        self._shards = ShardsAsBuilt(run) if run.is_fit and shards_with_torch(run.trainer) else None
+        self._acts = bool(self._shards) or (run.is_global_zero and not is_sharded(run.trainer))
         run.keep("frozen", Part(lambda: _as_built.get(self._module), self._restore))
         run.use(Completion)
-        if run.is_global_zero:
+        if self._acts:
             run.on(Event.LOAD_CHECKPOINT, self._before_load, Order.SAVE)
+
+    def note_as_built(self) -> None:
+        """Call this before anything is loaded: a relaunch will have just that. Any parameter may be frozen later."""
+        if self._acts and self._module not in _as_built:
+            _as_built[self._module] = self._digests(self._parameters())
 
     def count_as_built(self, names: Collection[str], source: str) -> None:
         """A relaunch can load these parameters from `source` again, unless a saver may replace that file."""
         dirpaths = (vars(each).get("dirpath") for each in callbacks_of(self._trainer))
         folders = [store_at(each).identity for each in dirpaths if isinstance(each, str | os.PathLike)]
-        if self._is_global_zero and split(source)[0].identity not in folders:
+        if self._acts and split(source)[0].identity not in folders:
             _as_built.setdefault(self._module, {}).update(self._digests(set(map(uncompiled, names))))
 
     def unchanged(self, weights: Mapping[str, Any], known: Known) -> dict[str, str]:
@@ -50,8 +58,12 @@ class FrozenWeights:
             _as_built.get(self._module, {}),
             {n for n, p in self._parameters().items() if not p.requires_grad},
         )
-        names = {key: uncompiled(key) for key, value in weights.items() if isinstance(key, str) and has_digest(value)}
+        tensors = (key for key, value in weights.items() if has_digest(value) or is_shard(value))
+        names = {key: uncompiled(key) for key in tensors if isinstance(key, str)}
         wanted = {key: built[name] for key, name in names.items() if name in frozen and name in built}
+        if self._shards:
+            unchanged = self._shards.unchanged({names[key]: weights[key] for key in wanted})
+            return {key: digest for key, digest in wanted.items() if names[key] in unchanged}
         found = digests(
             {key: weights[key] for key in wanted if weights[key].dtype == dtype_of(wanted[key])}, known=known
         )
@@ -72,9 +84,7 @@ class FrozenWeights:
         return by_uncompiled_name(self._module.named_parameters(remove_duplicate=False))
 
     def _before_load(self, load: Callable[[], None], weights_only: bool | None) -> None:
-        """Here a relaunch will have just what this launch has. Any parameter may be frozen later."""
-        if self._module not in _as_built:
-            _as_built[self._module] = self._digests(self._parameters())
+        self.note_as_built()
         load()
 
     def _restore(self, at_first_launch: dict[str, str] | None) -> None:
@@ -83,5 +93,7 @@ class FrozenWeights:
             _as_built[self._module] = dict(sorted(_as_built[self._module].items() & at_first_launch.items()))
 
     def _digests(self, names: Collection[str]) -> dict[str, str]:
+        if self._shards:
+            return self._shards.note(self._parameters().keys() & set(names))
         own = {name: each for name, each in self._parameters().items() if name in names and has_digest(each)}
         return digests(own, _CAST_BY.get(self._trainer.precision))

@@ -31,6 +31,8 @@ class SavePlan:
     """The checkpoint with those weights, where the ordinary one has others."""
     weights_are_staged: bool = False
     """The kept weights are still the ones at hand, so they need no second copy."""
+    gathered: dict[tuple[str, bool], dict[str, Any]] = field(default_factory=dict)
+    """Of a sharded model: each export's content, by its submodule and by whether it has the frozen weights."""
     exiting: bool = False
     """The process is about to end, and may be killed soon."""
     after_error: bool = False
@@ -43,6 +45,14 @@ class SavePlan:
     @property
     def checkpoints(self) -> list[PlannedFile]:
         return [each for each in self.files if each.request.submodule is None]
+
+    @property
+    def exports(self) -> list[PlannedFile]:
+        return [each for each in self.files if each.request.submodule is not None]
+
+    @property
+    def in_background(self) -> bool:
+        return all(saver.options.background for saver in self.savers) and not self.after_error
 
     def add(self, saver: Saver, request: SaveRequest, folders: Folders, base: FileMetadata) -> None:
         """Name a file, and enter it in its folder's planned view. `base` has what the files of a save share."""

@@ -10,6 +10,7 @@ from typing import Any
 from lightning_ckpt_hooks.bridge import signals as lightning_signals
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP, Handler, Handlers
+from lightning_ckpt_hooks.bridge.strategies import stable_parameters
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
 from lightning_ckpt_hooks.run.flags import BatchFlags
@@ -123,7 +124,7 @@ class Preemption:
         if self._points.point().exiting and (before := self._before_validation):
             # A hook that has swapped averaged weights in must get to swap them out again.
             self._before_validation = None
-            if not self._ranks.any(not before.matches(Fingerprint(self._trainer.lightning_module.parameters()))):
+            if not self._ranks.any(not before.matches(Fingerprint(stable_parameters(self._trainer)))):
                 self._points.save_here()
 
     def _after_save_point(self, at: SavePoint) -> None:

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.events import Event
-from lightning_ckpt_hooks.bridge.strategies import has_own_reader, has_own_writer
+from lightning_ckpt_hooks.bridge.strategies import has_own_reader, has_own_writer, is_sharded, takes_local_paths_only
 from lightning_ckpt_hooks.distributed.ranks import initialized
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.resume.delivery import deliver
 from lightning_ckpt_hooks.resume.loading import Loading
+from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.aliases import Aliases, Source, locate
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
@@ -19,7 +20,6 @@ from lightning_ckpt_hooks.storage.formats.examine import (
     describe_open,
     is_foreign_format,
     require_intact,
-    verify,
     verify_any,
 )
 from lightning_ckpt_hooks.storage.metadata import FileMetadata, NewerFormat
@@ -51,7 +51,7 @@ class Resolver:
             # A script that looks for the file itself finds none on the other nodes' disks.
             self._unresolved = run.ranks.any(self._unresolved)
         if self._unresolved:
-            self._loading, self._ranks = run.use(Loading), run.ranks
+            self._loading, self._ranks, self._checks = run.use(Loading), run.ranks, run.use(SharedChecks)
             run.on(Event.LOAD_CHECKPOINT, self._load)
 
     def _load(self, load: Callable[[Any], None], weights_only: bool | None) -> None:
@@ -63,7 +63,8 @@ class Resolver:
         if not self._unresolved:
             return
         self._unresolved = False
-        first = self._ranks.on_rank_zero(self._choose)
+        self._checks.places += [each.dirpath for each in self.sources]
+        first = self._checks.on_rank_zero(self._choose)
         reports = self._ranks.on_each(partial(self._follow, first))
         for rank, found in enumerate(reports):
             if found.identity != first.identity:
@@ -90,7 +91,8 @@ class Resolver:
                 warn(self._aliases.notice)
         if checkpointer := self._run.find(Checkpointer):
             checkpointer.damaged.update(choice.skipped)
-            checkpointer.verified = found.path if found.is_spooled else checkpointer.verified
+            is_verified = found.is_spooled or (choice.found and is_sharded(self._trainer))
+            checkpointer.verified = found.path if is_verified else checkpointer.verified
             self._run.use(Divergence).in_loaded_file = found.entry.diverged if found.entry else None
 
     def _choose(self) -> _Found:
@@ -102,7 +104,7 @@ class Resolver:
     def _follow(self, first: _Found) -> _Found:
         """What this rank would load, knowing rank 0's choice."""
         request = self._request
-        if self._ranks.is_global_zero:
+        if self._ranks.is_global_zero or is_sharded(self._trainer):  # Those strategies load one path on all ranks.
             return first
         if not first.is_spooled:
             return self._choose()
@@ -119,9 +121,12 @@ class Resolver:
 
     def _verify(self, store: Store, entry: FileMetadata) -> None:
         self._spool = None
+        if takes_local_paths_only(self._trainer):
+            self._checks.make_loadable(store, entry)
+            return None
         stat = store.stat(entry.name)
         if not (self._spools and stat and not stat.is_folder and not entry.delegated):
-            return verify(store, entry)
+            return self._checks.verify(store, entry)
         self._spool = Spool.verified(store, entry)
         return None
 
@@ -132,7 +137,9 @@ class Resolver:
             return _Found(path)
         store, name = split(path)
         stat = retrying(store, partial(store.stat, name))
-        if stat is None or stat.is_folder or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
+        if stat and stat.is_folder:  # It is verified as it is read.
+            return _Found(path, located[1] if (located := locate(path)) else None)
+        if stat is None or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
             return _Found(path)
         if not self._spools:
             require_intact(store, name, verify_any)

@@ -9,6 +9,7 @@ from typing import Any
 from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import run_final_hooks
+from lightning_ckpt_hooks.bridge.strategies import stable_parameters
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.resume.point import ResumePoint
@@ -131,4 +132,4 @@ class SavePoints:
         self._checkpointer.end(finished=True)
 
     def _fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._run.trainer.lightning_module.parameters())
+        return Fingerprint(stable_parameters(self._run.trainer))

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, is_strategy
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.expected_size import expected_size
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
@@ -20,7 +21,7 @@ from lightning_ckpt_hooks.torch_state.optimizer_guard import Guard, is_known, un
 
 
 class Staging:
-    """It acts on rank 0 alone."""
+    """It acts on rank 0 alone, unless the model is sharded."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
@@ -31,7 +32,11 @@ class Staging:
         """The batch after which to size the buffers again. None once a checkpoint has done so."""
 
     def prepare_for(self, saver: Saver) -> None:
-        if self._run.is_global_zero and not self._savers:
+        # FSDPStrategy's dump is a copy already.
+        stages = is_strategy(self._trainer, "ModelParallelStrategy") or (
+            self._run.is_global_zero and not is_sharded(self._trainer)
+        )
+        if stages and not self._savers:
             self._run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
         self._savers.append(saver)
 
@@ -68,6 +73,12 @@ class Staging:
                     stack.callback(each)
 
         return snapshot, wait
+
+    def stage_at_once(self, data: Any) -> tuple[Any, Callable[[], None]]:
+        """Like `stage`, for any data, and with nothing deferred."""
+        snapshot, copies = self._stager.lay_out(data)
+        copies.start()
+        return snapshot, copies.wait
 
     def _stage_optimizers(self, optimizers: list[Optimizer], parts: list[Part]) -> list[Callable[[], None]]:
         if not any(state for _, state in parts):

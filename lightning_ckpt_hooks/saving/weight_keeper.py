@@ -9,13 +9,14 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import is_sharded
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, shards_with_torch, stable_parameters
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.dumper import Dumper
 from lightning_ckpt_hooks.saving.fingerprint import Fingerprint, ParametersBeforeValidation
 from lightning_ckpt_hooks.saving.save_points import SavePoints
+from lightning_ckpt_hooks.saving.sharded.swaps import SwapWarning
 from lightning_ckpt_hooks.saving.swaps import Swaps
 from lightning_ckpt_hooks.saving.validated_weights import validated_weights
 
@@ -35,6 +36,8 @@ class WeightKeeper:
         self._always_keep = self._warned = False
         if run.is_global_zero and not is_sharded(run.trainer):
             run.on(Event.RESTORED, self._look_for_hooks)
+        elif run.is_global_zero and shards_with_torch(run.trainer):
+            run.use(SwapWarning)
 
     def _look_for_hooks(self) -> None:
         run, trainer = self._run, self._trainer
@@ -72,7 +75,7 @@ class WeightKeeper:
         if not self._checkpointer.has_winner(self._points.point(), "validation"):
             self._checkpointer.kept = None
         elif self._checkpointer.kept is None:
-            if validated and not validated.matches(Fingerprint(self._trainer.lightning_module.parameters())):
+            if validated and not validated.matches(Fingerprint(stable_parameters(self._trainer))):
                 self._always_keep = True
                 self._warn(
                     f"they were gone by its end, so the best file of step {self._trainer.global_step} lacks them"

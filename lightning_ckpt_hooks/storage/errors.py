@@ -6,5 +6,6 @@ def with_context(error: Exception, context: str) -> Exception:
     if not isinstance(error, OSError):
         return RuntimeError(f"{context}: {type(error).__name__}: {error}")
     if error.errno is None:
-        return (PermissionError if isinstance(error, PermissionError) else OSError)(f"{context}: {error}")
+        kind = next(each for each in (PermissionError, FileNotFoundError, OSError) if isinstance(error, each))
+        return kind(f"{context}: {error}")
     return OSError(error.errno, f"{context}: {error.strerror}")

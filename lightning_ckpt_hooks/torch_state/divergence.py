@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects
+from lightning_ckpt_hooks.torch_state.shards import local
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
 
@@ -21,13 +22,21 @@ class DivergenceCheck:
         """`known` had diverged in the file that the module was loaded from."""
         parameters = by_uncompiled_name(module.named_parameters(remove_duplicate=False))
         tensors = {**parameters, **by_uncompiled_name(module.named_buffers(remove_duplicate=False))}
+        tensors = {name: local(each) for name, each in tensors.items()}
         at_start = {name for name in _not_finite(tensors) if not (known and _is_among(name, [uncompiled(known)]))}
-        trained = {name for name, each in parameters.items() if each.requires_grad}
+        self._trained = {name for name, each in parameters.items() if each.requires_grad}
         metrics = metric_objects(module).items()
-        states = {uncompiled(f"{name}.{state}") for name, metric in metrics for state in metric.state_dict()}
-        self._may_hold_nan = (at_start - trained) | states
-        self._on_purpose = at_start
+        self._may_hold_nan = {
+            uncompiled(f"{name}.{state}") for name, metric in metrics for state in metric.state_dict()
+        }
+        self.on_purpose: set[str] = set()
         self._parameters = set(parameters)
+        self.excuse(at_start)
+
+    def excuse(self, names: set[str]) -> None:
+        """These were not finite before the first step."""
+        self.on_purpose |= names
+        self._may_hold_nan |= names - self._trained
 
     def first_in(self, weights: Mapping[str, Any]) -> str | None:
         """The key of a tensor that has diverged. Any thread may call this."""
@@ -35,7 +44,7 @@ class DivergenceCheck:
             name = uncompiled(str(key))
             if _is_among(name, self._may_hold_nan):
                 continue
-            must_be_finite = _is_among(name, self._parameters) and not _is_among(name, self._on_purpose)
+            must_be_finite = _is_among(name, self._parameters) and not _is_among(name, self.on_purpose)
             if must_be_finite or weights[key].isnan().any():
                 return str(key)
         return None

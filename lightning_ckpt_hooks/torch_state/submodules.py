@@ -10,13 +10,15 @@ from torch import nn
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 
 T = TypeVar("T")
+_WRAPPED = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+"""The children of the wrappers for `torch.compile`, FSDP and activation checkpointing."""
 
 
 def _inner_name(module: nn.Module) -> str | None:
     """The child that a wrapper holds its module under."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return next((name for name in _WRAPPED if name in module._modules), None)
 
 
 def find_submodule(root: nn.Module, path: str) -> tuple[str, nn.Module]:
@@ -60,7 +62,7 @@ def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, 
 
 
 def uncompiled(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 def by_uncompiled_name(named: Iterable[tuple[str, T]]) -> dict[str, T]:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, list_checkpoints
-from lightning_ckpt_hooks.saving import backends
+from lightning_ckpt_hooks.saving import writing
 from tests.kit import LIGHTNING, ROOT, Crash, Model, at, count_in, crash, crash_after, fit, our_warnings
 from tests.processes import started
 from tests.ranks import launch
@@ -133,7 +133,7 @@ with fault_at(1, lambda: time.sleep(2)):
 
 
 def test_a_write_that_does_not_return_is_named(monkeypatch):
-    monkeypatch.setattr(backends, "SLOW_WRITE_SECONDS", 0.05)
+    monkeypatch.setattr(writing, "SLOW_WRITE_SECONDS", 0.05)
     with our_warnings() as messages, fault_at(1, lambda: time.sleep(0.5)):
         fit(IntervalCheckpoint("ckpts"), max_epochs=1)
     assert ["step=4.ckpt has not returned" in each for each in messages] == [True]

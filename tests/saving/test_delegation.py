@@ -17,12 +17,11 @@ from lightning_ckpt_hooks import (
     CheckpointLoader,
     ExactResume,
     IntervalCheckpoint,
-    SubmoduleSaver,
     best_checkpoint,
     list_checkpoints,
 )
 from tests.kit import LIGHTNING, TORCH, Model, batches, fit, names, our_warnings, trainer
-from tests.ranks import launch, on_ranks
+from tests.ranks import on_ranks
 
 
 class OwnFormat(CheckpointIO):
@@ -92,6 +91,37 @@ def test_a_plugins_error_stops_every_rank():
     assert names() == ["best.ckpt", "epoch=0-step=4.ckpt", "last.ckpt"]
 
 
+def test_a_save_that_leaves_nothing_at_its_path_is_an_error():
+    plugin = OwnFormat()
+    plugin.save_checkpoint = lambda checkpoint, path, storage_options=None: torch.save(checkpoint, "elsewhere.ckpt")
+    with pytest.raises(FileNotFoundError, match=r"Could not save .*step=4.ckpt: OwnFormat has left nothing there"):
+        fit(IntervalCheckpoint("ckpts"), plugins=[plugin], max_epochs=1)
+
+
+def test_a_plugin_may_write_folders():
+    class InFolder(OwnFormat):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            os.mkdir(path)
+            super().save_checkpoint(checkpoint, f"{path}/all")
+
+        def load_checkpoint(self, path, map_location=None, weights_only=None):
+            return super().load_checkpoint(f"{path}/all")
+
+        def remove_checkpoint(self, path):
+            shutil.rmtree(path)
+
+    for epochs in 1, 2:
+        model = Model()
+        fit(
+            IntervalCheckpoint("ckpts", keep_last=1),
+            model=model,
+            plugins=[InFolder()],
+            max_epochs=epochs,
+            ckpt_path="last",
+        )
+    assert (model.count, names()) == (8, ["epoch=1-step=8.ckpt", "last.ckpt"])
+
+
 def test_the_async_plugin_is_refused_by_name():
     with pytest.raises(ValueError, match="AsyncCheckpointIO"):
         fit(*savers(), plugins=[AsyncCheckpointIO()], max_epochs=1)
@@ -146,17 +176,3 @@ def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
     assert ["torn.ckpt" in each for each in messages] == [True]
     assert [(each.step, each.score) for each in list_checkpoints("ckpts")] == [(None, None), (8, 2), (12, None)]
     assert os.path.isdir("ckpts/last.ckpt") == as_folder
-
-
-@pytest.mark.skipif(TORCH < (2, 4), reason="ModelParallelStrategy needs torch 2.4")
-@pytest.mark.parametrize(
-    ("callback", "words"),
-    [
-        (SubmoduleSaver("ckpts", submodule="part"), "SubmoduleSaver"),
-        (IntervalCheckpoint("ckpts", save_optimizer=False), "IntervalCheckpoint(save_optimizer=False)"),
-        (CheckpointLoader("weights.pt"), "CheckpointLoader"),
-    ],
-)
-def test_what_cannot_work_on_shards_is_refused_by_name(callback, words):
-    for outcome in launch(lambda rank: sharded(callback, max_epochs=1)):
-        assert f"{words} does not work under ModelParallelStrategy" in str(outcome.error)

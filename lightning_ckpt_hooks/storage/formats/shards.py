@@ -75,6 +75,13 @@ def skim_head(folder: Store) -> Any:
         return skim(stream)
 
 
+def has_optimizers(folder: Store) -> bool:
+    """False where they were left out. A module without any has nothing to leave out."""
+    with _reading(folder, HEAD) as stream:
+        own = footer.read(stream)
+        return bool(own["resumable"]) if own else "lr_schedulers" in skim(stream)
+
+
 def parts_of(store: Store, entry: FileMetadata, progress: Progress = unwatched) -> list[Part]:
     """Verify the head, and return what else is to be verified."""
     folder, stat = store.inner(entry.name), store.stat(entry.name)

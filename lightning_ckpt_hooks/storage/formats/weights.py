@@ -2,14 +2,15 @@
 
 import os
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks.messages import listed
-from lightning_ckpt_hooks.storage.formats import left_out
+from lightning_ckpt_hooks.storage.formats import left_out, shards
 from lightning_ckpt_hooks.storage.formats.examine import (
     NeedsUnpickling,
     is_safetensors,
@@ -18,6 +19,7 @@ from lightning_ckpt_hooks.storage.formats.examine import (
     verify_any,
 )
 from lightning_ckpt_hooks.storage.formats.inert_types import allowing_inert_types, refusal_in
+from lightning_ckpt_hooks.storage.formats.unread import Unread
 from lightning_ckpt_hooks.storage.metadata import KEY
 from lightning_ckpt_hooks.storage.spool import Spool
 from lightning_ckpt_hooks.storage.stores.base import Store
@@ -27,7 +29,15 @@ from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 def load(path: str | os.PathLike[str], *, unpickle: bool = False) -> Any:
-    """Verify a file and load it onto the CPU. Only with `unpickle` can that run code."""
+    """Verify a file or a sharded folder, and load it onto the CPU. Only with `unpickle` can that run code.
+
+    Of a folder, this leaves the optimizers out.
+    """
+    if is_sharded_folder(path):
+        require_intact(*split(path), verify_any)
+        checkpoint = open_sharded(path, unpickle=unpickle)
+        weights = checkpoint["state_dict"].items()
+        return {**checkpoint, "state_dict": {k: v.whole() if isinstance(v, Unread) else v for k, v in weights}}
     if not is_safetensors(os.fspath(path)):
         return load_spooled(spool_of(path), path, unpickle=unpickle)
     store, name = _existing(path)
@@ -35,14 +45,43 @@ def load(path: str | os.PathLike[str], *, unpickle: bool = False) -> Any:
     return retrying(store, lambda: _read_safetensors(store, name))
 
 
+def is_sharded_folder(path: str | os.PathLike[str]) -> bool:
+    store, name = split(path)
+    head = retrying(store, lambda: shards.is_folder(store, name) and shards.head_of(store.inner(name)))
+    if head and head != shards.HEAD:
+        raise ValueError(f"{path} is a DeepSpeed checkpoint. Get its weights out with the zero_to_fp32.py in it.")
+    return bool(head)
+
+
+def open_sharded(path: str | os.PathLike[str], *, unpickle: bool) -> dict[str, Any]:
+    """A verified folder's head, and under "state_dict" its weights, whose tensors are yet to be read."""
+    from lightning_ckpt_hooks.storage.formats.dcp_read import ShardReader  # Not every build of torch has it.
+
+    store, name = split(path)
+    head = load_spooled(Spool.named(store.inner(name), shards.HEAD), path, unpickle=unpickle)
+    with _naming_refusal(path):
+        return {**head, "state_dict": ShardReader(store.inner(name), unpickle=unpickle).weights()}
+
+
+def load_mapped(path: str, *, unpickle: bool) -> Any:
+    """A verified local file, of which only what is used is read."""
+    with _naming_refusal(path), allowing_inert_types():
+        return torch.load(path, map_location="cpu", weights_only=not unpickle, mmap=True)
+
+
 def spool_of(path: str | os.PathLike[str]) -> Spool:
     return Spool.named(*_existing(path))
 
 
 def load_spooled(spool: Spool, path: str | os.PathLike[str], *, unpickle: bool) -> Any:
+    with _naming_refusal(path), allowing_inert_types():
+        return torch.load(spool.stream(last_use=True), map_location="cpu", weights_only=not unpickle)
+
+
+@contextmanager
+def _naming_refusal(path: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with allowing_inert_types():
-            return torch.load(spool.stream(last_use=True), map_location="cpu", weights_only=not unpickle)
+        yield
     except pickle.UnpicklingError as error:
         raise NeedsUnpickling(f"{path} cannot be loaded with `weights_only=True`. {refusal_in(error)}") from error
 

@@ -1,0 +1,1 @@
+"""What loading needs where each rank holds a part of the model."""

@@ -1,0 +1,1 @@
+"""What saving needs where each rank holds a part of the model."""

@@ -1,0 +1,160 @@
+"""Each rank stages and writes its own shards. Rank 0 leads them, and commits the folder as it would a file."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
+
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.strategies import (
+    collective_timeout,
+    dumps_through_host,
+    is_strategy,
+    sharded_weights_key,
+)
+from lightning_ckpt_hooks.distributed.crew import Crew, Each
+from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.contents import outputs_of
+from lightning_ckpt_hooks.saving.divergence import Divergence
+from lightning_ckpt_hooks.saving.dumper import Dumper
+from lightning_ckpt_hooks.saving.frozen import FrozenWeights
+from lightning_ckpt_hooks.saving.plan import SavePlan
+from lightning_ckpt_hooks.saving.staging import Staging
+from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport, commit_outputs, start_write, start_writer
+from lightning_ckpt_hooks.storage.commit import Commit, Output, Target
+from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.formats import left_out
+from lightning_ckpt_hooks.storage.formats.dcp_write import GlobalPlan, Share, Shares
+from lightning_ckpt_hooks.storage.formats.shards import Checksums
+from lightning_ckpt_hooks.storage.stores.base import Store
+from lightning_ckpt_hooks.torch_state.shards import is_shard
+
+
+class _Variant(NamedTuple):
+    with_optimizer: bool
+    with_frozen: bool
+
+
+@dataclass
+class _Snapshot:
+    """What one rank's writer works from."""
+
+    share: Share
+    head: dict[str, Any]
+    weights_key: str
+    frozen: dict[str, str]
+    wait: Callable[[], None]
+    divergence: Divergence
+
+    def do(self, task: tuple[Any, ...]) -> Any:
+        return getattr(self, task[0])(*task[1:])
+
+    def diverged(self) -> str | None:
+        self.wait()
+        return self.divergence.in_weights(dict(self.share.local_values(self.weights_key)))
+
+    def plan(self, variant: _Variant) -> Any:
+        def is_left_out(path: tuple[Any, ...]) -> bool:
+            if path[0] == self.weights_key:
+                return not variant.with_frozen and path[1] in self.frozen
+            return not variant.with_optimizer
+
+        return self.share.plan_without(is_left_out)
+
+    def write(self, folder: str, plan: Any) -> Any:
+        return self.share.write(folder, plan)
+
+
+class ShardedBackend:
+    delegates = False
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer, self._weights_key = run, run.trainer, str(sharded_weights_key(run.trainer))
+        self._staging, self._divergence, self._dumper = run.use(Staging), run.use(Divergence), run.use(Dumper)
+        self._crew = Crew(run.ranks.size, "writes", collective_timeout(run.trainer))
+        self._shares = Shares()
+        self._serving: threading.Thread | None = None
+        run.on_close(self._join)
+        if dumps_through_host(run.trainer):
+            run.on(Event.DUMP_WEIGHTS, self._weights_on_device)
+            run.on(Event.DUMP_OPTIMIZER, self._optimizer_on_device)
+
+    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
+        exports = outputs_of(self._run, replace(plan, files=plan.exports), {})
+        if not checkpoint:
+            write = partial(commit_outputs, exports, plan, self._divergence, Commit())
+            return start_write(plan, write, background=True, if_cancelled=lambda: None) if exports else None
+        background, is_slim = ranks.broadcast((plan.in_background, any(t.is_slim for _, _, t in plan.checkpoints)))
+        self._join()  # Rank 0 has waited for the last write, so this is quick.
+        frozen = self._run.use(FrozenWeights).unchanged(checkpoint["state_dict"], {}) if is_slim else {}
+        snapshots: list[_Snapshot] = []
+        try:
+            ranks.on_each(lambda: snapshots.append(self._stage(checkpoint, frozen, background=background)))
+        except Exception as error:
+            raise with_context(error, f"Could not save step {self._trainer.global_step}") from error
+        if ranks.is_global_zero:
+            lead = partial(self._lead, plan, snapshots[0], exports)
+            return start_write(plan, lead, background=background, if_cancelled=self._crew.dismiss)
+        if background:
+            self._serving = start_writer(partial(self._crew.serve, snapshots[0].do))
+        else:
+            self._crew.serve(snapshots[0].do)
+        return None
+
+    def _join(self) -> None:
+        """On the other ranks than 0, wait for their part of the write in flight."""
+        if self._serving:
+            self._serving.join()
+            self._serving = None
+
+    def _stage(self, checkpoint: dict[str, Any], frozen: dict[str, str], *, background: bool) -> _Snapshot:
+        state = {self._weights_key: checkpoint.pop("state_dict")}
+        state |= {f"optimizer_{index}": each for index, each in enumerate(checkpoint.pop("optimizer_states", []))}
+        share, head = self._shares.of(state), dict(checkpoint) if self._run.is_global_zero else {}
+        snapshot = _Snapshot(share, head, self._weights_key, frozen, lambda: None, self._divergence)
+        if background:
+            are_copies = is_strategy(self._trainer, "FSDPStrategy")  # It cuts each shard out of a gathered tensor.
+            values = enumerate(zip(share.values, share.origins, strict=True))
+            live = {at: each for at, (each, origin) in values if not (are_copies and is_shard(origin, "ShardedTensor"))}
+            (staged, snapshot.head), snapshot.wait = self._staging.stage_at_once((live, head))
+            share.values = [staged.get(at, each) for at, each in enumerate(share.values)]
+        share.origins = []
+        return snapshot
+
+    def _lead(self, plan: SavePlan, snapshot: _Snapshot, exports: list[Output]) -> SaveReport:
+        targets: dict[_Variant, list[Target]] = {}
+        for saver, _, target in sorted(plan.checkpoints, key=lambda each: each.target.is_slim):
+            variant = _Variant(saver.options.with_optimizer, not (target.is_slim and snapshot.frozen))
+            targets.setdefault(variant, []).append(target)
+        with self._crew.leading(snapshot.do) as each:
+            try:
+                diverged = next(filter(None, each([("diverged",)] * self._crew.size)), None)
+            except Exception as error:
+                raise with_context(error, f"Could not save {plan.checkpoints[0].target.path}") from error
+            outputs = []
+            for variant, own in targets.items():
+                head = left_out.checkpoint_without(snapshot.head, {} if variant.with_frozen else snapshot.frozen)
+                outputs.append(Output(head, own, diverged, partial(self._write_parts, each, variant)))
+            return commit_outputs([*exports, *outputs], plan, self._divergence, Commit())
+
+    def _write_parts(self, each: Each, variant: _Variant, folder: Store) -> Checksums:
+        whole = GlobalPlan(each([("plan", variant)] * self._crew.size))
+        return whole.finish(folder.url, each([("write", folder.url, own) for own in whole.plans]))
+
+    @property
+    def _model(self) -> Any:
+        return self._trainer.strategy.model
+
+    def _weights_on_device(self, stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Staging copies them to pinned buffers, and does not wait."""
+        return get_model_state_dict(self._model) if self._dumper.is_dumping else stock()
+
+    def _optimizer_on_device(self, stock: Callable[[], dict[str, Any]], optimizer: Any) -> dict[str, Any]:
+        if not self._dumper.is_dumping or isinstance(optimizer, lightning_classes("core.optimizer.LightningOptimizer")):
+            return stock()
+        return get_optimizer_state_dict(self._model, optimizer)
