@@ -1,4 +1,4 @@
-"""The GPU check: the CUDA tests, the demo with a kill and an exact resume, and the saves beside their peers.
+"""The GPU check: the CUDA tests, the demo with a kill and an exact resume, and plain and sharded saves beside peers.
 
 Run `python -m benchmarks.gpu` in a checkout. It installs nothing, and needs torch, Lightning, safetensors, psutil,
 pytest and scikit-learn. `torch_checkpointing` is a peer if it is there.
@@ -14,7 +14,13 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-TESTS = "test_gpu.py", "storage/test_snapshot.py", "saving/test_overlap.py", "saving/test_frozen.py"
+TESTS = (
+    "test_gpu.py",
+    "sharded/test_device.py",
+    "storage/test_snapshot.py",
+    "saving/test_overlap.py",
+    "saving/test_frozen.py",
+)
 
 
 def python(*arguments, cwd=ROOT, **options):
@@ -49,8 +55,12 @@ def saves(device):
     return python("-m", "benchmarks", "--device", device, "--only", "saves").returncode == 0
 
 
+def sharded(device):
+    return python("-m", "benchmarks", "--device", device, "--only", "sharded").returncode == 0
+
+
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (tests, demo, saves)}
+    parts = {each.__name__: each for each in (tests, demo, saves, sharded)}
     parser = argparse.ArgumentParser("python -m benchmarks.gpu")
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself")

@@ -4,12 +4,13 @@ import os
 import re
 import runpy
 import sys
+import time
 
 import pytest
 import yaml
 
 from lightning_ckpt_hooks import best_checkpoint, list_checkpoints
-from tests.kit import LIGHTNING, ROOT, contents, count_in, names
+from tests.kit import LIGHTNING, ROOT, contents, count_in, load, names
 from tests.processes import run, started
 from tests.ranks import free_port, on_ranks
 
@@ -71,6 +72,23 @@ def test_two_torchrun_nodes_finish_by_themselves_after_a_rank_is_killed(job):
     assert (first.returncode, second.returncode) == (0, 0), output
     assert sorted(re.findall(r"rank (\d) resumed from \S*step=4\S* and ended at 12", output)) == ["0", "1"]
     assert [count_in(best_checkpoint("ckpts")), count_in("ckpts/last.ckpt")] == [8, 12]
+
+
+@pytest.mark.sharded
+@pytest.mark.timeout(500)
+def test_the_sharded_example_is_killed_under_torchrun_and_goes_on_with_three_ranks():
+    def command(ranks):
+        where = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+        return "-m", "torch.distributed.run", *where, f"--nproc-per-node={ranks}", EXAMPLES / "sharded.py"
+
+    with started(*command(2)) as process:
+        while process.poll() is None and not any(each.step >= 40 for each in list_checkpoints("runs/sharded")):
+            time.sleep(0.05)
+    assert not os.path.exists("runs/sharded/encoder-final.pt")
+    output = run(*command(3), timeout=400)
+    assert re.search(r"Restored all states from .*step=[4-7]0", output)
+    assert float(re.search(r"Best val_acc: ([\d.]+)", output)[1]) > 0.9
+    assert load("runs/sharded/encoder-final.pt")["0.linear1.weight"].shape == (256, 64)
 
 
 @pytest.mark.data

@@ -1,8 +1,9 @@
-"""python -m tests.campaign [--draws 1000] [--first 0] [--seeds 3 17]"""
+"""python -m tests.campaign [--draws 1200] [--first 0] [--seeds 3 17]"""
 
 import argparse
 import collections
 import gc
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -39,13 +40,14 @@ def warm_up(root):
             os.chdir(folder)
             with redirect_stdout(output), redirect_stderr(output):
                 train(replace(draw(0), ranks=1, logger=logger, bar=bar))
+    importlib.import_module("lightning_ckpt_hooks.saving.sharded.backend")
     os.chdir(root)
     gc.freeze()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--draws", type=int, default=1200)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="run these draws only")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

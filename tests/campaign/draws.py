@@ -1,12 +1,14 @@
 """What a seed stands for: a project, and the kills that it gets. All of it is plain data."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.kit import LIGHTNING
 
 DATA = "shuffled", "in order", "workers", "weighted", "stream", "sized stream", "stateful", "two loaders"
 KILLS = "hook", "sigterm", "commit", "commit"
+FIRST_SHARDED = 1000
+"""From this seed on, the model is sharded with FSDP2."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Draw:
     ours: dict
     stock: dict
     kills: tuple
+    sharded: bool = False
 
 
 class _Dice(random.Random):
@@ -45,6 +48,7 @@ class _Dice(random.Random):
 def draw(seed):
     dice = _Dice(seed)
     ranks, data, manual = dice.one(1, 1, 1, 1, 2, 2, 2, 3), dice.choice(DATA), dice.random() < 0.15
+    ranks = max(ranks, 2) if seed >= FIRST_SHARDED else ranks
     options = _trainer_options(dice, data, manual)
     made = Draw(
         seed=seed,
@@ -63,7 +67,21 @@ def draw(seed):
     )
     for name in "IntervalCheckpoint", "BestCheckpoint", "SubmoduleSaver":
         made.ours.get(name, {}).update(dice.some(0.6, save_frozen=False))
-    return made
+    return _sharded(made) if seed >= FIRST_SHARDED else made
+
+
+def _sharded(made):
+    """Without what cannot work on shards, with us or without."""
+    unfit = "PeriodicEvaluation OnExceptionCheckpoint StochasticWeightAveraging WeightAveraging EMAWeightAveraging"
+    for name in unfit.split():
+        made.ours.pop(name, None)
+        made.stock.pop(name, None)
+    if made.options.get("precision") == "64-true":
+        del made.options["precision"]
+    # After a kill, a name that is missing is made from one that is there, frozen weights and all.
+    if "BestCheckpoint" in made.ours:
+        made.ours["BestCheckpoint"]["save_frozen"] = made.ours["IntervalCheckpoint"].get("save_frozen", True)
+    return replace(made, sharded=True, swaps=False)
 
 
 def _trainer_options(dice, data, manual):

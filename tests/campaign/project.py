@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -21,6 +22,7 @@ from tests.kit import ListLogger
 
 def digest(node):
     def plain(value):
+        value = value.to_local() if hasattr(value, "to_local") else value
         return value.detach().double().tolist() if torch.is_tensor(value) else repr(value)
 
     return hashlib.sha1(json.dumps(node, default=plain).encode()).hexdigest()[:12]
@@ -56,6 +58,13 @@ class Net(L.LightningModule):
         self.head = nn.Linear(4, 1)
         self.head.bias.requires_grad_(draw.seed % 3 > 0)
         self.train_mean, self.val_mean = MeanMetric(), MeanMetric()
+
+    def configure_model(self):
+        if self.draw.sharded:
+            from torch.distributed.fsdp import fully_shard
+
+            for part in self.body[0], self.body[3], self.head:
+                fully_shard(part, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
     def forward(self, batch):
         hidden = self.body[:3](batch.to(self.dtype))
@@ -148,7 +157,7 @@ def train(draw, *more_callbacks):
     loggers = {"tensorboard": [TensorBoardLogger], "csv": [CSVLogger], "none": []}[draw.logger]
     trainer = L.Trainer(
         accelerator="cpu",
-        strategy="ddp" if draw.ranks > 1 else "auto",
+        strategy=ModelParallelStrategy(draw.ranks, 1) if draw.sharded else "ddp" if draw.ranks > 1 else "auto",
         devices=draw.ranks,
         callbacks=[Witness(), *[Swaps()] * draw.swaps, *callbacks, *(each() for each in bars), *more_callbacks],
         enable_progress_bar=bool(bars),

@@ -7,6 +7,6 @@ from tests.kit import LIGHTNING
 
 @pytest.mark.slow
 @pytest.mark.skipif(LIGHTNING < (2, 6), reason="the draws depend on the callbacks that Lightning has")
-@pytest.mark.parametrize("seed", [3, 15, 19, 23, 25, 38, 77, 87, 96, 253, 470])
+@pytest.mark.parametrize("seed", [3, 15, 19, 23, 25, 38, 77, 87, 96, 253, 470, 1000, 1001])
 def test_a_run_with_kills_ends_as_one_without(tmp_path, seed):
     assert mismatches(draw(seed), tmp_path) == {}

@@ -13,6 +13,7 @@ from lightning_ckpt_hooks import list_checkpoints
 from tests.campaign.kills import Killer, counted_kind
 from tests.campaign.project import digest, train
 from tests.ranks import launch
+from tests.sharded.kit import stored
 
 STATE, SCORES, FILES = "training state", "scores", "files"
 ENDINGS = 0, -9, 143
@@ -46,11 +47,18 @@ def records(path):
 
 
 def content(path):
+    if path.is_dir():
+        head = torch.load(path / "meta.pt", weights_only=True)
+        return digest([head["global_step"], head["lr_schedulers"], in_key_order(stored(path))])
     if path.suffix == ".safetensors":
         return digest(dict(sorted(safetensors.torch.load_file(path).items())))
     loaded = torch.load(path, weights_only=True)
     kept = "global_step", "state_dict", "optimizer_states", "lr_schedulers"
     return digest([loaded.get(key) for key in kept] if path.suffix == ".ckpt" else loaded)
+
+
+def in_key_order(node):
+    return {key: in_key_order(node[key]) for key in sorted(node)} if isinstance(node, dict) else node
 
 
 def files(folder):

@@ -102,6 +102,42 @@ def shared_folder_job(folder, epochs):
     fit(*savers, model=Model([1, 2, 3, 0]), max_epochs=epochs, ckpt_path="last")
 
 
+class Shards(L.LightningModule):
+    """Under FSDP2. Its weight counts the steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.part = torch.nn.Linear(1, 2, bias=False)
+        torch.nn.init.zeros_(self.part.weight)
+
+    def configure_model(self):
+        torch.distributed.fsdp.fully_shard(self.part, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch, batch_idx):
+        return -self.part(torch.ones(1)).sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", [1.0, 3.0, 2.0][self.current_epoch], batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0, momentum=0.5)
+
+
+def sharded_job(folder, epochs):
+    """On two ranks. Returns this rank's shard."""
+    savers = hooks.IntervalCheckpoint(folder, keep_last=1), hooks.BestCheckpoint(folder, monitor="score", mode="max")
+    model, strategy = Shards(), L.strategies.ModelParallelStrategy(2, 1)
+    fit(*savers, hooks.ExactResume(), model=model, val=1, strategy=strategy, max_epochs=epochs, ckpt_path="last")
+    return model.state_dict()["part.weight"].to_local().tolist()
+
+
+def store_sharded(target):
+    """The index of a folder holds its path, so this one is the same on every machine."""
+    folder = "/tmp/sharded"
+    on_ranks(lambda rank: sharded_job(folder, 1))
+    shutil.move(folder, target / "sharded")
+
+
 def store(target):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
@@ -121,4 +157,5 @@ def store(target):
 
 
 if __name__ == "__main__":
-    store(Path(sys.argv[1]).absolute())
+    store(stored := Path(sys.argv[1]).absolute())
+    store_sharded(stored)

@@ -7,9 +7,11 @@ import pytest
 from torchmetrics import SumMetric
 
 from lightning_ckpt_hooks import IntervalCheckpoint
-from tests.formats.jobs import exact_job, shared_folder_job, store
+from lightning_ckpt_hooks.cli import main
+from tests.formats.jobs import exact_job, sharded_job, shared_folder_job, store
 from tests.kit import LIGHTNING, ROOT, load, names, our_warnings
 from tests.ranks import on_ranks
+from tests.sharded.kit import needs_dcp, needs_exact_resume
 
 STORED = ROOT / "tests/formats/1"
 STEPS = {
@@ -69,3 +71,20 @@ def test_savers_that_share_a_folder_know_their_files_again():
         "part-final.pt",
         "step=16.ckpt",
     ]
+
+
+@needs_dcp
+@needs_exact_resume
+def test_sharded_folders_resume_and_are_pruned():
+    shutil.copytree(STORED / "sharded", "ckpts", symlinks=True, copy_function=shutil.copy)
+    assert main(["verify", "ckpts"]) == main(["export", "ckpts", "best.pt"]) == 0
+    assert load("best.pt")["part.weight"].tolist() == [[1 + 1.5 + 1.75 + 1.875]] * 2
+
+    def work(rank):
+        with our_warnings() as messages:
+            return sharded_job("ckpts", 3) == sharded_job("straight", 3), messages
+
+    assert on_ranks(work) == [(True, [])] * 2
+    assert (
+        names() == names("straight") == ["best-epoch=1-step=8-score=3.0000.ckpt", "epoch=2-step=12.ckpt", "last.ckpt"]
+    )

@@ -1,7 +1,7 @@
 """One small project under each strategy that shards, on CPU ranks."""
 
 import os
-from pathlib import Path
+import tempfile
 
 import lightning.pytorch as L
 import pytest
@@ -126,11 +126,9 @@ def stored(folder):
     """What torch's own converter finds in a sharded folder."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-    target = Path(f"converted-{os.getpid()}.pt")
-    dcp_to_torch_save(folder, target)
-    content = torch.load(target, weights_only=False)
-    target.unlink()
-    return content
+    with tempfile.NamedTemporaryFile(suffix=".pt") as target:
+        dcp_to_torch_save(folder, target.name)
+        return torch.load(target.name, weights_only=False)
 
 
 def weights_in(folder):

@@ -1,5 +1,6 @@
 """DeepSpeed keeps its own writer. It runs on CPU ranks here."""
 
+import importlib
 import os
 import shutil
 
@@ -46,9 +47,7 @@ class CpuDeepSpeed(DeepSpeedStrategy):
 @pytest.fixture(autouse=True)
 def on_the_cpu(own_directory):
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would compile an extension.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # It would compile an extension.
 
 
 def job(stage, folder, *others, **options):

@@ -18,7 +18,7 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_chec
 from lightning_ckpt_hooks.storage.stores import durable
 from tests.kit import at, names, our_warnings
 from tests.ranks import launch, on_ranks
-from tests.sharded.kit import BOTH, Net, as_lists, data, needs_dcp, stored, train, weights_in, whole
+from tests.sharded.kit import BOTH, Net, as_lists, data, make_trainer, needs_dcp, stored, train, weights_in, whole
 
 pytestmark = needs_dcp
 PARTS = [".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt"]
@@ -228,7 +228,9 @@ def test_a_best_folder_without_the_optimizer_is_tested_and_not_resumed(kind):
     def work(rank):
         best = BestCheckpoint("ckpts", monitor="score", mode="max", save_optimizer=False, filename="best")
         made = train(kind, best, IntervalCheckpoint("ckpts"))
-        made.test(dataloaders=data(), ckpt_path="best")
+        if kind == "fsdp":  # Lightning cannot wrap a model for FSDP twice.
+            made = make_trainer(kind, best)
+        made.test(made.lightning_module or Net(), data(), ckpt_path="best")
         tested = whole(made, optimizer=False)["weights"]
         with pytest.raises(ValueError, match="no optimizer state"):
             train(kind, IntervalCheckpoint("other"), ckpt_path="ckpts/best.ckpt")
