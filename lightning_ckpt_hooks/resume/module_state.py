@@ -44,7 +44,8 @@ class ModuleState(ResumePart):
             apart = not self._module.automatic_optimization or self._progress.accumulating
             if self._trainer.global_rank and (apart or not ddp.broadcast_buffers):
                 state["buffers"] = self._within_limit(dict(self._module.named_buffers()), reasons)
-        elif self._trainer.global_rank and is_sharded(self._trainer):  # Nothing ever sends rank 0's.
+        elif self._trainer.world_size > 1 and is_sharded(self._trainer):
+            # Nothing ever sends rank 0's, and Lightning's own saver takes each buffer from any rank.
             buffers = self._plain_buffers()
             alike = digests({name: each for name, each in buffers.items() if name in self._large}).items()
             constant = dict(alike & self._large.items())

@@ -60,6 +60,15 @@ def test_a_killed_run_goes_on_bit_for_bit(kind):
 
 
 @needs_exact_resume
+def test_a_folder_of_lightnings_own_saver_gives_each_rank_its_buffers():
+    def work(rank):
+        straight = exact("fsdp2", "straight", L.callbacks.ModelCheckpoint("stock", save_top_k=-1))
+        return straight[0], exact("fsdp2", "ckpts", ckpt_path="stock/epoch=1-step=8.ckpt")[0]
+
+    assert [resumed == straight for straight, resumed in on_ranks(work)] == [True, True]
+
+
+@needs_exact_resume
 def test_gradients_that_are_pending_are_kept():
     options = {"accumulate_grad_batches": 4, "val_check_interval": 2}
 
