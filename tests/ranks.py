@@ -38,9 +38,9 @@ def _main(work, rank, size, port, folder):
         outcome = Outcome(1, error=error, trace=traceback.format_exc())
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
     sys.stdout.flush()
-    # Rank 0 hosts the store, which the others may still need.
+    # Rank 0 hosts the store, and any rank's exit resets the connections of one that is still in the last collective.
     deadline = time.monotonic() + (2 if outcome.exit_code else 20)
-    while rank == 0 and len(os.listdir(folder)) < size and time.monotonic() < deadline:
+    while (rank == 0 or not outcome.exit_code) and len(os.listdir(folder)) < size and time.monotonic() < deadline:
         time.sleep(0.005)
     os._exit(outcome.exit_code)
 
