@@ -112,7 +112,7 @@ def test_average_sums_widely_takes_integers_from_the_newest_and_holds_one_input(
 @pytest.mark.parametrize("command", [["export", "ckpts", "out.pt"], ["average", "ckpts", "out.ckpt"]])
 def test_nothing_is_unpickled_or_overwritten_without_a_flag(command, capsys):
     os.mkdir("ckpts")
-    torch.save({"global_step": 1, "epoch": 0, "state_dict": {"w": torch.ones(1)}, "trap": Trap()}, "ckpts/m.ckpt")
+    torch.save({"global_step": 1, "epoch": 0, "state_dict": {"w": torch.ones(1), "trap": Trap()}}, "ckpts/m.ckpt")
     assert main(command) == 1
     assert "--unsafe-unpickle" in capsys.readouterr().err
     Path(command[2]).write_text("mine")

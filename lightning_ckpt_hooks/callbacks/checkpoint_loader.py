@@ -19,7 +19,7 @@ from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.resolve import Resolver
 from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
-from lightning_ckpt_hooks.storage.formats.weights import state_dict_in
+from lightning_ckpt_hooks.storage.formats.state_dicts import find_weights
 
 
 class CheckpointLoader(RunCallback):
@@ -28,7 +28,7 @@ class CheckpointLoader(RunCallback):
     >>> loader = CheckpointLoader("encoder-final.pt", submodule="vision_module.encoder")
 
     Args:
-        path: A Lightning checkpoint, sharded or not, a state dict or a safetensors file, local or by URL.
+        path: A Lightning checkpoint, a file with a state dict, or a Hugging Face folder, local or by URL.
         submodule: The dotted path of the part to load into. The default is the whole module.
         strict: False loads the keys that match, and warns of the others.
         resume: Also restore all that `ckpt_path` would: optimizers, schedulers, the step count and callbacks.
@@ -72,9 +72,9 @@ class CheckpointLoader(RunCallback):
             resolver.resolve()  # Some strategies load their checkpoint only later.
         if run.load_request.path:
             return
-        mismatch = self._load(run)
+        origin, mismatch = self._load(run)
         if run.is_global_zero:
-            log.info(f"Loaded {self._path} into {self._submodule or type(pl_module).__name__}.")
+            log.info(f"Loaded {origin} into {self._submodule or type(pl_module).__name__}.")
             if mismatch:
                 warn(f"{self._path} was loaded in part. {mismatch}")
 
@@ -86,31 +86,34 @@ class CheckpointLoader(RunCallback):
                 return open_on_all(run, self._path, unpickle=not self._weights_only)
             return load_on_all(run.ranks, self._path, unpickle=not self._weights_only)
         except NeedsUnpickling as error:
-            raise NeedsUnpickling(f"{error} If you trust the file, pass `weights_only=False`.") from error
+            advice = (
+                "If you trust the file, pass `weights_only=False`. `ckpt-hooks export` takes out its weights alone."
+            )
+            raise NeedsUnpickling(f"{error} {advice}") from error
 
-    def _load(self, run: Run) -> str:
-        """Returns what did not match."""
+    def _load(self, run: Run) -> tuple[str, str]:
+        """Returns what was loaded, and what did not match."""
         trainer, handover = run.trainer, self._handover
         content = handover.take_content() if handover else None
         if handover and handover.handed_over:
             if content is not None:
                 warm_start.require_training_state(trainer, content, self._path)
-            return handover.mismatch
+            return self._path, handover.mismatch
         require_torch_shards(trainer, "Loading only weights with CheckpointLoader")
         if self._resume:
             refuse_sharded(trainer, "CheckpointLoader with both `submodule` and `resume=True`")
         content = self._read(run) if content is None else content
-        state_dict_in(content, self._path)  # The first thing that a file may lack.
+        origin = find_weights(content, self._path).origin  # The first thing that a file may lack.
         resume = self._resume and not (self._weights_suffice and warm_start.step_in(content) is None)
         if resume:
             warm_start.require_training_state(trainer, content, self._path)
         mismatch = self._load_weights(run, content)
         if resume:
             run.ranks.on_each(partial(self._load_training_state, run, content))
-        return mismatch
+        return origin, mismatch
 
     def _load_weights(self, run: Run, content: Any) -> str:
-        module, weights = run.trainer.lightning_module, state_dict_in(content, self._path)
+        module, weights = run.trainer.lightning_module, find_weights(content, self._path).weights
         if is_sharded(run.trainer):
             if frozen := run.find(FrozenWeights):
                 frozen.note_as_built()  # These strategies come to their checkpoint only after this.
@@ -125,4 +128,4 @@ class CheckpointLoader(RunCallback):
 
     def _load_training_state(self, run: Run, content: Any) -> None:
         run.state.restore(content, self._path)
-        warm_start.load_training_state(run.trainer, content)
+        warm_start.load_training_state(run.trainer, content, self._path)

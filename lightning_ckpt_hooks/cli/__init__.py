@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", run_export, "DIR|FILE", "Write the weights of the best checkpoint, or else the latest.")
     export.add_argument("out", metavar="OUT", help="a .pt or .safetensors file")
     export.add_argument("--submodule", metavar="PATH", help="only this part, such as vision_module.encoder")
+    export.add_argument("--entry", metavar="NAME", help="which state dict, if the file has several")
     export.add_argument("--latest", action="store_true", help="take the latest even if there is a best")
     average = command("average", run_average, "DIR", "Write a checkpoint with the mean weights of the newest run's.")
     average.add_argument("out", metavar="OUT", help="a .ckpt file")
@@ -50,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: print(f"ckpt-hooks: {message}", file=sys.stderr)
         try:
             return int(options.run(options))
-        except (OSError, ValueError, RuntimeError, ImportError) as error:
+        except Exception as error:  # A parser may raise anything at a bad file.
+            is_ours = isinstance(error, OSError | ValueError | RuntimeError | ImportError)
+            context = "" if is_ours else f"Cannot read {options.source}: {type(error).__name__}: "
             advice = " If you trust the file, pass --unsafe-unpickle." if isinstance(error, NeedsUnpickling) else ""
-            print(f"ckpt-hooks: {error}{advice}", file=sys.stderr)
+            print(f"ckpt-hooks: {context}{error}{advice}", file=sys.stderr)
             return 2 if isinstance(error, ValueError | FileNotFoundError | FileExistsError) else 1

@@ -4,11 +4,12 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from lightning_ckpt_hooks.cli.sources import is_single_file, read_folder
+from lightning_ckpt_hooks.cli.sources import is_one_model, read_folder
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.formats import left_out
-from lightning_ckpt_hooks.storage.formats.examine import description
+from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling, description
+from lightning_ckpt_hooks.storage.formats.skim import Inert
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.scanning import age_rank, is_foreign
 from lightning_ckpt_hooks.storage.stores.locate import split
@@ -18,35 +19,53 @@ _AVERAGE = "ckpt-hooks average"
 
 def run_export(options: argparse.Namespace) -> int:
     _require_free(options, ".pt", ".pth", ".safetensors")
-    source = options.source
-    if not is_single_file(source):
-        store, entries = read_folder(source)
-        choice = catalog.Choice()
-        if not options.latest and _ranked(entries, options):
-            choice = catalog.choose_best(store, entries, options.monitor)
-        if not choice.found:
-            if not options.latest:
-                warn(f"No checkpoint in {source} has a score of ours, so this takes the latest.")
-            choice = catalog.first_intact(catalog.newest_first(((store, e) for e in entries), resumable=False))
-        choice.warn()
-        if (source := choice.path) is None:
-            raise FileNotFoundError(f"There is no checkpoint in {options.source}.")
-    from lightning_ckpt_hooks.storage.formats import weights
+    source = options.source if is_one_model(options.source) else _checkpoint_to_export(options)
 
-    state = weights.without_compile(
-        weights.state_dict_in(weights.load(source, unpickle=options.unsafe_unpickle), source)
-    )
+    from lightning_ckpt_hooks.storage.formats import state_dicts
+
+    state, origin = _read_weights(source, options)
+    state = state_dicts.without_compile(state)
     if path := options.submodule:
         known = sorted({key.rsplit(".", cut)[0] for key in state for cut in range(1, key.count(".") + 1)})
-        if not (state := weights.under(state, path)):
+        if not (state := state_dicts.under(state, path)):
             raise ValueError(
                 f"{source} has no weights under {path!r}.{did_you_mean(path, known)} It has {listed(known)}."
             )
     if note := left_out.stand_ins(state):
         warn(f"{source} was saved with `save_frozen=False`, so the export too lacks {listed(note, limit=3)}.")
     _write(options.out, left_out.weights_without(state, note), FileMetadata(""))
-    print(f"Wrote {options.out} from {source}")
+    print(f"Wrote {options.out} from {origin}")
     return 0
+
+
+def _checkpoint_to_export(options: argparse.Namespace) -> str:
+    store, entries = read_folder(options.source)
+    choice, located = catalog.Choice(), [(store, entry) for entry in entries]
+    if not options.latest and _ranked(entries, options):
+        choice = catalog.choose_best(located, options.monitor)
+    if not choice.found:
+        choice = catalog.first_intact(catalog.newest_first(located, resumable=False))
+        if choice.found and not options.latest:
+            warn(f"No checkpoint in {options.source} has a score of ours, so this takes the latest.")
+    choice.warn()
+    if choice.path is None:
+        raise FileNotFoundError(f"There is no checkpoint in {options.source}.")
+    return choice.path
+
+
+def _read_weights(source: str, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from lightning_ckpt_hooks.storage.formats import state_dicts, tensors_only, weights
+
+    try:
+        return state_dicts.find_weights(weights.load(source, unpickle=options.unsafe_unpickle), source, options.entry)
+    except NeedsUnpickling:
+        content = weights.load_tensors(source)
+        if not isinstance(content, dict) or any(isinstance(content.get(key), Inert) for key in state_dicts.USUAL):
+            raise  # The model itself was pickled.
+        found = state_dicts.find_weights(content, source, options.entry)
+        if tensors_only.has_stand_in(found.weights):
+            raise
+        return found
 
 
 def _ranked(entries: list[FileMetadata], options: argparse.Namespace) -> list[FileMetadata]:
@@ -73,9 +92,9 @@ def run_average(options: argparse.Namespace) -> int:
         kind = "checkpoints" if options.top is None else "scored checkpoints"
         raise ValueError(f"Cannot average {count} of the {len(distinct)} {kind} in {options.source}.")
     chosen = sorted(distinct[:count], key=age_rank)
-    from lightning_ckpt_hooks.storage.formats import weights
+    from lightning_ckpt_hooks.storage.formats import averaging
 
-    mean = weights.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)
+    mean = averaging.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)
     _write(options.out, mean, FileMetadata("", chosen[-1].epoch, chosen[-1].step, owner=_AVERAGE))
     print(f"Wrote {options.out} from {listed(entry.name for entry in chosen)}")
     return 0

@@ -7,13 +7,13 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.cli.sources import is_single_file, read_folder
+from lightning_ckpt_hooks.cli.sources import files_of, is_one_model, read_folder
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.formats.examine import verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.formats.kinds import UnknownFormat
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.scanning import entry_for
-from lightning_ckpt_hooks.storage.stores.locate import split
+from lightning_ckpt_hooks.storage.scanning import is_of_unknown_format
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
@@ -31,7 +31,7 @@ def run_ls(options: argparse.Namespace) -> int:
         marks = {
             "best": entry.name in best,
             "latest": entry is latest,
-            "damaged": entry.damaged,
+            "damaged": entry.damaged and not is_of_unknown_format(store, entry),
             "diverged": bool(entry.diverged),
         }
         age = max(round(time.time() - saved), 0) if saved else None
@@ -66,12 +66,7 @@ def _in_units(amount: float | None, *units: tuple[str, int]) -> str | None:
 def run_verify(options: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    if is_single_file(options.source):
-        store, name = split(options.source)
-        stat = store.stat(name)
-        entries = [(stat and entry_for(store, name, stat)) or FileMetadata(name, size=getattr(stat, "size", 0))]
-    else:
-        store, entries = read_folder(options.source)
+    store, entries = (files_of if is_one_model(options.source) else read_folder)(options.source)
     if not entries:
         raise FileNotFoundError(f"There is no checkpoint in {options.source}.")
     damaged = unreadable = 0
@@ -81,7 +76,7 @@ def run_verify(options: argparse.Namespace) -> int:
                 retrying(store, partial(verify, store, entry, bar.update))
                 if entry.diverged:
                     bar.write(f"DIVERGED {store.path(entry.name)}: {entry.diverged!r} is not finite")
-            except OSError as error:
+            except (OSError, UnknownFormat) as error:
                 unreadable += 1
                 bar.write(f"UNREADABLE {store.path(entry.name)}: {error}")
             except Damaged as error:

@@ -1,7 +1,13 @@
 """What a command's DIR or FILE names."""
 
+from contextlib import suppress
+
+from lightning_ckpt_hooks.storage.formats import pretrained, shards
+from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.formats.integrity import reading
+from lightning_ckpt_hooks.storage.formats.kinds import Kind, kind_in
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.scanning import scan
+from lightning_ckpt_hooks.storage.scanning import entry_for, scan
 from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Store
 from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 
@@ -18,7 +24,29 @@ def read_folder(source: str) -> tuple[Store, list[FileMetadata]]:
     return store, entries
 
 
-def is_single_file(source: str) -> bool:
+def is_one_model(source: str) -> bool:
+    """Whether it is a file, a sharded checkpoint or a Hugging Face folder, and no folder of checkpoints."""
     store, name = split(source)
     stat = store.stat(name) if name else None
-    return stat is not None and (not stat.is_folder or name.endswith(SUFFIXES))
+    if stat is None or not stat.is_folder or name.endswith(SUFFIXES):
+        return stat is not None
+    folder = store.inner(name)
+    return bool(pretrained.weights_file(folder)) and not any(each.step >= 0 for each in scan(folder).values())
+
+
+def files_of(model: str) -> tuple[Store, list[FileMetadata]]:
+    """What there is to verify of one model. An index comes with its shards."""
+    store, name = split(model)
+    if shards.is_folder(store, name) and (inner := pretrained.weights_file(store.inner(name))):
+        store, name = split(inner)
+    names = [name]
+    with suppress(Damaged):  # Verifying the index will tell.
+        if store.is_file(name) and kind_in(store, name) is Kind.INDEX:
+            with reading(store, name) as stream:
+                names += pretrained.shard_names(stream)
+    return store, [_entry(store, each) for each in names]
+
+
+def _entry(store: Store, name: str) -> FileMetadata:
+    stat = store.stat(name)
+    return (stat and entry_for(store, name, stat)) or FileMetadata(name, size=stat.size if stat else 0)

@@ -6,9 +6,13 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.distributed.ranks import Ranks
-from lightning_ckpt_hooks.storage.formats.examine import is_safetensors
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
-from lightning_ckpt_hooks.storage.formats.weights import is_sharded_folder, load, load_spooled, spool_of
+from lightning_ckpt_hooks.storage.formats.weights import (
+    is_read_in_place,
+    load,
+    load_spooled,
+    spool_of,
+)
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.spool import Spool, mark_of
 from lightning_ckpt_hooks.storage.stores.locate import is_local, split
@@ -36,8 +40,7 @@ def deliver(ranks: Ranks, path: str, spool: Spool | None) -> Spool:
 def load_on_all(ranks: Ranks, path: str, *, unpickle: bool) -> Any:
     """The verified content of a file of weights. All ranks call this, and an error on one is raised on all."""
     own: dict[str, Any] = {}
-    # The first is mapped, not read, where it is local.
-    if is_safetensors(path) or ranks.on_rank_zero(partial(is_sharded_folder, path)):
+    if ranks.on_rank_zero(partial(is_read_in_place, path)):
         ranks.on_each(lambda: own.update(content=load(path, unpickle=unpickle)))
         return own["content"]
     first = ranks.broadcast(path)

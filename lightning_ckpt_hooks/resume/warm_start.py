@@ -1,5 +1,6 @@
 """Put the content of another run's file into a Trainer that is about to start."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ from torch import nn
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import set_global_step
-from lightning_ckpt_hooks.messages import listed
+from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.resume.frozen import differing, other_frozen_weights
+from lightning_ckpt_hooks.resume.optimizer_states import pair_up
 from lightning_ckpt_hooks.storage.formats.left_out import stand_ins
+from lightning_ckpt_hooks.storage.formats.state_dicts import under, without_compile
 from lightning_ckpt_hooks.storage.formats.unread import Unread
-from lightning_ckpt_hooks.storage.formats.weights import under, without_compile
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key
+from lightning_ckpt_hooks.torch_state.ties import tied_keys
 
 
 class Loaded(NamedTuple):
@@ -39,7 +42,7 @@ def load_weights(
     raw = module.state_dict()
     keys = {plain_key(module, key): key for key in raw}
     own, check = {key: raw[keys[key]] for key in keys}, differing if check_frozen else lambda note, own: []
-    mismatch, usable, lacking = match(own, weights, path, source, type(root).__name__, check, strict=strict)
+    mismatch, usable, lacking = match(own, weights, root, path, source, check, strict=strict)
     loading = {**usable, **{key: own[key] for key in lacking}}
     module.load_state_dict({keys[key]: value for key, value in loading.items()}, strict=False)
     return Loaded(mismatch, [prefix + keys[key] for key in usable])
@@ -48,9 +51,9 @@ def load_weights(
 def match(
     own: dict[str, Any],
     weights: dict[str, Any],
+    root: nn.Module,
     path: str | None,
     source: str,
-    model_name: str,
     find_differing: Callable[[dict[str, str], dict[str, Any]], list[str]],
     *,
     strict: bool,
@@ -61,6 +64,9 @@ def match(
     readings.append({key.removeprefix("module."): value for key, value in readings[0].items()})
     readings += [under(each, path) for each in readings if path]
     found = max(readings, key=lambda each: len(own.keys() & each.keys()))
+    for tied in tied_keys(find_submodule(root, path)[1] if path else root):  # safetensors stores such a weight once.
+        if stored := next((key for key in tied if key in found), None):
+            found = {**{key: found[stored] for key in tied if key in own}, **found}
     reshaped = [key for key in found if key in own and _shapes_differ(own[key], found[key])]
     lacking = {key: digest for key, digest in stand_ins(found).items() if key in own}
     other_frozen = find_differing(lacking, own)
@@ -75,8 +81,19 @@ def match(
     mismatch = " ".join(f"{what}: {listed(names)}." for what, names in faults.items() if names)
     usable = {key: value for key, value in found.items() if key in own and key not in reshaped and key not in lacking}
     if mismatch and (strict or not (usable or lacking)):
-        raise ValueError(f"{source} does not fit {path or model_name}. {mismatch}")
+        raise ValueError(
+            f"{source} does not fit {path or type(root).__name__}. {mismatch}{_better_place(own, found, path)}"
+        )
     return Match(mismatch, usable, list(lacking))
+
+
+def _better_place(own: dict[str, Any], found: dict[str, Any], path: str | None) -> str:
+    """A sentence that offers the child whose keys the file has, as where a module wraps a pretrained model."""
+    splits = ((key[:i], key[i + 1 :]) for key in own for i, letter in enumerate(key) if letter == ".")
+    for child, count in Counter(child for child, rest in splits if rest in found).most_common(1):
+        if 2 * count > len(found) and count > len(own.keys() & found.keys()):
+            return f" Did you mean `submodule={f'{path}.{child}' if path else child!r}`?"
+    return ""
 
 
 def refresh_averages(trainer: Trainer) -> None:
@@ -90,28 +107,24 @@ def _shapes_differ(own: Any, other: Any) -> bool:
     return are_tensors and not nn.parameter.is_lazy(own) and own.shape != other.shape
 
 
-def _optimizer_states(content: dict[str, Any]) -> list[Any]:
-    states = content.get("optimizer_states", content.get("optimizer", []))
-    return list(states) if isinstance(states, list | tuple) else [states]
-
-
 def step_in(content: dict[str, Any]) -> Any:
     return content.get("global_step", content.get("last_iter"))
 
 
 def require_training_state(trainer: Trainer, content: dict[str, Any], source: str) -> None:
-    states, optimizers = _optimizer_states(content), trainer.optimizers
     if step_in(content) is None:
         raise ValueError(f"{source} has no step count (`global_step` or `last_iter`). Pass `resume=False`.")
-    if len(states) != len(optimizers) and (states or "last_iter" not in content):
-        raise ValueError(
-            f"{source} has the state of {len(states)} optimizers, and the module has {len(optimizers)}. "
-            "Pass `resume=False` to load the weights alone."
+    pair_up(trainer.optimizers, content, source)
+
+
+def load_training_state(trainer: Trainer, content: dict[str, Any], source: str) -> None:
+    states, unused = pair_up(trainer.optimizers, content, source)
+    trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
+    if unused and trainer.is_global_zero:
+        warn(
+            f"{source} has optimizer state that was not restored: {listed(unused)}. A named state goes to the "
+            "optimizer whose parameters have its shapes, and only where no other state or optimizer has them too."
         )
-
-
-def load_training_state(trainer: Trainer, content: dict[str, Any]) -> None:
-    trainer.strategy.load_optimizer_state_dict({"optimizer_states": _optimizer_states(content)})
     for config, state in zip(trainer.lr_scheduler_configs, content.get("lr_schedulers", ()), strict=False):
         config.scheduler.load_state_dict(state)
     if (precision := type(trainer.precision_plugin).__qualname__) in content:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, builtin_last_checkpoints
 from lightning_ckpt_hooks.bridge.ckpt_path import hpc_checkpoint
+from lightning_ckpt_hooks.bridge.strategies import has_own_reader
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.mirrors import Mirrors
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles
@@ -20,7 +21,14 @@ from lightning_ckpt_hooks.storage.catalog import Choice, Located, Verifier
 from lightning_ckpt_hooks.storage.formats.examine import verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.scanning import age_rank, entry_for, scan, unfinished_run
+from lightning_ckpt_hooks.storage.scanning import (
+    age_rank,
+    entry_for,
+    is_of_unknown_format,
+    scan,
+    survey,
+    unfinished_run,
+)
 from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.locate import is_local, split, store_at
 from lightning_ckpt_hooks.storage.stores.retry import retrying
@@ -67,14 +75,21 @@ class Aliases:
         sources = self._sources_of_last()
         stores = {store.identity: store for store in (store_at(source.dirpath()) for source in sources)}
         stores |= {store.identity: store for store in self._run.use(Mirrors).reachable(stores.values())}
-        found = {store.path(e.name): (store, e) for store in stores.values() for e in scan(store).values()}
+        surveys = [(store, survey(store)) for store in stores.values()]
+        found = {store.path(e.name): (store, e) for store, each in surveys for e in each.entries.values()}
         if sources and (requeued := self._requeued(stores.values(), found.values())):
             found[requeued[0].path(requeued[1].name)] = requeued
         after_errors = [each.ckpt_path for each in builtin_callbacks(self._trainer, "OnExceptionCheckpoint")]
-        for path in *after_errors, *builtin_last_checkpoints(self._trainer):
+        of_stock_savers = builtin_last_checkpoints(self._trainer)
+        for path in *after_errors, *of_stock_savers:
             if located := locate(path):
                 found[located[0].path(located[1].name)] = _by_step(located, found) if path in after_errors else located
         self.choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable), self._verifier)
+        if self.choice.path is None and (unranked := self._unranked(of_stock_savers)):
+            self.choice = Choice()
+            return unranked
+        named_last = (store.path(name) for store, each in surveys for name in each.names if name.startswith("last"))
+        self.choice.foreign += sorted(path for path in named_last if path not in found and not self.choice.path)
         folders = " and ".join(store.url for store in stores.values())
         if self.choice.path is None and not resumable:
             raise ValueError(f'`ckpt_path="{self._request.alias}"` found no checkpoint in {folders}.')
@@ -84,6 +99,17 @@ class Aliases:
                 "Starting afresh."
             )
         return self.choice.path
+
+    def _unranked(self, of_stock_savers: list[str]) -> str | None:
+        """Lightning's own choice among files whose step we cannot read: those of a plugin, or with another suffix."""
+        times, of_plugin = {}, has_own_reader(self._trainer)
+        for path in of_stock_savers:
+            store, name = split(path)
+            located = locate(path)
+            is_readable = name.endswith(".ckpt") and not (located and of_plugin and is_of_unknown_format(*located))
+            if not is_readable and (stat := retrying(store, partial(store.stat, name))):
+                times[path] = stat.modified
+        return max(times, key=times.__getitem__, default=None)
 
     def _requeued(self, stores: Collection[Store], found: Collection[Located]) -> Located | None:
         """The file of Lightning's SLURM handler. Experiments may share its folder, so it must be of this run."""
@@ -111,7 +137,7 @@ class Aliases:
         store = store_at(source.dirpath())
         stores = store, *self._run.use(Mirrors).reachable([store])
         located = [(each, e) for each in stores for e in scan(each).values() if e.mode in (None, source.mode)]
-        self.choice = catalog.choose_best_of(located, source.monitor, source.run_id, self._verifier)
+        self.choice = catalog.choose_best(located, source.monitor, source.run_id, self._verifier)
         if self.choice.found is None:
             cause = "`fast_dev_run` saves none" if self._run.is_dev_run else "this run has saved none"
             raise ValueError(

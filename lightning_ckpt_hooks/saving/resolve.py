@@ -20,7 +20,7 @@ from lightning_ckpt_hooks.storage.formats.examine import (
     describe_open,
     is_foreign_format,
     require_intact,
-    verify_any,
+    verify,
 )
 from lightning_ckpt_hooks.storage.metadata import FileMetadata, NewerFormat
 from lightning_ckpt_hooks.storage.spool import Spool
@@ -142,7 +142,7 @@ class Resolver:
         if stat is None or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
             return _Found(path)
         if not self._spools:
-            require_intact(store, name, verify_any)
+            require_intact(store, name, verify)
             return _Found(path, located[1] if (located := locate(path)) else None)
         self._spool = Spool.named(store, name)
         try:

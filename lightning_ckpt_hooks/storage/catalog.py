@@ -117,11 +117,9 @@ def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where:
         )
 
 
-def choose_best(store: Store, entries: Iterable[FileMetadata], monitor: str | None, run: str | None = None) -> Choice:
-    return choose_best_of([(store, entry) for entry in entries], monitor, run)
-
-
-def choose_best_of(located: list[Located], monitor: str | None, run: str | None, verifier: Verifier = verify) -> Choice:
+def choose_best(
+    located: list[Located], monitor: str | None, run: str | None = None, verifier: Verifier = verify
+) -> Choice:
     """Of two copies of a file, the one that is given first."""
     stores, entries = {id(entry): store for store, entry in located}, [entry for _, entry in located]
     unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
@@ -179,6 +177,6 @@ def best_checkpoint(dirpath: str | os.PathLike[str], monitor: str | None = None)
     store = store_at(dirpath)
     entries = scan(store).values()
     require_monitor(entries, monitor, store.url)
-    choice = choose_best(store, entries, monitor)
+    choice = choose_best([(store, entry) for entry in entries], monitor)
     choice.warn()
     return choice.path

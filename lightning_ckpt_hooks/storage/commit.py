@@ -11,9 +11,9 @@ from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.ahead import fill_ahead
-from lightning_ckpt_hooks.storage.formats.examine import claim_of, description, is_safetensors
+from lightning_ckpt_hooks.storage.formats.examine import claim_of, description
 from lightning_ckpt_hooks.storage.formats.left_out import note_in
-from lightning_ckpt_hooks.storage.formats.serialize import serialize, tensors_in
+from lightning_ckpt_hooks.storage.formats.serialize import serialize, tensors_in, writes_safetensors
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores import subfolders
 from lightning_ckpt_hooks.storage.stores.base import SizedFill, Store
@@ -157,7 +157,7 @@ class Commit:
         fill, tensors = partial(serialize, name=name, content=content, description=own), tensors_in(content)
         size = sum(each.numel() * each.element_size() for each in tensors)
         # safetensors makes the whole file in one piece.
-        is_ahead = self._two_threads and size > _LARGE_BYTES and not is_safetensors(name)
+        is_ahead = self._two_threads and size > _LARGE_BYTES and not writes_safetensors(name)
         return SizedFill(partial(fill_ahead, fill, tensors) if is_ahead else fill, size)
 
     def prune(self, target: Target) -> None:

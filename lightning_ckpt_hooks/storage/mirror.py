@@ -164,7 +164,7 @@ class Mirror:
     def _upload_file(self, entry: FileMetadata) -> bool:
         """False if it has been replaced, by a later save or by hand."""
         with self._home.store.open(entry.name) as stream:  # Pruning cannot take an open file away.
-            own = _DELEGATED if entry.delegated else read_description(stream, entry.name)
+            own = _DELEGATED if entry.delegated else read_description(stream)
             if own is None or own.get("order", entry.order) != entry.order:
                 return False
             if not self._copy_twin(entry, own):

@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.examine import describe, verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.formats.kinds import Kind, kind_in
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata, NewerFormat
 from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Stat, Store
 from lightning_ckpt_hooks.storage.stores.retry import is_passing, retrying
@@ -93,12 +94,14 @@ def is_foreign(store: Store, entry: FileMetadata) -> bool:
         with suppress(OSError):  # Without a head, its save was cut short, and it has never been a checkpoint.
             return shards.head_of(store.inner(entry.name)) is None
         return False
-    if not (
-        re.search(r"^last\b|^best\b|^hpc_ckpt_|^epoch.?\d|(epoch|step)=\d", entry.name) and store.is_file(entry.name)
-    ):
-        return True
-    with suppress(OSError), store.open(entry.name) as stream:
-        return stream.read(2) not in (b"PK", b"P", b"", b"\0\0")  # A crash leaves a cut zip, nothing, or zeros.
+    is_named_so = re.search(r"^last\b|^best\b|^hpc_ckpt_|^epoch.?\d|(epoch|step)=\d", entry.name)
+    return not (is_named_so and store.is_file(entry.name)) or is_of_unknown_format(store, entry)
+
+
+def is_of_unknown_format(store: Store, entry: FileMetadata) -> bool:
+    """Such a file counts as damaged where a checkpoint is chosen, but its owner is not told that it is."""
+    with suppress(OSError):
+        return entry.step < 0 and store.is_file(entry.name) and kind_in(store, entry.name) is Kind.UNKNOWN
     return False
 
 

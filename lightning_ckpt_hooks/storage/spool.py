@@ -7,7 +7,7 @@ import os
 from bisect import bisect_left
 from typing import IO, Any, cast
 
-from lightning_ckpt_hooks.storage.formats.examine import check_any, require_intact
+from lightning_ckpt_hooks.storage.formats.examine import check, require_intact
 from lightning_ckpt_hooks.storage.formats.integrity import reading
 from lightning_ckpt_hooks.storage.memory import map_memory
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
@@ -42,7 +42,7 @@ class Spool(io.RawIOBase):
             stream.seek(0)
             for start in range(0, size, _READ_BYTES):
                 spool.view[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
-            check_any(spool.stream(), entry)
+            check(spool.stream(), entry)
         return spool
 
     @classmethod
@@ -54,6 +54,10 @@ class Spool(io.RawIOBase):
         """At its last use, memory is freed as tensors are read, so that a load takes the size of the file once."""
         self._position, self._freed = 0, [] if last_use and hasattr(mmap, "MADV_DONTNEED") else None
         return cast(IO[bytes], self)
+
+    def take_bytes(self) -> bytes:
+        """All of it, as its last use."""
+        return io.BufferedReader(self.stream(last_use=True)).read(len(self.view))  # type: ignore[type-var]
 
     def readable(self) -> bool:
         return True

@@ -1,6 +1,5 @@
 """Load another run's weights into a sharded model, so that no rank needs the memory for them all."""
 
-import zipfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
 from lightning_ckpt_hooks.resume.warm_start import Loaded, match
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats.examine import require_intact
+from lightning_ckpt_hooks.storage.formats.kinds import Kind, kind_in
 from lightning_ckpt_hooks.storage.formats.unread import Unread
 from lightning_ckpt_hooks.storage.formats.weights import is_sharded_folder, load_mapped, open_sharded
 from lightning_ckpt_hooks.storage.stores.locate import is_local, split
@@ -24,7 +24,7 @@ def open_on_all(run: Run, path: str, *, unpickle: bool) -> Any:
     checks, ranks, (store, name) = run.use(SharedChecks), run.ranks, split(path)
     if ranks.on_rank_zero(partial(is_sharded_folder, path)):
         open_lazily: Callable[..., Any] = open_sharded
-    elif not ranks.any(not (is_local(path) and zipfile.is_zipfile(store.path(name)))):
+    elif not ranks.any(not (is_local(path) and store.is_file(name) and kind_in(store, name) is Kind.ZIP)):
         open_lazily = load_mapped
     else:
         return load_on_all(ranks, path, unpickle=unpickle)
@@ -42,7 +42,7 @@ def load_shards(run: Run, path: str | None, weights: dict[str, Any], source: str
     def find_differing(note: dict[str, str], tensors: dict[str, Any]) -> list[str]:
         return run.ranks.broadcast(differing_shards(note, tensors))
 
-    mismatch, usable, _ = match(own, weights, path, source, type(root).__name__, find_differing, strict=strict)
+    mismatch, usable, _ = match(own, weights, root, path, source, find_differing, strict=strict)
     run.ranks.on_each(partial(_fill, own, usable))
     apply()
     return Loaded(mismatch, [prefix + key for key in usable])

@@ -8,9 +8,17 @@ from dataclasses import replace
 from typing import IO, Any, TypeVar
 
 from lightning_ckpt_hooks.storage import metadata
-from lightning_ckpt_hooks.storage.formats import footer, shards
+from lightning_ckpt_hooks.storage.formats import footer, legacy, pretrained, shards
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.formats.integrity import Progress, check_zip, reading, unwatched
+from lightning_ckpt_hooks.storage.formats.kinds import (
+    MAX_SAFETENSORS_HEADER,
+    Kind,
+    UnknownFormat,
+    kind_in,
+    kind_of,
+    unknown_format,
+)
 from lightning_ckpt_hooks.storage.formats.skim import skim
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.base import Stat, Store
@@ -19,16 +27,10 @@ from lightning_ckpt_hooks.storage.stores.retry import retrying
 T = TypeVar("T")
 _SHARED = ("epoch", "step", "order", "run", "resumable", "delegated", "diverged")
 _SCORE = ("monitor", "mode", "ties", "score")
-_OLD_TORCH = bytes.fromhex("80028a0a6cfc9c46f9206aa85019")  # How files from before torch 1.6 start.
-_MAX_HEADER = 100 << 20  # The limit of the safetensors format.
 
 
 class NeedsUnpickling(RuntimeError):
     """A file holds other objects than tensors and plain data."""
-
-
-def is_safetensors(name: str) -> bool:
-    return name.partition("?")[0].endswith(".safetensors")  # A URL may have a query.
 
 
 def description(entries: list[FileMetadata]) -> dict[str, Any]:
@@ -42,8 +44,11 @@ def claim_of(entry: FileMetadata) -> dict[str, Any]:
     return {key: getattr(entry, key) for key in ("owner", *_SCORE)}
 
 
-def read_description(stream: IO[bytes], name: str) -> dict[str, Any] | None:
-    return _safetensors_note(stream) if is_safetensors(name) else footer.read(stream)
+def read_description(stream: IO[bytes]) -> dict[str, Any] | None:
+    kind = kind_of(stream)
+    if kind is Kind.SAFETENSORS:
+        return _safetensors_note(stream)
+    return footer.read(stream) if kind is Kind.ZIP else None
 
 
 def stored_description(store: Store, name: str) -> dict[str, Any] | None:
@@ -52,7 +57,7 @@ def stored_description(store: Store, name: str) -> dict[str, Any] | None:
         store = store.inner(name)
         name = shards.require_head(store)
     with reading(store, name) as stream:
-        return read_description(stream, name)
+        return read_description(stream)
 
 
 def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
@@ -66,16 +71,8 @@ def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
 
 
 def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head: bool = False) -> FileMetadata | None:
-    # The footer first: to read a remote file's start is to download a large block of it.
-    try:
-        own = read_description(stream, blank.name)
-    except Damaged:
-        if not _is_old_torch(stream):
-            raise
-        own = None
-    if own is None and _is_old_torch(stream):
-        return None
-    checkpoint = skim(stream) if own is None and blank.is_checkpoint else None
+    own = read_description(stream)
+    checkpoint = _plain_data(stream) if own is None and blank.is_checkpoint else None
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
         stamp = checkpoint.get(metadata.KEY, {})
         metadata.require_known_format(stamp, path)
@@ -90,6 +87,15 @@ def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head:
         scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
         claim = {key: scored.get(key) for key in _SCORE}
     return replace(blank, **{key: own[key] for key in _SHARED if key in own}, **claim)
+
+
+def _plain_data(stream: IO[bytes]) -> Any:
+    kind = kind_of(stream)
+    if kind is Kind.UNKNOWN:
+        raise unknown_format(stream)
+    if kind is Kind.LEGACY:
+        return legacy.read(stream)
+    return skim(stream) if kind is Kind.ZIP else None
 
 
 def _of_stock_file(
@@ -122,29 +128,25 @@ def verify(store: Store, entry: FileMetadata, progress: Progress = unwatched) ->
 
 def check(stream: IO[bytes], entry: FileMetadata, progress: Progress = unwatched) -> None:
     """Verify a file that `reading` has opened."""
-    if is_safetensors(entry.name):
-        return _check_safetensors(stream)
-    if footer.read(stream) is not None:
-        return footer.check(stream, progress)
-    stream.seek(0)
-    if entry.delegated and stream.read(2) != b"PK" and stream.seek(0, os.SEEK_END) == entry.size:
-        return None  # A plugin's own format, of which we know only the size.
-    return check_zip(stream, progress)
+    kind = kind_of(stream)
+    if entry.delegated and kind is not Kind.ZIP and stream.seek(0, os.SEEK_END) == entry.size:
+        return  # A plugin's own format, of which we know only the size.
+    if kind is Kind.ZIP:
+        (check_zip if footer.read(stream) is None else footer.check)(stream, progress)
+    elif kind is Kind.SAFETENSORS:
+        _check_safetensors(stream)
+    elif kind is Kind.LEGACY:
+        legacy.read(stream)
+    elif kind is Kind.INDEX:
+        pretrained.shard_names(stream)
+    else:
+        raise Damaged("it is not the file that was saved") if entry.step >= 0 else unknown_format(stream)
 
 
 def is_foreign_format(store: Store, name: str) -> bool:
     """Whether this is a folder, or a file that `torch.save` would not write today."""
     stat = store.stat(name)
-    if stat is None or stat.is_folder:
-        return stat is not None
-    with store.open(name) as stream:
-        return bool(stream.read(2) != b"PK")
-
-
-def check_any(stream: IO[bytes], entry: FileMetadata) -> None:
-    """torch's format from before 1.6 has nothing to verify."""
-    if not _is_old_torch(stream):
-        check(stream, entry)
+    return stat is not None and (stat.is_folder or kind_in(store, name) is not Kind.ZIP)
 
 
 def require_intact(store: Store, name: str, verifier: Callable[[Store, FileMetadata], T]) -> T:
@@ -152,25 +154,14 @@ def require_intact(store: Store, name: str, verifier: Callable[[Store, FileMetad
     try:
         return retrying(store, lambda: verifier(store, FileMetadata(name)))
     except Damaged as error:
-        raise RuntimeError(f"{store.path(name)} is damaged: {error}.") from None
-
-
-def verify_any(store: Store, entry: FileMetadata) -> None:
-    if shards.is_folder(store, entry.name):
-        return verify(store, entry)
-    with reading(store, entry.name) as stream:
-        return check_any(stream, entry)
-
-
-def _is_old_torch(stream: IO[bytes]) -> bool:
-    stream.seek(0)
-    return stream.read(len(_OLD_TORCH)) == _OLD_TORCH
+        fault = "cannot be loaded" if isinstance(error, UnknownFormat) else "is damaged"
+        raise RuntimeError(f"{store.path(name)} {fault}: {error}.") from None
 
 
 def _safetensors_header(stream: IO[bytes]) -> dict[str, Any]:
     stream.seek(0)
     (length,) = struct.unpack("<Q", stream.read(8))
-    header: dict[str, Any] = json.loads(stream.read(min(length, _MAX_HEADER)))
+    header: dict[str, Any] = json.loads(stream.read(min(length, MAX_SAFETENSORS_HEADER)))
     return header
 
 

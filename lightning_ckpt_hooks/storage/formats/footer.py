@@ -74,12 +74,16 @@ class ChecksumWriter:
             raise
 
 
+def is_at_end_of(data: bytes) -> bool:
+    return data.endswith(_CLOSE)
+
+
 def read(stream: IO[bytes]) -> dict[str, Any] | None:
     """The description in a file's footer, or None if it has no footer."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(max(0, size - _MAX_COMMENT))
     tail = stream.read()
-    if not tail.endswith(_CLOSE):
+    if not is_at_end_of(tail):
         # Only the zip's comment counts: a tensor may hold any bytes.
         end_record = tail[tail.rfind(b"PK\5\6") :]
         if len(end_record) >= 22 and end_record[20:22] != b"\0\0" and end_record[22:23] in (b"", _OPEN[:1]):

@@ -10,9 +10,13 @@ from lightning_ckpt_hooks.storage.formats import left_out
 from lightning_ckpt_hooks.storage.formats.footer import ChecksumWriter
 
 
+def writes_safetensors(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
 def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str, Any]) -> None:
     """The suffix of `name` chooses the format."""
-    if name.endswith(".safetensors"):
+    if writes_safetensors(name):
         if note := left_out.note_in(content):
             description = {**description, left_out.NOTE: note}
         header = {"format": "pt", metadata.KEY: metadata.encode(description).decode()}

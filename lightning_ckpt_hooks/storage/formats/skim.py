@@ -7,6 +7,7 @@ from collections import OrderedDict
 from typing import IO, Any
 
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
+from lightning_ckpt_hooks.storage.formats.kinds import UnknownFormat
 
 _MAX_PICKLE = 100 << 20
 
@@ -29,17 +30,24 @@ class Inert:
     __call__ = __setitem__ = append = extend = add = _ignore
 
 
-class _Skimmer(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return OrderedDict if (module, name) == ("collections", "OrderedDict") else Inert
+def stand_in(module: str, name: str) -> type:
+    return OrderedDict if (module, name) == ("collections", "OrderedDict") else Inert
 
-    def persistent_load(self, reference: object) -> None:
+
+class Skimmer(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], **_: object) -> None:
+        super().__init__(stream, encoding="latin1")  # Python 2 pickled text and bytes alike.
+
+    def find_class(self, module: str, name: str) -> Any:
+        return stand_in(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
         return None
 
 
 def skim_pickle(data: bytes) -> Any:
     """Its dicts, lists, numbers and strings, with a stand-in for all else."""
-    return _Skimmer(io.BytesIO(data)).load()
+    return Skimmer(io.BytesIO(data)).load()
 
 
 def skim(stream: IO[bytes]) -> Any:
@@ -50,4 +58,4 @@ def skim(stream: IO[bytes]) -> Any:
                 if archive.getinfo(name).file_size > max(_MAX_PICKLE, 2 * archive.getinfo(name).compress_size):
                     raise Damaged("its pickle unpacks to far more than a checkpoint's")
                 return skim_pickle(archive.read(name))  # The read checks its CRC first.
-    raise Damaged("it is a zip without a checkpoint in it")
+    raise UnknownFormat("it is a zip without a checkpoint in it")
