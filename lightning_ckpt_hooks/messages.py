@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterable
@@ -24,9 +25,19 @@ def warn(message: str) -> None:
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing if none is near."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word).casefold(), by_folded, n=1, cutoff=0.5)
+    typed, by_folded = _folded(str(word)), {_folded(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(typed, by_folded, n=1, cutoff=0.75)
+    nearest += [each for each in by_folded if _is_part(typed, each) or _is_part(each, typed)]
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[-_./]", "/", name.casefold())
+
+
+def _is_part(short: str, long: str) -> bool:
+    """As "val/acc" is of "val/accuracy", and "loss" of "val/loss"."""
+    return len(short) > 2 and (long.startswith(short) or long.endswith(f"/{short}"))
 
 
 def listed(names: Iterable[object], limit: int = 40) -> str:

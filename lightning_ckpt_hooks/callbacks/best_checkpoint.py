@@ -6,6 +6,7 @@ from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.callback import CheckpointCallback
+from lightning_ckpt_hooks.saving.restoring import restore_best_at_end
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.best import BestSaver
 
@@ -28,6 +29,9 @@ class BestCheckpoint(CheckpointCallback):
         background: Write while training goes on.
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
     """
+
+    _restores_best = False
+    """ModelScope's hook has this option."""
 
     def __init__(
         self,
@@ -66,3 +70,5 @@ class BestCheckpoint(CheckpointCallback):
             template=self._template,
         )
         run.use(SavePoints).add(saver)
+        if self._restores_best:
+            restore_best_at_end(run, self._files)

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
@@ -23,6 +24,8 @@ from lightning_ckpt_hooks.callbacks.submodule_saver import SubmoduleSaver
 from lightning_ckpt_hooks.callbacks.tensorboard_stats import TensorBoardStats
 from lightning_ckpt_hooks.config import files, foreign
 from lightning_ckpt_hooks.config.calling import as_number, as_truth, call
+from lightning_ckpt_hooks.config.foreign import di_engine, modelscope, notes, towhee
+from lightning_ckpt_hooks.config.foreign.notes import Note
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 from lightning_ckpt_hooks.policy import arguments
 
@@ -49,17 +52,15 @@ _OURS = (
     TensorBoardStats,
 )
 
-_types: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in _OURS},
-    **foreign.FORMS,
-    **foreign.LONG_FORMS,
-}
+_types: dict[str, Callable[..., Any]] = {**{each.__name__: each for each in _OURS}, **foreign.FORMS}
+_YIELDING = modelscope.FORMS.keys() - modelscope.SAVERS
+"""Programs written for 0.1.0 may register classes of their own under these names."""
 
 
 class _Entry(NamedTuple):
     place: str
     fields: Any
-    """A mapping with a `type`, a callback, or None for a hook that is turned off."""
+    """A mapping with a `type`, a callback, a Note, or None for a hook that is turned off."""
     name: str | None = None
     """Its key in a dict. A later entry of the same name replaces it."""
 
@@ -79,10 +80,8 @@ def register_callback(name: str) -> Callable[[C], C]:
         if not (isinstance(kind, type) and issubclass(kind, _CALLBACK)):
             raise TypeError(f"`register_callback` takes a subclass of Lightning's Callback, not {kind!r}.")
         taken = _types.get(name, kind)
-        if (taken.__module__, taken.__qualname__) != (
-            kind.__module__,
-            kind.__qualname__,
-        ):  # A notebook may redefine it.
+        is_redefined = (taken.__module__, taken.__qualname__) == (kind.__module__, kind.__qualname__)  # In a notebook.
+        if not (is_redefined or (name in _YIELDING and taken is foreign.FORMS[name])):
             raise ValueError(f"The name {name!r} is already registered, for {taken.__module__}.{taken.__qualname__}.")
         _types[name] = kind
         return kind
@@ -107,18 +106,27 @@ def build_callbacks(config: Any, *more: Any) -> list[Any]:
         entries.update((entry.name or object(), entry) for entry in found)
     built = []
     for entry in entries.values():
-        try:
+        with _naming(entry.place, TypeError, ValueError, OverflowError):
             built += _build(entry.fields)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{entry.place}: {error}") from error
-    return foreign.joined([(kind, callback) for _, kind, callback in sorted(built, key=lambda each: each[0])])
+    notes.give(made for _, _, made in built if isinstance(made, Note))
+    built.sort(key=lambda each: each[0])
+    return foreign.joined([(kind, made) for _, kind, made in built if not isinstance(made, Note)])
+
+
+@contextmanager
+def _naming(place: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ValueError(f"{place}: {error}") from error
 
 
 def _entries(node: Any, place: str, *, in_file: bool, depth: int = 0) -> Iterator[_Entry]:
     if depth > files.MAX_DEPTH:
         raise ValueError(f"{place} is nested deeper than {files.MAX_DEPTH} levels.")
     if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(node):
-        node = omegaconf.OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        with _naming(place, omegaconf.errors.OmegaConfBaseException):
+            node = omegaconf.OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
 
     def inside(child: Any, step: str) -> Iterator[_Entry]:
         return _entries(child, place + step, in_file=in_file, depth=depth + 1)
@@ -133,12 +141,14 @@ def _entries(node: Any, place: str, *, in_file: bool, depth: int = 0) -> Iterato
                 yield entry._replace(name=None) if adds else entry
     elif isinstance(node, str):
         yield _Entry(place, {"type": node})
-    elif isinstance(node, _CALLBACK) or (isinstance(node, Mapping) and "type" in node):
+    elif isinstance(node, (*_CALLBACK, Note)) or (isinstance(node, Mapping) and "type" in node):
         yield _Entry(place, node)
+    elif isinstance(node, Mapping) and (towhee.is_trainer_file(node) or modelscope.is_configuration(node)):
+        with _naming(place, ValueError):
+            parts = (towhee if towhee.is_trainer_file(node) else modelscope).hooks_in(node)
+        for step, child in parts.items():
+            yield from inside(child, step)
     elif isinstance(node, Mapping):
-        if isinstance(node.get("train"), Mapping) and "hooks" in node["train"]:  # A whole ModelScope configuration.
-            yield from inside(node["train"]["hooks"], ".train.hooks")
-            return
         for key, value in node.items():
             yield from inside(value, f".{key}") if key in _SECTIONS else [_named(key, value, f"{place}.{key}")]
     elif node is not None:
@@ -149,21 +159,25 @@ def _named(key: Any, value: Any, place: str) -> _Entry:
     if isinstance(value, _CALLBACK) or (isinstance(value, Mapping) and "type" in value):
         return _Entry(place, value, key)
     value = as_truth(value)
-    if key in foreign.SHORT_FORMS:
-        kind, position, priority, argument = foreign.SHORT_FORMS[key]
+    if key in di_engine.SHORT_FORMS:
+        kind, position, priority, argument = di_engine.SHORT_FORMS[key]
         if value is None or value is False:
             return _Entry(place, None, key)
         if argument is None and value is not True:
             raise ValueError(f"{place}: expected true or false, not {value!r}.")
         own = {argument: value} if argument else {}
         return _Entry(place, {"type": kind, "position": position, "priority": priority, **own}, key)
+    if key in towhee.SHORT_FORMS and key not in _types:
+        if not (towhee.is_off(value) or isinstance(value, Mapping)):
+            raise ValueError(f"{place}: expected a dict of arguments, or `no`, not {value!r}.")
+        return _Entry(place, None if towhee.is_off(value) else {"type": towhee.SHORT_FORMS[key], **value}, key)
     if key in _types and (value is None or isinstance(value, bool | Mapping)):
         return _Entry(
             place, None if value is False else {"type": key, **(value if isinstance(value, Mapping) else {})}, key
         )
     if value is False:
         return _Entry(place, None, key)
-    known = ["type", *_SECTIONS, *foreign.SHORT_FORMS, *_types]
+    known = ["type", *_SECTIONS, "callback", *di_engine.SHORT_FORMS, *towhee.SHORT_FORMS, *_types]
     raise ValueError(f"{place}: {key!r} is not a known hook, and the entry has no `type`.{did_you_mean(key, known)}")
 
 
@@ -172,12 +186,18 @@ def _build(fields: Any) -> list[tuple[float, str, Any]]:
         return [] if fields is None else [(_DEFAULT_PRIORITY, "", fields)]
     given = dict(fields)
     kind = arguments.text("type", given.pop("type")).strip()
-    priority = given.pop("priority", None)
-    priority = _DEFAULT_PRIORITY if priority is None else arguments.number("priority", as_number(priority), least=0)
+    priority = _priority(given.pop("priority", None))
+    if kind not in _types and kind in modelscope.WITHOUT_COUNTERPART:
+        raise ValueError(
+            f"ModelScope's {kind} has no counterpart here. Remove it, or write a callback that does its work and "
+            "give it this name with `register_callback`."
+        )
     if kind not in _types:
         raise ValueError(f"Unknown type {kind!r}.{did_you_mean(kind, _types)} Known: {listed(_types, limit=99)}.")
     factory = _types[kind] if given else foreign.WITHOUT_ARGUMENTS.get(kind, _types[kind])
-    if kind in foreign.LONG_FORMS:
+    if kind in modelscope.SAVERS:
+        given = {name: value for name, value in given.items() if name not in modelscope.HUB_ARGUMENTS}
+    if kind in di_engine.LONG_FORMS:
         given.pop("name", None)
         extra = given.pop("ext_args", None) or {}
         if not isinstance(extra, Mapping):
@@ -185,3 +205,9 @@ def _build(fields: Any) -> list[tuple[float, str, Any]]:
         given.update(extra)
     made = call(kind, factory, given)
     return [(priority, kind, callback) for callback in (made if isinstance(made, list) else [made])]
+
+
+def _priority(value: Any) -> float:
+    if isinstance(value := as_number(value), str):
+        return modelscope.PRIORITIES[arguments.choice("priority", value.strip().upper(), *modelscope.PRIORITIES)]
+    return _DEFAULT_PRIORITY if value is None else arguments.number("priority", value, least=0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 
-_KEYWORDS = ("mode", "rule", "ties", "format", "position")
+_KEYWORDS = ("mode", "rule", "ties", "format", "position", "save_strategy", "eval_strategy", "early_stop_strategy")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 

@@ -91,8 +91,16 @@ def _require_small(text: str) -> None:
 class _Loader(yaml.SafeLoader):
     """Numbers as people mean them. YAML 1.1 reads 1e-3 as text, 010 as 8 and 1:30 as 90."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError, OverflowError):  # PyYAML trusts a tag such as `!!bool`.
+            kind = node.tag.removeprefix(_TAG)
+            raise ValueError(f"the value in line {node.start_mark.line + 1} is no {kind}") from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        if isinstance(node, yaml.MappingNode):  # A tag such as `!!map` brings any node here.
+            _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
 
@@ -101,6 +109,6 @@ _Loader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag.removeprefix(_TAG) in ("null", "bool", "merge")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-for _name, _pattern in ("int", r"[-+]?\d+(_\d+)*$"), ("float", r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"):
+for _name, _pattern in ("int", r"[-+]?\d+(_\d+)*$"), ("float", r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$"):
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(_pattern), list("+-.0123456789"))  # type: ignore[no-untyped-call]
 _Loader.add_constructor(_TAG + "int", lambda loader, node: int(node.value))

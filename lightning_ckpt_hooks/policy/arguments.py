@@ -4,7 +4,9 @@ import math
 import numbers
 import os
 import re
+import reprlib
 import signal
+import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -28,7 +30,7 @@ def optional_count(name: str, value: Any, least: int = 0) -> int | None:
 def number(name: str, value: Any, least: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a number, not {value!r}.")
-    if not math.isfinite(value):
+    if (isinstance(value, int) and abs(value) > sys.float_info.max) or not math.isfinite(value):
         raise ValueError(f"`{name}` must be finite, not {value!r}.")
     if float(value) < least:
         raise ValueError(f"`{name}` must be {least:g} or more, not {value!r}.")
@@ -72,11 +74,19 @@ def location(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"`{name}` must be a path or a URL, not {value!r}.")
     path = text(name, os.fspath(value))
+    if "\0" in path:
+        raise ValueError(f"`{name}` must not hold a null character: {path!r}.")
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
 def duration(name: str, value: Any) -> float:
     """Seconds, from a timedelta, a number of seconds, "1h30m", "HH:MM:SS" or "DD:HH:MM:SS"."""
+    if not math.isfinite(seconds := _seconds(name, value)):
+        raise ValueError(f"`{name}` must be a finite time, not {reprlib.repr(value)}.")
+    return seconds
+
+
+def _seconds(name: str, value: Any) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if not isinstance(value, str):

@@ -46,7 +46,10 @@ class Template:
         stem = arguments.text("filename", template).removesuffix(".ckpt")
         try:
             self._parts = list(string.Formatter().parse(stem))
-            example = self.render(0, 0, {})
+            sizes = (int(digits) for _, _, spec, _ in self._parts for digits in re.findall(r"\d+", spec or ""))
+            if any(size > _MAX_STEM_BYTES for size in sizes):
+                raise ValueError(f"a field is wider than {_MAX_STEM_BYTES} characters")
+            example = self.render(0, 0, {name: 0.0 for _, name, _, _ in self._parts if name})
         except ValueError as error:
             raise ValueError(f"`filename` {template!r} is not a valid template: {error}.") from None
         if any(re.search(r"[/\\]", literal) for literal, *_ in self._parts):

@@ -1,7 +1,5 @@
 """Which optimizer gets which state of another framework's file."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any

@@ -1,7 +1,5 @@
 """The weights that a module has under several names."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from itertools import chain
 

@@ -1,7 +1,5 @@
 """A file's format, by its content. Names do not tell it: a Hugging Face cache names its files by their hashes."""
 
-from __future__ import annotations
-
 import enum
 import os
 from typing import IO

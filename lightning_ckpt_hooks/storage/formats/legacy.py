@@ -1,7 +1,5 @@
 """Files of `torch.save` that are no zip: five pickles, and then each storage after its length. This needs no torch."""
 
-from __future__ import annotations
-
 import os
 from typing import IO, Any
 

@@ -1,7 +1,5 @@
 """Which files hold the weights of a Hugging Face model. This needs neither torch nor transformers."""
 
-from __future__ import annotations
-
 import json
 from typing import IO
 

@@ -1,7 +1,5 @@
 """Where in a file's content the weights are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 

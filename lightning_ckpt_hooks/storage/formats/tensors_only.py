@@ -1,7 +1,5 @@
 """Load the tensors and plain data of a `torch.save` file, whatever classes it names, and import or run none of them."""
 
-from __future__ import annotations
-
 import pickle
 import types
 from typing import IO, Any
