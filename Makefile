@@ -40,7 +40,7 @@ test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
 # dependencies, of which .venv has the rest.
 DATA := litdata obstore tifffile webdataset braceexpand datasets dill multiprocess pandas pyarrow xxhash \
 	huggingface-hub httpx2 httpcore2 truststore anyio h11 peft accelerate 'transformers==5.27.*' 'tokenizers==0.23.*' regex typer shellingham \
-	annotated-doc
+	annotated-doc finetuning-scheduler
 
 .venv/data/has-it: Makefile | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) $(DATA)

@@ -46,6 +46,24 @@ def listed(names: Iterable[object], limit: int = 40) -> str:
     return (", ".join(quoted[:limit]) or "none") + more
 
 
+def as_size(size: float) -> str:
+    return _in_units(size, "TB", B=1000, kB=1000, MB=1000, GB=1000)
+
+
+def as_age(seconds: float) -> str:
+    return _in_units(seconds, "d", s=60, min=60, h=24)
+
+
+def _in_units(amount: float, largest: str, **limits: int) -> str:
+    unit = largest
+    for name, limit in limits.items():
+        if amount < limit:
+            unit = name
+            break
+        amount /= limit
+    return f"{amount:.{1 if amount < 10 and amount % 1 else 0}f} {unit}"
+
+
 class _Console(logging.Handler):
     """Shows our messages unless the application's own logging already reaches the console."""
 

@@ -41,7 +41,8 @@ class OwnCallback(_Callback):
 
     _signals: tuple[signal.Signals, ...] = ()
     """The signals that the launching process of `ddp_spawn` passes on to its ranks."""
-    _stop_after: float | None = None
+    _may_exit = False
+    """It may end the ranks with status 75."""
     _spawn_results: tuple[str, ...] = ()
     """The attributes that `ddp_spawn` brings back to the launching process."""
 

@@ -61,8 +61,12 @@ def _receive_results(original: Any, launcher: Any, trainer: Trainer, extra: dict
 def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
     """Pass a signal on to the ranks, and exit as they do."""
     wanted = {number for each in own_callbacks(trainer) for number in each._signals} if trainer else set()
-    timed = trainer and any(each._stop_after for each in own_callbacks(trainer))
-    if not (wanted or timed) or trainer.state.fn != "fit" or threading.current_thread() is not threading.main_thread():
+    may_exit = trainer and any(each._may_exit for each in own_callbacks(trainer))
+    if (
+        not (wanted or may_exit)
+        or trainer.state.fn != "fit"
+        or threading.current_thread() is not threading.main_thread()
+    ):
         return original(launcher, *args, trainer=trainer, **kwargs)
     earlier = {number: signal.getsignal(number) for number in wanted}
     parent = os.getpid()
@@ -78,7 +82,7 @@ def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwa
     try:
         return original(launcher, *args, trainer=trainer, **kwargs)
     except ProcessExitedException as error:
-        if error.exit_code - 128 not in wanted and not (timed and error.exit_code == TIME_IS_UP):
+        if error.exit_code - 128 not in wanted and not (may_exit and error.exit_code == TIME_IS_UP):
             raise
         if error.exit_code - 128 == signal.SIGTERM:
             note_sigterm(trainer)

@@ -1,7 +1,9 @@
 import os
+from dataclasses import replace
 
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
@@ -9,6 +11,7 @@ from lightning_ckpt_hooks.saving.callback import CheckpointCallback
 from lightning_ckpt_hooks.saving.restoring import restore_best_at_end
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.best import BestSaver
+from lightning_ckpt_hooks.saving.steering import Steering
 
 
 class BestCheckpoint(CheckpointCallback):
@@ -28,6 +31,8 @@ class BestCheckpoint(CheckpointCallback):
         filename: A template in Lightning's syntax.
         background: Write while training goes on.
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
+        auto_insert_metric_name: False gives `3` for `{epoch}` in a file's name, and not `epoch=3`.
+        verbose: Print a line for each save, with its size and its cost.
     """
 
     _restores_best = False
@@ -47,19 +52,23 @@ class BestCheckpoint(CheckpointCallback):
         filename: str | None = None,
         background: bool = True,
         save_frozen: bool = True,
+        auto_insert_metric_name: bool = True,
+        verbose: bool = False,
     ) -> None:
-        super().__init__(dirpath, filename, save_optimizer, save_frozen, background)
+        super().__init__(dirpath, filename, save_optimizer, save_frozen, background, auto_insert_metric_name, verbose)
         steps = arguments.optional_count("every_n_train_steps", every_n_train_steps)
         self._monitor = Monitor(monitor, mode, min_delta, ties, Every(steps) if steps else None)
         self.monitor, self.mode = monitor, mode
         self.save_top_k = arguments.count("save_top_k", save_top_k, least=-1)
         self._stored_arguments = self._stored(save_top_k, min_delta, ties, steps, filename, save_optimizer)
+        self._show_only("save_last", "save_on_exception")
         self._wrap_classes()
 
     def _attach(self, run: Run) -> None:
         super()._attach(run)
         if not run.writes:
             return
+        self._monitor = replace(self._monitor, name=str(self.monitor), mode=self.mode)  # They may have been assigned.
         run.use(GlobalMetrics).add_monitor(self, self._monitor)
         saver = BestSaver(
             run,
@@ -67,8 +76,17 @@ class BestCheckpoint(CheckpointCallback):
             self._files,
             monitor=self._monitor,
             top_k=self.save_top_k,
-            template=self._template,
+            template=self._template(),
         )
         run.use(SavePoints).add(saver)
+        run.use(Steering)
         if self._restores_best:
             restore_best_at_end(run, self._files)
+
+    def _template(self, filename: str | None = None) -> Template:
+        if filename or self.filename:
+            return super()._template(filename)
+        return Template.of_best(str(self.monitor), labelled=self.auto_insert_metric_name)
+
+    def _beats(self, score: float, other: float) -> bool:
+        return self._monitor.beats(score, other)

@@ -13,11 +13,13 @@ from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.as_model_checkpoint import derived
 from lightning_ckpt_hooks.saving.callback import CheckpointCallback
 from lightning_ckpt_hooks.saving.crashes import Crashes
 from lightning_ckpt_hooks.saving.preemption import Preemption
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.interval import IntervalSaver, Triggers
+from lightning_ckpt_hooks.saving.steering import Steering
 
 
 class IntervalCheckpoint(CheckpointCallback):
@@ -40,9 +42,12 @@ class IntervalCheckpoint(CheckpointCallback):
         stop_after: Save and exit with status 75 within this time from the start of `fit`, such as "3h50m".
         save_on_exception: Save the last whole optimizer step after an exception or Ctrl-C.
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
+        auto_insert_metric_name: False gives `3` for `{epoch}` in a file's name, and not `epoch=3`.
+        verbose: Print a line for each save, with its size and its cost.
     """
 
     save_last = True
+    _may_exit = True
 
     def __init__(
         self,
@@ -61,8 +66,10 @@ class IntervalCheckpoint(CheckpointCallback):
         stop_after: float | str | timedelta | None = None,
         save_on_exception: bool = False,
         save_frozen: bool = True,
+        auto_insert_metric_name: bool = True,
+        verbose: bool = False,
     ) -> None:
-        super().__init__(dirpath, filename, save_optimizer, save_frozen, background)
+        super().__init__(dirpath, filename, save_optimizer, save_frozen, background, auto_insert_metric_name, verbose)
         if every_n_epochs is None and every_n_train_steps is None and train_time_interval is None:
             every_n_epochs = 1
         self._every = Every(
@@ -81,13 +88,14 @@ class IntervalCheckpoint(CheckpointCallback):
         self._stop_after = None if stop_after is None else arguments.duration("stop_after", stop_after)
         if self._stop_after == 0:
             raise ValueError(f"`stop_after` must be more than 0, not {stop_after!r}. None turns it off.")
-        self._save_on_exception = arguments.flag("save_on_exception", save_on_exception)
+        self.save_on_exception = arguments.flag("save_on_exception", save_on_exception)
         self._stored_arguments = self._stored(
             self._every.steps, self._every.epochs, self._seconds, keep_last, filename, save_optimizer
         )
         self.save_top_k = keep_last or -1
         self._request = Request()
         self._ranking: Any = None
+        self._show_only("monitor", "mode", "save_top_k", "save_last")
         self._wrap_classes()
 
     def request(self) -> None:
@@ -100,18 +108,18 @@ class IntervalCheckpoint(CheckpointCallback):
             return
         saver = IntervalSaver(
             run,
-            replace(self._options(run, "interval", self._stored_arguments), on_exception=self._save_on_exception),
+            replace(self._options(run, "interval", self._stored_arguments), on_exception=self.save_on_exception),
             self._files,
             triggers=Triggers(self._every, self._seconds, self._save_final, self._signals, self._request),
             retention=self._retention,
-            template=self._template,
+            template=self._template(),
         )
         run.use(SavePoints).add(saver)
-        if self._signals:
-            run.use(Preemption).watch(self._signals)
+        run.use(Preemption).watch(self._signals)
+        run.use(Steering).serve(saver, self._request)
         if self._stop_after:
             run.use(Preemption).stop_after(self._stop_after)
-        if self._save_on_exception:
+        if self.save_on_exception:
             refuse_sharded(run.trainer, "IntervalCheckpoint(save_on_exception=True)")
             run.use(Crashes).save_on_exception()
 
@@ -119,7 +127,7 @@ class IntervalCheckpoint(CheckpointCallback):
         ours = [each for each in callbacks_of(trainer) if isinstance(each, CheckpointCallback)]
         self._ranking = next((e for e in (*ours, *builtin_callbacks(trainer, "ModelCheckpoint")) if e.monitor), None)
 
-    @property
+    @derived
     def every_n_epochs(self) -> int:
         return self._every.epochs
 
@@ -135,6 +143,6 @@ class IntervalCheckpoint(CheckpointCallback):
     def best_model_path(self, path: str) -> None:
         self._files.best_path = path
 
-    @property
+    @derived
     def best_model_score(self) -> Any:
         return self._ranking.best_model_score if self._ranking else None

@@ -1,4 +1,4 @@
-"""`ckpt-hooks`: list, verify, export and average checkpoints. torch is imported only where weights are loaded."""
+"""`ckpt-hooks`: work with checkpoints, and steer a live run. torch is imported only where weights are loaded."""
 
 import argparse
 import sys
@@ -8,6 +8,8 @@ from typing import Any
 
 from lightning_ckpt_hooks.cli.converting import run_average, run_export
 from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
+from lightning_ckpt_hooks.cli.orders import run_save, run_stop
+from lightning_ckpt_hooks.cli.status import run_status
 from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a file is damaged or the work failed, 2 bad arguments or nothing to work on."
@@ -27,6 +29,10 @@ def _parser() -> argparse.ArgumentParser:
 
     ls = command("ls", run_ls, "DIR", "List the checkpoints, oldest first.")
     ls.add_argument("--json", action="store_true", help="print a JSON list")
+    status = command("status", run_status, "DIR", "Show whether a run is live, and what a kill would lose.")
+    status.add_argument("--json", action="store_true", help="print a JSON object")
+    command("save", run_save, "DIR", "Make the live run save, and print the path once the file is whole.")
+    command("stop", run_stop, "DIR", "Make the live run save and exit with status 75.")
     command("verify", run_verify, "DIR|FILE", "Check the checksums, and name each damaged file.")
     export = command("export", run_export, "DIR|FILE", "Write the weights of the best checkpoint, or else the latest.")
     export.add_argument("out", metavar="OUT", help="a .pt or .safetensors file")

@@ -8,18 +8,27 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.cli.sources import files_of, is_one_model, read_folder
+from lightning_ckpt_hooks.messages import as_age, as_size
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.formats.examine import verify
 from lightning_ckpt_hooks.storage.formats.footer import Damaged
 from lightning_ckpt_hooks.storage.formats.kinds import UnknownFormat
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.scanning import is_of_unknown_format
+from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 def run_ls(options: argparse.Namespace) -> int:
     store, entries = read_folder(options.source)
     entries = catalog.checkpoints(entries)
+    rows = rows_of(store, entries)
+    print(json.dumps(rows, indent=2) if options.json else _table(entries, rows))
+    return 0
+
+
+def rows_of(store: Store, entries: list[FileMetadata]) -> list[dict[str, Any]]:
+    """What `ls --json` says of each checkpoint."""
     whole = [entry for entry in entries if entry.is_good]
     latest = next((each for each in reversed(whole) if each.resumable), whole[-1] if whole else None)
     scored = [entry for entry in whole if entry.monitor]
@@ -27,40 +36,32 @@ def run_ls(options: argparse.Namespace) -> int:
     best = {catalog.best_first(scored, monitor, scored[-1].run)[0].name for monitor in monitors}
     rows = []
     for entry in entries:
-        saved = entry.order / 1e6 if entry.order else getattr(store.stat(entry.name), "modified", 0)
         marks = {
             "best": entry.name in best,
             "latest": entry is latest,
             "damaged": entry.damaged and not is_of_unknown_format(store, entry),
             "diverged": bool(entry.diverged),
         }
-        age = max(round(time.time() - saved), 0) if saved else None
+        age = _age(store, entry)
         rows.append({**asdict(catalog.CheckpointInfo.of(store, entry)), "age_seconds": age, **marks})
-    print(json.dumps(rows, indent=2) if options.json else _table(entries, rows))
-    return 0
+    return rows
+
+
+def _age(store: Store, entry: FileMetadata) -> int | None:
+    saved = entry.order / 1e6 if entry.order else getattr(store.stat(entry.name), "modified", 0)
+    return max(round(time.time() - saved), 0) if saved else None
 
 
 def _table(entries: list[FileMetadata], rows: list[dict[str, Any]]) -> str:
     lines = [["FILE", "EPOCH", "STEP", "SCORE", "SIZE", "AGE", ""]]
     for entry, row in zip(entries, rows, strict=True):
-        size = _in_units(entry.size, ("B", 1000), ("kB", 1000), ("MB", 1000), ("GB", 1000), ("TB", 0))
-        age = _in_units(row["age_seconds"], ("s", 60), ("min", 60), ("h", 24), ("d", 0))
+        size, age = as_size(entry.size), None if row["age_seconds"] is None else as_age(row["age_seconds"])
         score = None if entry.score is None else f"{entry.score:.6g}"
         marks = ", ".join(mark for mark in ("best", "latest", "damaged", "diverged") if row[mark])
         cells = entry.name, row["epoch"], row["step"], score, size, age, marks
         lines.append(["-" if cell is None else str(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def _in_units(amount: float | None, *units: tuple[str, int]) -> str | None:
-    if amount is None:
-        return None
-    for unit, limit in units:
-        if not limit or amount < limit:
-            return f"{amount:.{1 if amount < 10 and amount % 1 else 0}f} {unit}"
-        amount /= limit
-    return None
 
 
 def run_verify(options: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.metrics.monitor_check import MonitorCheck
 from lightning_ckpt_hooks.metrics.padding_check import PaddingCheck
 from lightning_ckpt_hooks.metrics.recorder import is_scalar
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
-from lightning_ckpt_hooks.policy.scores import Kind, Monitor, Observation
+from lightning_ckpt_hooks.policy.scores import COUNTERS, Kind, Monitor, Observation
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
@@ -109,9 +109,12 @@ class GlobalMetrics:
     def _observe(self, kind: Kind, values: dict[str, float]) -> None:
         trainer, step_values = self._trainer, partial(self._step_values, this_batch=kind == "batch")
         where = trainer.current_epoch, trainer.global_step, self._position.previous_step
-        seen = Observation(kind, *where, values, step_values, self._unjudged(kind))
         self.latest.update(values)
         self.check.seen.update(values)
+        counters = {
+            name: float(value) for name, value in zip(COUNTERS, where, strict=False) if name not in self.check.seen
+        }
+        seen = Observation(kind, *where, values, step_values, self._unjudged(kind), counters)
         if kind != "batch":
             self.check.passed(kind)
         for who, monitor in self.monitors:

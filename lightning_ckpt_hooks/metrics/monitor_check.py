@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 from lightning_ckpt_hooks.metrics.recorder import LogRecorder
+from lightning_ckpt_hooks.policy.scores import COUNTERS
 
 
 class MonitorCheck:
@@ -37,7 +38,7 @@ class MonitorCheck:
 
     def problem(self, who: str, name: str) -> str | None:
         """A collective, if the name has had no value."""
-        if name in self.seen:
+        if name in self.seen or name in COUNTERS:
             return None
         self._logged.update(*self._ranks.gather({each for recorder in self._recorders for each in recorder.names()}))
         if name in self._logged:

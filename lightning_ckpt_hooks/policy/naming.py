@@ -40,9 +40,10 @@ def free_name(stem: str, suffix: str, is_free: Callable[[str], bool]) -> str:
 
 
 class Template:
-    """`{epoch}-{val/acc:.2f}` gives `epoch=3-val_acc=0.93`."""
+    """`{epoch}-{val/acc:.2f}` gives `epoch=3-val_acc=0.93`, or `3-0.93` if it is not `labelled`."""
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, *, labelled: bool = True) -> None:
+        self._labelled = labelled
         stem = arguments.text("filename", template).removesuffix(".ckpt")
         try:
             self._parts = list(string.Formatter().parse(stem))
@@ -58,6 +59,13 @@ class Template:
             raise ValueError(f"`filename` cannot be {template!r}: that name is not free.")
         self.metrics = {name for _, name, _, _ in self._parts if name} - {"epoch", "step"}
 
+    @classmethod
+    def of_best(cls, monitor: str, *, labelled: bool) -> "Template":
+        """A metric's name may hold any character, so it is not parsed."""
+        template = cls("best-{epoch}-{step}", labelled=labelled)
+        template._parts.append(("-", monitor, ".4f", None))
+        return template
+
     def render(self, epoch: int, step: int, values: Mapping[str, float]) -> str:
         known = {**values, "epoch": epoch, "step": step}
         stem = ""
@@ -69,5 +77,5 @@ class Template:
                 value = known.get(name, 0)  # As Lightning does for a metric that has no value yet.
                 if spec and spec.endswith("d") and isinstance(value, float):
                     spec = spec[:-1] + ".0f"
-                stem += ("" if literal.endswith("=") else f"{name}=") + format(value, spec or "")
+                stem += (f"{name}=" if self._labelled and not literal.endswith("=") else "") + format(value, spec or "")
         return safe(stem)

@@ -19,6 +19,8 @@ class Scored(Protocol):
 S = TypeVar("S", bound=Scored)
 EarnedBy = Literal["step", "validation", "epoch"]
 Kind = Literal["batch", "validation", "evaluation", "epoch"]
+COUNTERS = "epoch", "step"
+"""These can be monitored without being logged."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Observation:
     """Those of training steps. This may cost a collective, so all ranks must call it."""
     unjudged: Collection[str]
     """Names whose training values must not be ranked."""
+    counters: Mapping[str, float]
+    """Those of `COUNTERS` whose names have not been logged."""
 
 
 class Candidate(NamedTuple):
@@ -71,6 +75,9 @@ class Monitor:
         """The value to judge at this point, if there is one."""
         if not self.looks_at(seen) or self.name in seen.unjudged:
             return None
+        if self.name in seen.counters and self.name not in seen.step_values():
+            is_turn = seen.kind == "batch" if self.every else seen.kind != "evaluation"
+            return seen.counters[self.name] if is_turn else None
         if seen.kind == "batch":
             return seen.step_values().get(self.name)
         if seen.kind != "epoch":

@@ -10,6 +10,7 @@ from lightning_ckpt_hooks.bridge import launcher
 from lightning_ckpt_hooks.bridge.callbacks import OwnCallback, callbacks_of
 from lightning_ckpt_hooks.bridge.ckpt_path import is_new_call
 from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
+from lightning_ckpt_hooks.bridge.customizing import why_not_listed
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.metadata import KEY
@@ -32,7 +33,7 @@ class RunCallback(OwnCallback):
         """Call this once the callback is built, if it needs seams outside a run."""
         if self._spawn_results:
             launcher.bring_results_back()
-        if self._signals or self._stop_after:
+        if self._signals or self._may_exit:
             launcher.pass_signals_on()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -46,8 +47,8 @@ class RunCallback(OwnCallback):
                 setattr(cls, name, _followed_by(method, ours))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self not in callbacks_of(trainer):  # A callback of the user's passes its hooks on to this one.
-            raise ValueError(f"{type(self).__name__} must itself stand in the Trainer's list of callbacks.")
+        if self not in callbacks_of(trainer):
+            raise ValueError(why_not_listed(self, trainer))
         run = self._run
         if run is None or run.trainer is not trainer or run.stage != stage or is_new_call(trainer):
             _start(trainer, getattr(stage, "value", stage))

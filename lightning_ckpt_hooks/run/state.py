@@ -1,5 +1,6 @@
 """What a checkpoint holds under our key. See docs/format.md."""
 
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
+from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.storage import metadata
 
 
@@ -26,6 +28,8 @@ class RunState:
         self._kept_id = earlier_id
         self.source = ""
         """The file that this run goes on from."""
+        self.passed_over: dict[str, str] = {}
+        """The newer files, each with the reason."""
         self.loading: dict[str, Any] = {}
         """Its content, while the parts are restored."""
         self.cut_short = False
@@ -83,5 +87,13 @@ class RunState:
                 part.restore(stored.get("callbacks", {}).get(key))
         finally:
             self.loading = {}
+        if self._trainer.is_global_zero:
+            self._announce(checkpoint.get("global_step", checkpoint.get("last_iter")))
         for listener in self.on_restored:
             listener(checkpoint)
+
+    def _announce(self, step: object) -> None:
+        reasons = [f"{os.path.basename(path)} ({reason})" for path, reason in self.passed_over.items()]
+        more = f" and {len(reasons) - 3} more" if len(reasons) > 3 else ""
+        newer = f" Passed over {', '.join(reasons[:3])}{more}." if reasons else ""
+        log.info(f"Resuming from {self.source} at step {step}.{newer}")

@@ -85,6 +85,7 @@ class Aliases:
             if located := locate(path):
                 found[located[0].path(located[1].name)] = _by_step(located, found) if path in after_errors else located
         self.choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable), self._verifier)
+        self._run.state.passed_over = self.choice.passed_over(found.values())
         if self.choice.path is None and (unranked := self._unranked(of_stock_savers)):
             self.choice = Choice()
             return unranked

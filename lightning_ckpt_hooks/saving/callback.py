@@ -4,18 +4,19 @@ import os
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 
-from lightning_ckpt_hooks.bridge.callbacks import ModelCheckpointFacade, callbacks_of
+from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.bridge.strategies import require_own_backend
+from lightning_ckpt_hooks.metrics.last_values import LastValues
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.aliases import Source
+from lightning_ckpt_hooks.saving.as_model_checkpoint import AsModelCheckpoint
 from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.resolve import Resolver
@@ -47,13 +48,8 @@ class FolderCallback(RunCallback):
         return str(self.dirpath)
 
 
-class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
-    """Has the attributes of a `ModelCheckpoint` that loggers read."""
-
+class CheckpointCallback(FolderCallback, AsModelCheckpoint):
     _spawn_results = ("_files", "_run_id", "dirpath", "_default_dirpath")
-    monitor: str | None = None
-    mode = "min"
-    save_last = False
 
     def __init__(
         self,
@@ -62,12 +58,17 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
         save_optimizer: bool,
         save_frozen: bool,
         background: bool,
+        auto_insert_metric_name: bool,
+        verbose: bool,
     ) -> None:
         super().__init__(dirpath, save_frozen)
         self.filename = filename
         self.save_weights_only = not arguments.flag("save_optimizer", save_optimizer)
         self._background = arguments.flag("background", background)
-        self._template = None if filename is None else Template(filename)
+        self.auto_insert_metric_name = arguments.flag("auto_insert_metric_name", auto_insert_metric_name)
+        self.verbose = arguments.flag("verbose", verbose)
+        if filename is not None:
+            Template(filename)  # Refuses a bad one now.
         self._files = SavedFiles()
 
     def _wrap_classes(self) -> None:
@@ -80,6 +81,9 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
             self._files = SavedFiles()
         if self.save_weights_only and run.is_fit:
             require_own_backend(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
+        if run.writes:
+            run.use(LastValues)
+            self._warn_of_unheeded(run.trainer)
         dirpath = partial(self._dirpath_in, run.trainer)
         source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files)
         run.use(Resolver).sources.append(source)
@@ -92,47 +96,13 @@ class CheckpointCallback(FolderCallback, ModelCheckpointFacade):
             background=self._background,
             with_optimizer=not self.save_weights_only,
             with_frozen=self._save_frozen,
+            verbose=self.verbose,
             model_checkpoint=self,
         )
 
-    @property
-    def every_n_epochs(self) -> int:
-        return 0
-
-    @property
-    def best_model_path(self) -> str:
-        """On rank 0, reading this waits for a write in flight, so that it names a file that exists."""
+    def _wait_for_write(self) -> None:
         if self._run and (checkpointer := self._run.find(Checkpointer)):
             checkpointer.wait()
-        return self._files.best_path
-
-    @best_model_path.setter
-    def best_model_path(self, path: str) -> None:
-        self._files.best_path = path
-
-    @property
-    def last_model_path(self) -> str:
-        return self._files.last_path
-
-    @last_model_path.setter
-    def last_model_path(self, path: str) -> None:
-        self._files.last_path = path
-
-    @property
-    def best_model_score(self) -> torch.Tensor | None:
-        return _tensor(self._files.scores.get(self._files.best_path))
-
-    @property
-    def current_score(self) -> torch.Tensor | None:
-        return _tensor(self._files.newest_score)
-
-    @property
-    def best_k_models(self) -> dict[str, torch.Tensor | None]:
-        return {path: _tensor(score) for path, score in self._files.scores.items()}
-
-
-def _tensor(score: float | None) -> torch.Tensor | None:
-    return None if score is None else torch.tensor(score, device="cpu")
 
 
 def _save_apart(original: Any, trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> Any:

@@ -43,6 +43,8 @@ class Checkpointer:
         self._is_sharded = shards_with_torch(run.trainer)
         self.is_saving = self._finished = self._exiting = False
         self.kept: KeptWeights | None = None
+        self.before_unlocking: list[Callable[[], None]] = []
+        """Called at the end, when nothing is being written any more and the folders are still this run's."""
         run.state.new_id = run.ranks.broadcast(run.state.new_id)
         run.state.order_after_error = self._order_after_error
         run.use(BatchFlags).add(self.flight.has_news, lambda _: None if self._exiting else self.finish())
@@ -97,6 +99,7 @@ class Checkpointer:
             if has_kept and self._ranks.on_rank_zero(lambda: self._dumper.compare_kept(plan, checkpoint)):
                 self._dumper.dump_kept(plan, at, checkpoint)
             self.flight.pending = self.backend.start(plan, checkpoint, self._ranks) or self.flight.pending
+            plan.stall.seconds += time.monotonic() - plan.made_at
         except BaseException:
             self.wait()
             self.folders.roll_back()
@@ -165,7 +168,7 @@ class Checkpointer:
         finally:
             self.kept = None
             self._staging.release()
-            self.folders.close(finished=self._finished)
+            self.folders.close(self.before_unlocking, finished=self._finished)
 
     def _order_after_error(self) -> int:
         """A file that others save after an error is the newest, unless we have its step from before the error."""

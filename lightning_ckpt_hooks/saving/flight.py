@@ -1,13 +1,15 @@
 """The one write in flight, which only rank 0 has, and its outcome."""
 
+import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.messages import as_size, log, warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.folders import Folders
-from lightning_ckpt_hooks.saving.writing import PendingSave
+from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport
 
 
 class Flight:
@@ -16,6 +18,7 @@ class Flight:
         self.pending: PendingSave | None = None
         self._put_off: Exception | None = None
         self.longest_write: float | None = None
+        self.on_report: list[Callable[[SaveReport], None]] = []
 
     @property
     def is_writing(self) -> bool:
@@ -26,8 +29,13 @@ class Flight:
     def wait(self) -> bool:
         """Afterwards the savers' paths name files that exist. Returns whether the plan has not come true."""
         committed = self.pending.committed if self.pending else None
-        if committed is None or not (committed.exception() or committed.result().revised):
+        if committed is None:
             return False
+        start = time.monotonic()
+        if not committed.exception():
+            committed.result().stall.seconds += time.monotonic() - start
+            if not committed.result().revised:
+                return False
         self._folders.roll_back()
         return True
 
@@ -68,7 +76,15 @@ class Flight:
             warn(message)
         if report.diverged:
             self._divergence.warn_once(str(report.diverged.diverged), report.diverged.step)
-        for saver in report.savers:
+        for listener in self.on_report:
+            listener(report)
+        for saver, file in report.files:
+            if saver.options.verbose:
+                log.info(
+                    f"Saved {file.path} ({as_size(file.size)}): training lost {report.stall.seconds:.3f} s, "
+                    f"and it was committed after {report.seconds:.3f} s."
+                )
+        for saver in dict(report.files):
             if saver.options.model_checkpoint:
                 callback: Any = weakref.proxy(saver.options.model_checkpoint)
                 for logger in self._trainer.loggers:

@@ -1,7 +1,7 @@
 """The savers' folders. Rank 0 alone knows what is in them, and tells the other ranks what the savers show."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -167,9 +167,11 @@ class Folders:
         for folder in self.distinct:
             folder.forget_changes()
 
-    def close(self, *, finished: bool) -> None:
+    def close(self, before_unlocking: list[Callable[[], None]], *, finished: bool) -> None:
         try:
             self.mirrors.close()
         finally:
+            for action in before_unlocking:
+                action()
             for folder in self.distinct:
                 folder.close(finished=finished)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.naming import versions
@@ -41,6 +42,7 @@ class Mirrors:
         self._answers: dict[MirrorOptions, bool] = {}
         self._joined: dict[MirrorOptions, Mirror] = {}
         self._running: dict[MirrorOptions, Mirror] = {}
+        self._started: dict[MirrorOptions, Mirror] = {}
 
     def reachable(self, homes: Collection[Store]) -> list[Store]:
         """The mirrors of these folders. One that does not answer is an error, unless its folder has a checkpoint."""
@@ -87,8 +89,13 @@ class Mirrors:
 
     def start(self) -> None:
         self._running, self._joined = self._joined, {}
+        self._started = self._running
         for mirror in self._running.values():
             mirror.start()
+
+    def lags(self) -> list[dict[str, Any]]:
+        """How far each is behind. Any thread may ask."""
+        return [{"url": options.url, **mirror.lag()} for options, mirror in self._started.items()]
 
     def end(self, *, finished: bool) -> None:
         """Wait for the mirrors. It is an error if one is still behind."""

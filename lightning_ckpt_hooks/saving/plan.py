@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.policy.naming import free_name
 from lightning_ckpt_hooks.policy.retention import obsolete_among_diverged
+from lightning_ckpt_hooks.saving.costs import Stall
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
@@ -37,6 +38,7 @@ class SavePlan:
     """The process is about to end, and may be killed soon."""
     after_error: bool = False
     made_at: float = 0.0
+    stall: Stall = field(default_factory=Stall)
 
     @property
     def savers(self) -> list[Saver]:

@@ -1,4 +1,4 @@
-"""On a signal to any rank, or when time is up, all ranks save one step and exit."""
+"""On a signal to any rank, when time is up, or on an order, all ranks save one step and exit."""
 
 import _thread
 import signal
@@ -34,7 +34,7 @@ class Preemption:
         self._wanted: set[signal.Signals] = set()
         self._received = self._requeue_received = self._requeue_agreed = 0
         self._requeue_handler: Handler | None = None
-        self._under_submitit = False
+        self._under_submitit = self._was_ordered = False
         self._deadlines: list[Deadline] = []
         self._before_validation: Fingerprint | None = None
         self._flags.add(lambda: self._received, self._agree_on_signal, first=True)
@@ -57,8 +57,15 @@ class Preemption:
         self._deadlines.append(deadline := Deadline(self._run, seconds))
         self._flags.add(deadline.is_near, self._agree_on_time, first=True)
 
+    def stop_on_order(self) -> None:
+        """All ranks call this."""
+        self._was_ordered = True
+        self._agree_on_time(0)
+
     def _install_handlers(self) -> None:
         """Lightning has just set its own, and its teardown restores the earlier ones."""
+        if not (self._wanted or self._deadlines):
+            return
         found = {number: lightning_signals.handlers_of(self._trainer, number) for number in signal.valid_signals()}
         self._under_submitit = self._ranks.any(any(each.resubmit for each in found.values()))
         if self._under_submitit:
@@ -150,11 +157,15 @@ class Preemption:
         try:
             self._checkpointer.end(finished=False)
             if self._ranks.is_global_zero:
-                cause = "The time of `stop_after` is up" if status == TIME_IS_UP else signal.Signals(status - 128).name
-                log.info(f"{cause}: step {self._trainer.global_step} is saved. Exiting.")
+                log.info(f"{self._cause(status)}: step {self._trainer.global_step} is saved. Exiting.")
         finally:
             self._leave_together()
         raise lightning_signals.exit_exception(self._trainer, status)
+
+    def _cause(self, status: int) -> str:
+        if status != TIME_IS_UP:
+            return signal.Signals(status - 128).name
+        return "Stopped by `ckpt-hooks stop`" if self._was_ordered else "The time of `stop_after` is up"
 
     def _leave_together(self) -> None:
         lightning_signals.stop_watching_ranks()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, is_strategy
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.costs import Stall
 from lightning_ckpt_hooks.saving.expected_size import expected_size
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.plan import SavePlan
@@ -65,7 +66,7 @@ class Staging:
         parts = [(targets[key], state.copy()) for key, state in states.items()]
         contents.clear()
         states.clear()
-        waits = [copies.wait, *self._stage_optimizers(optimizers, parts)]
+        waits = [copies.wait, *self._stage_optimizers(optimizers, parts, plan.stall)]
 
         def wait() -> None:
             with ExitStack() as stack:  # All of them, whatever fails.
@@ -80,7 +81,9 @@ class Staging:
         copies.start()
         return snapshot, copies.wait
 
-    def _stage_optimizers(self, optimizers: list[Optimizer], parts: list[Part]) -> list[Callable[[], None]]:
+    def _stage_optimizers(
+        self, optimizers: list[Optimizer], parts: list[Part], stall: Stall
+    ) -> list[Callable[[], None]]:
         if not any(state for _, state in parts):
             return []
         unshared = {optimizer: ids for optimizer in optimizers if (ids := unshared_state(optimizer))}
@@ -94,7 +97,8 @@ class Staging:
             return [copies.wait]
         gpus = {each.get_device() for _, state in parts for own in state.values() for each in own.values()} - {-1}
         deferred = Deferred(self._stager, parts, [torch.device("cuda", index) for index in gpus])
-        return [copies.wait, deferred.wait, *[Guard(optimizer, deferred.fence).lift for optimizer in unshared]]
+        fence = stall.timing()(deferred.fence)
+        return [copies.wait, deferred.wait, *[Guard(optimizer, fence).lift for optimizer in unshared]]
 
     def _end_batch(self) -> None:
         """An optimizer makes its state at its first step, and a layer may be unfrozen later."""

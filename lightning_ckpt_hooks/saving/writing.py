@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.saving.costs import Stall
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.storage.commit import Commit, Output
+from lightning_ckpt_hooks.storage.commit import Commit, Output, Target
 from lightning_ckpt_hooks.storage.errors import with_context
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
@@ -19,14 +20,21 @@ from lightning_ckpt_hooks.storage.stores.local import LocalStore
 SLOW_WRITE_SECONDS = 120.0
 
 
+class SavedFile(NamedTuple):
+    path: str
+    step: int
+    size: int
+
+
 class SaveReport(NamedTuple):
-    savers: list[Saver]
+    files: list[tuple[Saver, SavedFile]]
     warnings: list[str]
     revised: bool
     """Some file has turned out otherwise than planned."""
     diverged: FileMetadata | None
     seconds: float
     """From the plan to the end of the commit."""
+    stall: Stall
 
 
 @dataclass
@@ -96,7 +104,13 @@ def commit_outputs(outputs: list[Output], plan: SavePlan, divergence: Divergence
         raise commit.errors[0]
     targets, seconds = [each.target for each in plan.files], time.monotonic() - plan.made_at
     diverged = next((each.entry for each in targets if each.entry.diverged), None)
-    return SaveReport(plan.savers, commit.warnings, any(each.revised for each in targets), diverged, seconds)
+    files = [(saver, _saved(target)) for saver, _, target in plan.files if not target.is_dropped]
+    return SaveReport(files, commit.warnings, any(each.revised for each in targets), diverged, seconds, plan.stall)
+
+
+def _saved(target: Target) -> SavedFile:
+    entry = target.folder.entries.get(target.entry.name, target.entry)  # The folder has its size.
+    return SavedFile(target.path, entry.step, entry.size)
 
 
 def _local_first(outputs: list[Output]) -> list[list[Output]]:

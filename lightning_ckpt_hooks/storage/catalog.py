@@ -41,6 +41,17 @@ class Choice:
     def path(self) -> str | None:
         return self.found[0].path(self.found[1].name) if self.found else None
 
+    def passed_over(self, located: Iterable[Located]) -> dict[str, str]:
+        """Those of `located` that are newer than the file that was found, each with the reason."""
+        reasons = {path: f"damaged: {fault}" for path, fault in self.skipped.items()}
+        reasons |= {store.path(entry.name): "diverged" for store, entry in self.diverged}
+        reasons |= dict.fromkeys(self.foreign, "no checkpoint")
+        for store, entry in located:
+            is_newer = self.found and entry.order >= self.found[1].order and entry.step > self.found[1].step
+            if is_newer and entry.is_checkpoint and not entry.resumable:
+                reasons.setdefault(store.path(entry.name), "it lacks the optimizer state or the training weights")
+        return reasons
+
     def warn(self) -> None:
         for path, reason in self.skipped.items():
             warn(f"Skipped the damaged checkpoint {path}: {reason}. It is kept. Using {self.path}.")

@@ -75,6 +75,15 @@ class Mirror:
         last = [LAST] if self._twin_for_last() else []
         return [entry.name for entry in self._missing()] + last
 
+    def lag(self) -> dict[str, Any]:
+        """Any thread may ask."""
+        missing, here, there = self._missing(), _newest_step(self._home), _newest_step(self.folder)
+        return {
+            "missing": [each.name for each in missing],
+            "steps_behind": max(here - there, 0),
+            "error": str(self.error) if self.error and missing else None,
+        }
+
     def _has(self, entry: FileMetadata) -> bool:
         copy = self.folder.entries.get(entry.name)
         return copy is not None and copy.order == entry.order and not copy.damaged
@@ -240,3 +249,8 @@ class Mirror:
 
 def _series(entry: FileMetadata) -> tuple[str | None, bool]:
     return entry.owner, entry.is_good
+
+
+def _newest_step(folder: Folder) -> int:
+    usable = [entry for entry in folder.own_files() if entry.resumable and entry.is_good]
+    return max(usable, key=age_rank).step if usable else 0

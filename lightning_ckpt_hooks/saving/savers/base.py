@@ -32,6 +32,7 @@ class SaverOptions:
     with_optimizer: bool = False
     with_frozen: bool = True
     on_exception: bool = False
+    verbose: bool = False
     model_checkpoint: Any = None
     """The callback that loggers are told of. An export has none."""
 

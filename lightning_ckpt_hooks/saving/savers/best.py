@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
-from lightning_ckpt_hooks.policy.naming import Template, safe
+from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.retention import CHECKED
 from lightning_ckpt_hooks.policy.scores import Candidate, Monitor, Observation
 from lightning_ckpt_hooks.run.run import Run
@@ -35,12 +35,12 @@ class BestSaver(Saver):
         *,
         monitor: Monitor,
         top_k: int,
-        template: Template | None,
+        template: Template,
     ) -> None:
         super().__init__(options)
         self._files, self._monitor, self._top_k = files, monitor, top_k
         self._template = template
-        self.names_metrics = bool(template and template.metrics)
+        self.names_metrics = bool(template.metrics)
         self._candidate: Candidate | None = None
         files.scores = {}  # Opening the folder gives them all.
         run.use(GlobalMetrics).watch(self._observe)
@@ -66,11 +66,7 @@ class BestSaver(Saver):
         losers = self._monitor.displaced(score, kept, self._top_k)
         if losers is None:
             return []
-        name = self._monitor.name
-        if self._template:
-            stem = self._template.render(at.epoch, at.step, {**at.values, name: score})
-        else:
-            stem = safe(f"best-epoch={at.epoch}-step={at.step}-{name}={score:.4f}")
+        stem = self._template.render(at.epoch, at.step, {**at.values, self._monitor.name: score})
         return [SaveRequest(self.owner, stem, ".ckpt", losers + gone, self._monitor, score, earned_by)]
 
     def served(self, at: SavePoint) -> None:

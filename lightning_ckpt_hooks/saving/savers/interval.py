@@ -17,8 +17,6 @@ from lightning_ckpt_hooks.saving.savers.base import SavedFiles, Saver, SaverOpti
 from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 
-_DEFAULT_NAME = Template("{epoch}-{step}")
-
 
 @dataclass(frozen=True)
 class Triggers:
@@ -40,11 +38,11 @@ class IntervalSaver(Saver):
         *,
         triggers: Triggers,
         retention: Retention,
-        template: Template | None,
+        template: Template,
     ) -> None:
         super().__init__(options)
         self._files, self._triggers, self._retention = files, triggers, retention
-        self._template = template or _DEFAULT_NAME
+        self._template = template
         self.names_metrics, self.resumes_runs = bool(self._template.metrics), options.with_optimizer
         self._position, self._progress = run.use(Position), run.progress
         self._due, self._clock = False, time.monotonic()

@@ -1,0 +1,50 @@
+"""What people and other packages do to a `ModelCheckpoint`, and ours would not heed."""
+
+from collections.abc import Iterator
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
+
+_CONSTANTS = {
+    "CHECKPOINT_JOIN_CHAR": "-",
+    "CHECKPOINT_EQUALS_CHAR": "=",
+    "CHECKPOINT_NAME_LAST": "last",
+    "FILE_EXTENSION": ".ckpt",
+    "STARTING_VERSION": 1,
+}
+_SETTINGS = """
+    _every_n_train_steps _every_n_epochs _train_time_interval _save_on_train_epoch_end _enable_version_counter
+    every_n_train_steps train_time_interval save_on_train_epoch_end enable_version_counter
+"""
+_STEPS_OF_A_SAVE = [
+    name
+    for name, member in vars(ModelCheckpoint).items()
+    if callable(member) and name not in dir(Callback) and name != "to_yaml"
+]
+_PACKAGES = "lightning", "pytorch_lightning", "lightning_ckpt_hooks"
+
+
+def unheeded(saver: object, trainer: Trainer) -> Iterator[str]:
+    """The names of the overrides and assignments that a stock saver would follow."""
+    yield from (name for name, value in _CONSTANTS.items() if getattr(saver, name) != value)
+    yield from (name for name in (*_SETTINGS.split(), *_STEPS_OF_A_SAVE) if _is_users(saver, name))
+    if _is_users(trainer, "save_checkpoint"):
+        yield f"{type(trainer).__name__}.save_checkpoint"
+
+
+def _is_users(target: object, name: str) -> bool:
+    classes = (each for each in type(target).__mro__ if each.__module__.partition(".")[0] not in _PACKAGES)
+    return any(name in vars(each) for each in (target, *classes))
+
+
+def why_not_listed(callback: object, trainer: Trainer) -> str:
+    """A callback of the user's passes its hooks on to this one, or another has taken it out of the list."""
+    classes = (kind for each in callbacks_of(trainer) for kind in type(each).__mro__)
+    if any(kind.__module__.startswith("finetuning_scheduler.") for kind in classes):
+        return (
+            f"finetuning-scheduler allows no saver but its own, and has removed {type(callback).__name__}. Take "
+            "IntervalCheckpoint and BestCheckpoint out of `callbacks`, and save with its `FTSCheckpoint`."
+        )
+    return f"{type(callback).__name__} must itself stand in the Trainer's list of callbacks."

@@ -1,0 +1,59 @@
+"""Find out whether a folder's run is live, and reach it."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning_ckpt_hooks.storage import board
+from lightning_ckpt_hooks.storage.board import Notice
+from lightning_ckpt_hooks.storage.stores.base import Store
+from lightning_ckpt_hooks.storage.stores.locate import is_local
+from lightning_ckpt_hooks.storage.stores.retry import retrying
+
+ANSWER_SECONDS = 10.0
+_SILENT_SECONDS = 3 * board.HEARTBEAT_SECONDS
+_LONG_GONE_SECONDS = 900.0
+"""More than two machines' clocks differ by."""
+
+
+def read(store: Store) -> Notice | None:
+    return retrying(store, lambda: board.read(store))
+
+
+def look(store: Store) -> Notice | None:
+    """The run's notice, as fresh as can be had. A killed run's says that it runs, which this corrects."""
+    notice = read(store)
+    if notice is None or not notice.running:
+        return notice
+    is_alive = process_lives(notice)
+    if is_alive is False or (is_alive is None and time.time() - notice.posted > _LONG_GONE_SECONDS):
+        notice.running = False
+        return notice
+    try:
+        board.ask(store, notice.launch, board.BELL)
+        if answer := wait_for(store, lambda each: each.posted != notice.posted, ANSWER_SECONDS):
+            return answer
+        board.withdraw(store, notice.launch, board.BELL)
+    except OSError:  # We may only read here.
+        is_alive = is_alive or time.time() - notice.posted < _SILENT_SECONDS
+    notice.running = bool(is_alive)
+    return notice
+
+
+def process_lives(notice: Notice) -> bool | None:
+    """None if it is on another machine."""
+    if notice.pid_space is None or notice.pid_space != board.pid_space():
+        return None
+    try:
+        return Path(f"/proc/{notice.pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:  # Where /proc hides other users' processes, it hides the first one too.
+        return False if Path("/proc/1/stat").exists() else None
+
+
+def wait_for(store: Store, holds: Callable[[Notice], bool], seconds: float) -> Notice | None:
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        if (notice := read(store)) and holds(notice):
+            return notice
+        time.sleep(0.05 if is_local(store.url) else 0.5)
+    return None

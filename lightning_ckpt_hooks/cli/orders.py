@@ -1,0 +1,73 @@
+"""`save` and `stop`, which steer a live run through its folder."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from lightning_ckpt_hooks.cli import live
+from lightning_ckpt_hooks.cli.sources import read_folder
+from lightning_ckpt_hooks.storage import board
+from lightning_ckpt_hooks.storage.board import Notice
+from lightning_ckpt_hooks.storage.stores.base import Store
+
+
+def run_save(options: argparse.Namespace) -> int:
+    _order(read_folder(options.source)[0], "save")
+    return 0
+
+
+def run_stop(options: argparse.Namespace) -> int:
+    store = read_folder(options.source)[0]
+    _wait(store, _order(store, "stop"), lambda notice: False)
+    return 0
+
+
+def _order(store: Store, word: str) -> Notice:
+    """Returns once the save is committed."""
+    notice = live.look(store)
+    if notice is None or not notice.running:
+        raise ValueError(f"No run is live in {store.url}.")
+    if not notice.obeys:
+        raise RuntimeError(
+            f"The run in {store.url} has no IntervalCheckpoint to do that. "
+            "`IntervalCheckpoint(every_n_epochs=0)` saves only when it is told to, and at the end."
+        )
+    earlier = notice.taken
+    while notice.running and notice.taken == earlier:  # Someone else's Ctrl-C may withdraw the same order.
+        notice = _hand_over(store, notice, word)
+    number = notice.taken
+    if number > earlier:
+        notice = _wait(store, notice, lambda each: each.answered >= number)
+    if number == earlier or notice.answered < number:
+        raise ValueError(f"The run in {store.url} has ended before it could {word}.")
+    if notice.error:
+        raise RuntimeError(notice.error)
+    print(*notice.paths, sep="\n", flush=True)
+    return notice
+
+
+def _hand_over(store: Store, notice: Notice, word: str) -> Notice:
+    """Returns a notice from after the order's file has gone, or the run has."""
+    name, is_gone = board.request_name(notice.launch, word), False
+    try:
+        board.ask(store, notice.launch, word, board.BELL)
+        is_gone = _wait(store, notice, lambda _: store.stat(name) is None).running
+    finally:
+        if not is_gone:
+            board.withdraw(store, notice.launch, word, board.BELL)
+    return _wait(store, notice, lambda _: is_gone)
+
+
+def _wait(store: Store, last: Notice, holds: Callable[[Notice], bool]) -> Notice:
+    """For as long as that launch lives, since a step or a write may take any time. Returns its last notice."""
+    launch, has_said_so = last.launch, False
+    while True:
+        notice = live.wait_for(store, lambda each: each.launch != launch or not each.running or holds(each), 3)
+        if notice is None and (notice := live.look(store)) and notice.running and notice.launch == launch:
+            last = notice
+            if not has_said_so:
+                print(f"ckpt-hooks: Waiting for the run, which is at step {notice.step}.", file=sys.stderr)
+            has_said_so = True
+        else:
+            return notice if notice and notice.launch == launch else replace(last, running=False)

@@ -1,0 +1,39 @@
+"""`callback_metrics` after the relaunch of a finished job, which trains nothing and so logs nothing."""
+
+import torch
+
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.logging import Readers
+from lightning_ckpt_hooks.metrics.recorder import is_scalar
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.state import Part
+from lightning_ckpt_hooks.storage.metadata import KEY
+
+
+class LastValues:
+    def __init__(self, run: Run) -> None:
+        self._run, self._readers = run, Readers(run.trainer)
+        self._loaded: dict[str, float] = {}
+        run.keep("last values", Part(self._capture, self._restore))
+        run.on(Event.EPOCH_START, self._loaded.clear)
+        run.on(Event.FIT_LOOP_DONE, self._hand_over)
+
+    def _capture(self) -> dict[str, float] | None:
+        if not self._run.progress.finished:
+            return None
+        own = self._readers.callback_metrics
+        return {**self._loaded, **{name: float(value) for name, value in own.items() if is_scalar(value)}}
+
+    def _restore(self, values: dict[str, float] | None) -> None:
+        observed = self._run.state.loading.get(KEY, {}).get("latest", {})  # All that a file of 0.1.0 has.
+        self._loaded.update(values or observed)
+
+    def _hand_over(self) -> None:
+        for name, value in self._loaded.items():
+            self._readers.callback_metrics.setdefault(name, _tensor(value))
+
+
+def _tensor(value: float) -> torch.Tensor:
+    """In single precision, as most were logged, unless that would round it."""
+    single = torch.tensor(value, dtype=torch.float32, device="cpu")
+    return single if single.item() == value else torch.tensor(value, dtype=torch.float64, device="cpu")
