@@ -6,6 +6,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import lightning.pytorch as L
 import pytest
 
 import lightning_ckpt_hooks as hooks
@@ -28,6 +29,8 @@ def samples(language):
 def test_python(code, request):
     if "ExactResume" in code and LIGHTNING < (2, 5):
         pytest.skip("ExactResume needs Lightning 2.5")
+    if "WeightAveraging" in code and not hasattr(L.callbacks, "WeightAveraging"):
+        pytest.skip("This Lightning has no WeightAveraging")
     if "s3://" in code:
         code = re.sub(r"s3://[\w/-]+", request.getfixturevalue("s3"), code)
 

@@ -1,4 +1,4 @@
-"""The source of each event: a public hook, or a seam. docs/architecture.md shows the table.
+"""The source of each event: a public hook, or a seam. docs/seams.md shows the table.
 
 A seam is a method of Lightning's that we wrap, where no hook will do: there is none where a batch or an
 epoch is wholly over or just before an iterator is made, and hooks run in the order of the callback list.

@@ -31,7 +31,8 @@ def is_one_model(source: str) -> bool:
     if stat is None or not stat.is_folder or name.endswith(SUFFIXES):
         return stat is not None
     folder = store.inner(name)
-    return bool(pretrained.weights_file(folder)) and not any(each.step >= 0 for each in scan(folder).values())
+    has_weights = folder.is_file(shards.INDEX) or pretrained.weights_file(folder)
+    return bool(has_weights) and not any(each.is_checkpoint and each.step >= 0 for each in scan(folder).values())
 
 
 def files_of(model: str) -> tuple[Store, list[FileMetadata]]:

@@ -12,6 +12,8 @@ from lightning_ckpt_hooks.bridge.ckpt_path import is_new_call
 from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
 from lightning_ckpt_hooks.bridge.customizing import why_not_listed
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.patches import wrap_class
+from lightning_ckpt_hooks.run.links import save_apart
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.metadata import KEY
 
@@ -97,6 +99,7 @@ def _start(trainer: Trainer, stage: str) -> None:
         outer.emit(Event.SUSPENDING, outer.trainer is trainer)
         outer.seams.suspended = True
         _remember_id(outer)
+    wrap_class(Event.SAVE_CHECKPOINT, save_apart)
     run = Run(trainer, stage, callbacks, callbacks[0]._run_id)
     for each in callbacks:
         each._run, each._final_state = run, None

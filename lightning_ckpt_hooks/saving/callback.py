@@ -2,11 +2,9 @@
 
 import os
 from functools import partial
-from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.bridge.strategies import require_own_backend
@@ -14,6 +12,7 @@ from lightning_ckpt_hooks.metrics.last_values import LastValues
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.links import save_apart
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.aliases import Source
 from lightning_ckpt_hooks.saving.as_model_checkpoint import AsModelCheckpoint
@@ -21,8 +20,6 @@ from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.resolve import Resolver
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles, SaverOptions
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
-from lightning_ckpt_hooks.storage.stores.locate import split
 
 
 class FolderCallback(RunCallback):
@@ -73,7 +70,7 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
 
     def _wrap_classes(self) -> None:
         super()._wrap_classes()
-        wrap_class(Event.SAVE_CHECKPOINT, _save_apart)
+        wrap_class(Event.SAVE_CHECKPOINT, save_apart)  # The process that launches `ddp_spawn` has no set-up.
 
     def _attach(self, run: Run) -> None:
         super()._attach(run)
@@ -103,12 +100,3 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
     def _wait_for_write(self) -> None:
         if self._run and (checkpointer := self._run.find(Checkpointer)):
             checkpointer.wait()
-
-
-def _save_apart(original: Any, trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    """Lightning may write into an existing file, which would change it under its other names too."""
-    if any(isinstance(each, CheckpointCallback) for each in callbacks_of(trainer)) and trainer.is_global_zero:
-        store, name = split(filepath)
-        if isinstance(store, LocalStore):
-            store.detach(name)
-    return original(trainer, filepath, *args, **kwargs)

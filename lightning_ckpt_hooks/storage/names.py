@@ -1,4 +1,4 @@
-"""Give a checkpoint another name, or take one away, whether it is a file or a sharded folder."""
+"""Give a checkpoint a second name or a new one, whether it is a file or a sharded folder."""
 
 from functools import partial
 

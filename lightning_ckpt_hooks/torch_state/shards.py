@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -83,18 +84,44 @@ def sharded_weights(model: nn.Module, root: nn.Module, path: str | None) -> Shar
 
     prefix, module = find_submodule(root, path) if path else ("", root)
     prefix = uncompiled(prefix)
-    if FullyShardedDataParallel.fsdp_modules(model):  # Its flat parameters cut across submodules.
-        source, start = model, prefix
-    else:
-        source, start = module, ""
-    weights = get_model_state_dict(source)
-    own = {key.removeprefix(start): value for key, value in weights.items() if key.startswith(start)}
+    if FullyShardedDataParallel.fsdp_modules(model):
+        return _of_flat_parameters(model, prefix)
+    own = get_model_state_dict(module)
+    return ShardedWeights(
+        prefix, own, lambda: set_model_state_dict(module, dict(own), options=StateDictOptions(strict=False))
+    )
+
+
+def _of_flat_parameters(model: nn.Module, prefix: str) -> ShardedWeights:
+    """They cut across submodules. And `get_model_state_dict` fails there at a layer's extra state."""
+    from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+    as_shards = partial(FullyShardedDataParallel.state_dict_type, model, StateDictType.SHARDED_STATE_DICT)
+    with as_shards():
+        weights = model.state_dict()
+    keys = {uncompiled(key).removeprefix(prefix): key for key in weights if uncompiled(key).startswith(prefix)}
+    own = {name: weights[key] for name, key in keys.items()}
 
     def apply() -> object:
-        changed = {**weights, **{start + key: value for key, value in own.items()}}
-        return set_model_state_dict(source, changed, options=StateDictOptions(strict=False))
+        with as_shards():
+            return model.load_state_dict({**weights, **{keys[name]: each for name, each in own.items()}}, strict=False)
 
     return ShardedWeights(prefix, own, apply)
+
+
+def reshard(model: nn.Module) -> None:
+    # The public name is from torch 2.6.
+    from torch.distributed._composable.fsdp import FSDPModule  # type: ignore[attr-defined]
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def holds_shards(node: Any, depth: int = 6) -> bool:
+    if depth and isinstance(node, dict | list | tuple):
+        return any(holds_shards(each, depth - 1) for each in (node.values() if isinstance(node, dict) else node))
+    return is_shard(node)
 
 
 def whole_digests(weights: Mapping[str, Any], dtypes: Mapping[str, torch.dtype | None] | None = None) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+from pathlib import Path
 
 import lightning.pytorch as L
 import pytest
@@ -111,3 +112,16 @@ def test_a_flipped_bit_in_any_ranks_file_is_found_and_the_mirror_stands_in(s3, c
 def test_what_cannot_work_is_refused(callback, words):
     for outcome in launch(lambda rank: train(CpuDeepSpeed(2), callback)):
         assert words in str(outcome.error)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_folder_that_lacks_a_file_is_passed_over(stage):
+    on_ranks(lambda rank: train(CpuDeepSpeed(stage), IntervalCheckpoint("ckpts"), max_epochs=2) and None, timeout=120)
+    files = [path for path in Path("ckpts/epoch=1-step=8.ckpt").rglob("*") if path.name.endswith((".pt", "latest"))]
+    assert len(files) == stage + 2
+    for path in files:
+        path.rename("aside")
+        assert main(["verify", "ckpts"]) == 1
+        assert latest_checkpoint("ckpts").endswith("step=4.ckpt")
+        os.rename("aside", path)
+    assert main(["verify", "ckpts"]) == 0

@@ -8,10 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.patches import Patches
-from lightning_ckpt_hooks.bridge.strategies import shards_with_torch, takes_local_paths_only, without_optimizers
+from lightning_ckpt_hooks.bridge.strategies import (
+    is_strategy,
+    shards_with_torch,
+    takes_local_paths_only,
+    without_optimizers,
+)
 from lightning_ckpt_hooks.resume.frozen import Completion, differing_shards, other_frozen_weights
 from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
+from lightning_ckpt_hooks.resume.sharded.optimizers import ShardedOptimizers
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.formats.examine import require_intact
@@ -19,7 +26,7 @@ from lightning_ckpt_hooks.storage.formats.left_out import NOTE, note_in
 from lightning_ckpt_hooks.storage.metadata import KEY
 from lightning_ckpt_hooks.storage.stores.locate import is_local, split
 from lightning_ckpt_hooks.storage.stores.retry import retrying
-from lightning_ckpt_hooks.torch_state.shards import sharded_weights
+from lightning_ckpt_hooks.torch_state.shards import reshard, sharded_weights
 from lightning_ckpt_hooks.torch_state.submodules import uncompiled
 
 
@@ -27,12 +34,18 @@ class _Found(NamedTuple):
     path: str
     frozen: dict[str, str]
     has_optimizers: bool = True
+    with_state: set[str] | None = None
+    """The parameters that have optimizer state. None unless it is a sharded folder."""
 
 
 class ShardedLoading:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._checks = run, run.trainer, run.use(SharedChecks)
         self._completion = run.use(Completion)
+        self._optimizers = None
+        if run.is_fit and is_strategy(run.trainer, "ModelParallelStrategy"):
+            self._optimizers = ShardedOptimizers(run)
+            run.on(Event.EVAL_HOOKS_DONE, self._reshard_after_sanity_check, Order.EXIT)
 
     def read(self, read: Callable[..., Any], path: Any) -> Any:
         """All ranks call this, as they do the strategy's own."""
@@ -43,12 +56,19 @@ class ShardedLoading:
             if found.frozen:
                 self._require_frozen(found.frozen, str(path))
                 stack.enter_context(_hiding(self._model, found.frozen))
-            if not found.has_optimizers:
+            if found.with_state is not None and not self._run.is_fit:
                 stack.enter_context(without_optimizers(self._trainer))
+            elif found.with_state is not None and self._optimizers:
+                stack.enter_context(self._optimizers.expecting(found.with_state))
             checkpoint = read(found.path)
         if found.frozen:
             del checkpoint[KEY][NOTE]  # The module is complete.
         return checkpoint
+
+    def _reshard_after_sanity_check(self) -> None:
+        """The save left the parameters sharded. A hook that unfreezes gathered ones has no lasting effect."""
+        if self._trainer.sanity_checking and self._run.state.source:
+            reshard(self._model)
 
     @property
     def _model(self) -> nn.Module:
@@ -68,8 +88,9 @@ class ShardedLoading:
         if head != shards.HEAD or not shards_with_torch(self._trainer):
             return _Found(path, {})
         store, name = split(path)
-        content = shards.skim_head(store.inner(name))
-        return _Found(path, note_in(content), shards.has_optimizers(store.inner(name)))
+        folder = store.inner(name)
+        note = note_in(shards.skim_head(folder))
+        return _Found(path, note, shards.has_optimizers(folder), shards.parameters_with_state(folder))
 
     def _require_frozen(self, note: dict[str, str], path: str) -> None:
         if (differing := self._differing(note)) and self._completion.suppliers:

@@ -18,6 +18,7 @@ from lightning_ckpt_hooks.bridge.strategies import (
 )
 from lightning_ckpt_hooks.distributed.crew import Crew, Each
 from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.contents import outputs_of
 from lightning_ckpt_hooks.saving.divergence import Divergence
@@ -32,7 +33,7 @@ from lightning_ckpt_hooks.storage.formats import left_out
 from lightning_ckpt_hooks.storage.formats.dcp_write import GlobalPlan, Share, Shares
 from lightning_ckpt_hooks.storage.formats.shards import Checksums
 from lightning_ckpt_hooks.storage.stores.base import Store
-from lightning_ckpt_hooks.torch_state.shards import is_shard
+from lightning_ckpt_hooks.torch_state.shards import holds_shards, is_shard
 
 
 class _Variant(NamedTuple):
@@ -78,6 +79,7 @@ class ShardedBackend:
         self._staging, self._divergence, self._dumper = run.use(Staging), run.use(Divergence), run.use(Dumper)
         self._crew = Crew(run.ranks.size, "writes", collective_timeout(run.trainer))
         self._shares = Shares()
+        self._warned_of: set[str] = set()
         self._serving: threading.Thread | None = None
         run.on_close(self._join)
         if dumps_through_host(run.trainer):
@@ -116,6 +118,7 @@ class ShardedBackend:
         state = {self._weights_key: checkpoint.pop("state_dict")}
         state |= {f"optimizer_{index}": each for index, each in enumerate(checkpoint.pop("optimizer_states", []))}
         share, head = self._shares.of(state), dict(checkpoint) if self._run.is_global_zero else {}
+        self._warn_of_shards_in(head)
         snapshot = _Snapshot(share, head, self._weights_key, frozen, lambda: None, self._divergence)
         if background:
             are_copies = is_strategy(self._trainer, "FSDPStrategy")  # It cuts each shard out of a gathered tensor.
@@ -125,6 +128,14 @@ class ShardedBackend:
             share.values = [staged.get(at, each) for at, each in enumerate(share.values)]
         share.origins = []
         return snapshot
+
+    def _warn_of_shards_in(self, head: dict[str, Any]) -> None:
+        if keys := [key for key, each in head.items() if key not in self._warned_of and holds_shards(each)]:
+            self._warned_of.update(keys)
+            warn(
+                f"The checkpoint has sharded tensors under {listed(keys)}. As in Lightning, only rank 0's part of them "
+                "is saved, and a resume gives that to every rank. Gather them with `full_tensor()` when you save."
+            )
 
     def _lead(self, plan: SavePlan, snapshot: _Snapshot, exports: list[Output]) -> SaveReport:
         targets: dict[_Variant, list[Target]] = {}

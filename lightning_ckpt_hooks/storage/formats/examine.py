@@ -129,7 +129,8 @@ def verify(store: Store, entry: FileMetadata, progress: Progress = unwatched) ->
 def check(stream: IO[bytes], entry: FileMetadata, progress: Progress = unwatched) -> None:
     """Verify a file that `reading` has opened."""
     kind = kind_of(stream)
-    if entry.delegated and kind is not Kind.ZIP and stream.seek(0, os.SEEK_END) == entry.size:
+    is_plugins = entry.delegated and not entry.damaged and kind is not Kind.ZIP
+    if is_plugins and stream.seek(0, os.SEEK_END) == entry.size:
         return  # A plugin's own format, of which we know only the size.
     if kind is Kind.ZIP:
         (check_zip if footer.read(stream) is None else footer.check)(stream, progress)

@@ -82,13 +82,21 @@ def has_optimizers(folder: Store) -> bool:
         return bool(own["resumable"]) if own else "lr_schedulers" in skim(stream)
 
 
+def parameters_with_state(folder: Store) -> set[str]:
+    """The names of those for which some optimizer has state."""
+    with _reading(folder, INDEX) as stream:
+        paths = skim_pickle(stream.read()).state["planner_data"].values()
+    return {path[2] for path in paths if len(path) > 2 and path[0].startswith("optimizer_") and path[1] == "state"}
+
+
 def parts_of(store: Store, entry: FileMetadata, progress: Progress = unwatched) -> list[Part]:
     """Verify the head, and return what else is to be verified."""
     folder, stat = store.inner(entry.name), store.stat(entry.name)
-    if entry.delegated and stat and not head_of(folder) and with_content(store, entry.name, stat).size == entry.size:
+    is_plugins = entry.delegated and not entry.damaged and not head_of(folder)
+    if is_plugins and stat and with_content(store, entry.name, stat).size == entry.size:
         return []  # A plugin's own format, of which we know only the size.
     if require_head(folder) != HEAD:
-        return [Part(name) for name in sorted(folder.files()) if name.endswith("_states.pt")]
+        return _deepspeed_parts(folder)
     with _reading(folder, HEAD) as stream:
         (check_zip if footer.read(stream) is None else footer.check)(stream, progress)
         checksums = skim(stream).get(KEY, {}).get(_NOTE)
@@ -101,6 +109,20 @@ def parts_of(store: Store, entry: FileMetadata, progress: Progress = unwatched) 
             if not place.get("transform_descriptors"):  # A compressed record is no zip.
                 own.append((place["offset"], place["length"]))
     return [Part(name, records=sorted(each)) for name, each in sorted(records.items())]
+
+
+def _deepspeed_parts(folder: Store) -> list[Part]:
+    """Each rank has a file of optimizer state under ZeRO, and under ZeRO-3 one of weights too."""
+    names, head = [name for name in sorted(folder.files()) if name.endswith("_states.pt")], skim_head(folder)
+    config = head.get("ds_config") if isinstance(head.get("ds_config"), dict) else {}
+    if not config.get("checkpoint", {}).get("use_node_local_storage"):
+        stage = config.get("zero_optimization", {}).get("stage", 0)
+        ranks = head.get("dp_world_size", 0) * head.get("mp_world_size", 1)
+        for kind, least_stage in ("optim", 1), ("model", 3):
+            found = sum(name.endswith(f"_{kind}_states.pt") for name in names)
+            if stage >= least_stage and found < ranks:
+                raise Damaged(f"it has {found} files of {kind} states, for {ranks} ranks")
+    return [Part(name) for name in names]
 
 
 def check_part(folder: Store, part: Part, progress: Progress = unwatched) -> None:
