@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 ROOT = Path(__file__).parent.parent
+OWN_FILES = [".ckpt-hooks.jsonl", ".ckpt-hooks.status"]
 LIGHTNING = tuple(map(int, lightning.__version__.split(".")[:2]))
 TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 

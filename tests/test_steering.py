@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -233,3 +234,38 @@ def test_a_killed_run_is_not_live_and_its_requests_reach_no_later_one():
         Path("ckpts", board.request_name(board.read(store_at("ckpts")).launch, word)).touch()
     _, code = beside(lambda: time.sleep(1), IntervalCheckpoint("ckpts", every_n_epochs=0, save_final=False))
     assert (code, names()) == (0, [])
+
+
+def test_what_a_kill_would_lose_is_counted_from_this_runs_own_saves():
+    fit(IntervalCheckpoint("ckpts"), train=500, max_epochs=1)
+
+    def steer():
+        return status(), command("save", "ckpts"), status("best")
+
+    savers = IntervalCheckpoint("ckpts", every_n_epochs=0), BestCheckpoint("best", monitor="step", mode="max")
+    (fresh, saved, other), _ = beside(steer, *savers)
+    assert (fresh["latest"]["step"], fresh["unsaved_steps"]) == (500, fresh["step"])
+    assert other["step"] - other["unsaved_steps"] == other["saves"][0]["step"] > 0
+    assert f"step={other['saves'][0]['step']}" in saved.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_order_that_is_given_up_is_withdrawn(number):
+    store = store_at("ckpts")
+    notice = board.Notice("a", obeys=True, pid_space=board.pid_space())  # Of a run that answers, and takes no order.
+    board.post(store, notice)
+    arguments = [sys.executable, "-m", "lightning_ckpt_hooks.cli", "stop", "ckpts"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        while not store.stat(board.request_name("a", "stop")):
+            assert process.poll() is None
+            board.post(store, notice)
+            time.sleep(0.05)
+        process.send_signal(number)
+        assert (process.wait(20), process.stderr.read()) == (128 + number, "")
+    assert os.listdir("ckpts") == [board.NAME]
+
+
+def test_save_says_so_if_no_run_can_go_on_from_the_file():
+    saver = IntervalCheckpoint("ckpts", every_n_epochs=0, save_optimizer=False)
+    saved, _ = beside(lambda: command("save", "ckpts"), saver)
+    assert (saved.returncode, "No run can go on" in saved.stderr) == (0, True)

@@ -86,7 +86,7 @@ def test_an_index_and_the_cache(capsys):
     for path in snapshot, snapshot / "model.safetensors.index.json", "models--a--b":
         assert is_taken(path, capsys)
     (snapshot / "model-1.safetensors").unlink()
-    assert main(["verify", str(snapshot)]) == 1
+    assert main(["verify", str(snapshot)]) == 2
     with pytest.raises(FileNotFoundError, match=r"not beside it: 'model-1\.safetensors'"):
         loaded(snapshot)
 
@@ -151,6 +151,8 @@ def adam_state(*parameters):
         lambda weights: {"epoch": 1, "model_state_dict": weights, "loss": torch.tensor(0.5)},
         lambda weights: {"net": weights, "opt": adam_state(torch.ones(3, requires_grad=True)), "mean": torch.ones(3)},
         lambda weights: {"net": weights, "scores": {"a": torch.tensor(1.0)}, "rng": {"cpu": torch.get_rng_state()}},
+        lambda weights: {"model": {"name": "resnet", "depth": 3}, "state_dict": {}, "net": weights},
+        lambda weights: {"models": [weights], "mAP@0.5": torch.ones(2), "val.loss": torch.ones(1)},
         lambda weights: {"state": {"model": weights, "step": 3}},
         lambda weights: {"model": {"state_dict": weights, "name": "a"}, "args": argparse.Namespace()},
     ],
@@ -261,7 +263,13 @@ def test_export_needs_none_of_the_classes_that_hyperparameters_name(kind, monkey
 
 
 @pytest.mark.parametrize(
-    "content", [lambda: nn.Linear(2, 2), lambda: {"model": nn.Linear(2, 2)}, lambda: {**source(), "x": Trap()}]
+    "content",
+    [
+        lambda: nn.Linear(2, 2),
+        lambda: {"model": nn.Linear(2, 2)},
+        lambda: {**source(), "x": Trap()},
+        lambda: {"net": nn.Sequential(nn.Linear(2, 2)), "ema": source()},
+    ],
 )
 def test_export_writes_no_stand_in_for_a_weight(content, capsys):
     torch.save(content(), "m.pt")
@@ -293,3 +301,51 @@ def test_no_command_ends_in_a_traceback(kind):
     truncate(path)
     assert main(["verify", path]) == 1
     assert codes <= {0, 1, 2}
+
+
+def test_a_wrapper_without_weights_is_refused():
+    torch.save({"params": [torch.ones(3)], "loss": torch.ones(1), "epoch": 2}, "w.pt")
+    assert main(["export", "w.pt", "out.pt"]) == 2
+
+
+def test_a_pickled_loss_is_no_rival_of_the_weights():
+    torch.save({"net": source(), "loss": nn.MSELoss()}, "w.pt")
+    for options in [], ["--unsafe-unpickle"]:
+        torch.testing.assert_close(exported("w.pt", *options), source())
+
+
+def test_a_variant_in_a_cache_without_refs(capsys):
+    os.makedirs(snapshot := "models--a--b/snapshots/abc")
+    Path(snapshot, "config.json").write_text("{}")
+    safetensors.torch.save_file(source(), f"{snapshot}/model.fp16.safetensors")
+    assert is_taken("models--a--b", capsys)
+
+
+def test_shards_that_lack_what_their_index_lists():
+    shutil.copy(f"{hub_folder()}/model-0.safetensors", "hub/model-1.safetensors")
+    with pytest.raises(ValueError, match="that its shards lack"):
+        loaded("hub", strict=False)
+
+
+def test_spare_buffers_and_a_tie_that_the_file_lacks():
+    model = Model()
+    model.register_buffer("mask", torch.ones(2), persistent=False)
+    model.twin = model.part[0].bias
+    torch.save({**source(), "mask": torch.zeros(2), "twin": torch.ones(2)}, "w.pt")
+    with our_warnings() as messages:
+        assert loaded("w.pt", model).mask.tolist() == [1, 1]
+    assert ["different tensors for 'twin', 'part.0.bias'" in each for each in messages] == [True]
+
+
+@pytest.mark.data
+def test_a_peft_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    def adapted():
+        return get_peft_model(nn.Sequential(nn.Linear(2, 2)), LoraConfig(r=2, target_modules=["0"]))
+
+    saved, model = adapted(), Model()
+    saved.save_pretrained("adapter")
+    model.net = adapted()
+    key = "base_model.model.0.lora_A.default.weight"
+    assert loaded("adapter", model, submodule="net", strict=False).net.state_dict()[key].equal(saved.state_dict()[key])

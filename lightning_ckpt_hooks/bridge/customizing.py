@@ -16,13 +16,15 @@ _CONSTANTS = {
 }
 _SETTINGS = """
     _every_n_train_steps _every_n_epochs _train_time_interval _save_on_train_epoch_end _enable_version_counter
-    every_n_train_steps train_time_interval save_on_train_epoch_end enable_version_counter
+    every_n_train_steps train_time_interval save_on_train_epoch_end enable_version_counter keep_last
 """
 _STEPS_OF_A_SAVE = [
     name
     for name, member in vars(ModelCheckpoint).items()
     if callable(member) and name not in dir(Callback) and name != "to_yaml"
 ]
+_SAVING_HOOKS = "on_train_batch_end", "on_train_epoch_end", "on_validation_end"
+"""A stock saver saves in these, so a subclass chooses when to save by calling `super()` or not."""
 _PACKAGES = "lightning", "pytorch_lightning", "lightning_ckpt_hooks"
 
 
@@ -30,6 +32,10 @@ def unheeded(saver: object, trainer: Trainer) -> Iterator[str]:
     """The names of the overrides and assignments that a stock saver would follow."""
     yield from (name for name, value in _CONSTANTS.items() if getattr(saver, name) != value)
     yield from (name for name in (*_SETTINGS.split(), *_STEPS_OF_A_SAVE) if _is_users(saver, name))
+    for name in _SAVING_HOOKS:
+        code = getattr(getattr(saver, name), "__code__", None)
+        if code and _is_users(saver, name) and name in code.co_names:
+            yield f"super().{name}"
     if _is_users(trainer, "save_checkpoint"):
         yield f"{type(trainer).__name__}.save_checkpoint"
 

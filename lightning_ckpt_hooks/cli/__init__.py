@@ -57,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: print(f"ckpt-hooks: {message}", file=sys.stderr)
         try:
             return int(options.run(options))
+        except KeyboardInterrupt:
+            return 130
         except Exception as error:  # A parser may raise anything at a bad file.
             is_ours = isinstance(error, OSError | ValueError | RuntimeError | ImportError)
             context = "" if is_ours else f"Cannot read {options.source}: {type(error).__name__}: "

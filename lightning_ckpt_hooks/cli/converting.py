@@ -60,8 +60,14 @@ def _read_weights(source: str, options: argparse.Namespace) -> tuple[dict[str, A
         return state_dicts.find_weights(weights.load(source, unpickle=options.unsafe_unpickle), source, options.entry)
     except NeedsUnpickling:
         content = weights.load_tensors(source)
-        if not isinstance(content, dict) or any(isinstance(content.get(key), Inert) for key in state_dicts.USUAL):
-            raise  # The model itself was pickled.
+        if not isinstance(content, dict):
+            raise
+        is_chosen = options.entry or any(isinstance(content.get(key), dict) for key in state_dicts.USUAL)
+        hidden = (key for key, each in content.items() if isinstance(each, Inert))
+        if not is_chosen and any(
+            key in state_dicts.USUAL or tensors_only.is_pickled_model(content[key]) for key in hidden
+        ):
+            raise  # The weights may be in one of those objects.
         found = state_dicts.find_weights(content, source, options.entry)
         if tensors_only.has_stand_in(found.weights):
             raise

@@ -1,12 +1,16 @@
 """`save` and `stop`, which steer a live run through its folder."""
 
 import argparse
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from lightning_ckpt_hooks.cli import live
 from lightning_ckpt_hooks.cli.sources import read_folder
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage import board
 from lightning_ckpt_hooks.storage.board import Notice
 from lightning_ckpt_hooks.storage.stores.base import Store
@@ -44,6 +48,8 @@ def _order(store: Store, word: str) -> Notice:
     if notice.error:
         raise RuntimeError(notice.error)
     print(*notice.paths, sep="\n", flush=True)
+    if not notice.resumable:
+        warn("No run can go on from that file: it has diverged, or lacks the optimizer state.")
     return notice
 
 
@@ -51,12 +57,23 @@ def _hand_over(store: Store, notice: Notice, word: str) -> Notice:
     """Returns a notice from after the order's file has gone, or the run has."""
     name, is_gone = board.request_name(notice.launch, word), False
     try:
-        board.ask(store, notice.launch, word, board.BELL)
-        is_gone = _wait(store, notice, lambda _: store.stat(name) is None).running
+        with _unwinding_on_sigterm():
+            board.ask(store, notice.launch, word, board.BELL)
+            is_gone = _wait(store, notice, lambda _: store.stat(name) is None).running
     finally:
         if not is_gone:
             board.withdraw(store, notice.launch, word, board.BELL)
     return _wait(store, notice, lambda _: is_gone)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that `timeout` too withdraws an order."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        yield
 
 
 def _wait(store: Store, last: Notice, holds: Callable[[Notice], bool]) -> Notice:
@@ -67,7 +84,8 @@ def _wait(store: Store, last: Notice, holds: Callable[[Notice], bool]) -> Notice
         if notice is None and (notice := live.look(store)) and notice.running and notice.launch == launch:
             last = notice
             if not has_said_so:
-                print(f"ckpt-hooks: Waiting for the run, which is at step {notice.step}.", file=sys.stderr)
+                errors = "".join(f" Its mirror fails: {each['error']}" for each in notice.mirrors if each["error"])
+                warn(f"Waiting for the run, which is at step {notice.step}.{errors}")
             has_said_so = True
         else:
             return notice if notice and notice.launch == launch else replace(last, running=False)

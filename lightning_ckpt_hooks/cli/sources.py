@@ -44,7 +44,8 @@ def files_of(model: str) -> tuple[Store, list[FileMetadata]]:
     with suppress(Damaged):  # Verifying the index will tell.
         if store.is_file(name) and kind_in(store, name) is Kind.INDEX:
             with reading(store, name) as stream:
-                names += pretrained.shard_names(stream)
+                shard_of = pretrained.weight_map(stream)
+            names += pretrained.shards_beside(store.path(name), store, shard_of)
     return store, [_entry(store, each) for each in names]
 
 

@@ -28,7 +28,9 @@ def run_status(options: argparse.Namespace) -> int:
 
 def _status(notice: Notice | None, rows: list[dict[str, Any]]) -> dict[str, Any]:
     latest = next((row for row in rows if row["latest"]), None)
-    saved_step = latest["step"] if latest and latest["resumable"] else 0
+    saved_step = notice.saved_step if notice else 0
+    if any(row["damaged"] and row["step"] == saved_step for row in rows):
+        saved_step = min(latest["step"], saved_step) if latest and latest["resumable"] else 0
     return {
         "running": bool(notice and notice.running),
         **{key: getattr(notice, key, None) for key in ("host", "pid", "epoch", "step")},
@@ -43,17 +45,18 @@ def _status(notice: Notice | None, rows: list[dict[str, Any]]) -> dict[str, Any]
 
 
 def _lines(status: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    step, unsaved = status["step"], status["unsaved_steps"]
-    if status["running"]:
+    step, unsaved, silence = status["step"], status["unsaved_steps"], status["heard_seconds_ago"]
+    is_current = status["running"] and silence < live.ANSWER_SECONDS
+    if is_current:
         yield "Run", f"live at step {step}, epoch {status['epoch']} (process {status['pid']} on {status['host']})"
     else:
-        heard = "" if step is None else f", last heard of at step {step}, {as_age(status['heard_seconds_ago'])} ago"
-        yield "Run", f"not live{heard}"
+        heard = "" if step is None else f", last heard of at step {step}, {as_age(silence)} ago"
+        yield "Run", ("live but silent" if status["running"] else "not live") + heard
     yield "Latest", _file(status["latest"]) if status["latest"] else "no checkpoint yet"
     for row in status["best"]:
         yield "Best", f"{_file(row)}, {row['monitor']} {row['score']:.6g}"
     if status["running"] or unsaved:
-        yield "Unsaved", f"a kill would lose {unsaved} steps" if status["running"] else f"{unsaved} steps or more"
+        yield "Unsaved", f"a kill would lose {unsaved} steps" if is_current else f"{unsaved} steps or more"
     for save in status["saves"]:
         cost = f"training lost {save['stall_seconds']:.3f} s, committed after {save['commit_seconds']:.3f} s"
         yield "Saved", f"{os.path.basename(save['path'])}, {as_size(save['size'])}: {cost}"

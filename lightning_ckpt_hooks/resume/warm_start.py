@@ -1,5 +1,6 @@
 """Put the content of another run's file into a Trainer that is about to start."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,10 +64,10 @@ def match(
     readings = [without_compile(weights)]
     readings.append({key.removeprefix("module."): value for key, value in readings[0].items()})
     readings += [under(each, path) for each in readings if path]
+    readings += [_as_default_adapter(each) for each in readings if any(".lora_" in key for key in each)]
     found = max(readings, key=lambda each: len(own.keys() & each.keys()))
-    for tied in tied_keys(find_submodule(root, path)[1] if path else root):  # safetensors stores such a weight once.
-        if stored := next((key for key in tied if key in found), None):
-            found = {**{key: found[stored] for key in tied if key in own}, **found}
+    module = find_submodule(root, path)[1] if path else root
+    found = _with_ties(_without_spare(found, own, module), own, module, source)
     reshaped = [key for key in found if key in own and _shapes_differ(own[key], found[key])]
     lacking = {key: digest for key, digest in stand_ins(found).items() if key in own}
     other_frozen = find_differing(lacking, own)
@@ -85,6 +86,29 @@ def match(
             f"{source} does not fit {path or type(root).__name__}. {mismatch}{_better_place(own, found, path)}"
         )
     return Match(mismatch, usable, list(lacking))
+
+
+def _as_default_adapter(weights: dict[str, Any]) -> dict[str, Any]:
+    """peft leaves the adapter's name out of its files."""
+    return {re.sub(r"(\.lora_\w+)(\.weight)?$", r"\1.default\2", key): value for key, value in weights.items()}
+
+
+def _without_spare(found: dict[str, Any], own: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """Older files of a model have buffers that it now makes itself, or that transformers tells us to pass over."""
+    buffers = {plain_key(module, name) for name, _ in module.named_buffers(remove_duplicate=False)}
+    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    spare = {key for key in found.keys() - own.keys() if key in buffers or any(re.search(p, key) for p in patterns)}
+    return {key: value for key, value in found.items() if key not in spare}
+
+
+def _with_ties(found: dict[str, Any], own: dict[str, Any], module: nn.Module, source: str) -> dict[str, Any]:
+    """safetensors stores a tied weight under one of its keys."""
+    for tied in tied_keys(module):
+        if stored := [found[key] for key in tied if key in found]:
+            if all(map(torch.is_tensor, stored)) and not all(each.equal(stored[0]) for each in stored[1:]):
+                warn(f"{source} has different tensors for {listed(tied)}, which are one here. The last is loaded.")
+            found = {**{key: stored[0] for key in tied if key in own}, **found}
+    return found
 
 
 def _better_place(own: dict[str, Any], found: dict[str, Any], path: str | None) -> str:

@@ -44,7 +44,10 @@ class Attendant:
             while not self._closing.is_set():
                 self._look(store)
                 self._closing.wait(self._poll)
-            board.post(store, self._notice())
+            try:
+                board.post(store, self._notice())
+            except OSError:  # As on a full disk. The last notice says that the run is live, and this process may be.
+                store.remove(board.NAME)
 
     def _look(self, store: Store) -> None:
         try:

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
 from lightning_ckpt_hooks.saving.preemption import Preemption
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.writing import SaveReport
+from lightning_ckpt_hooks.saving.writing import SavedFile, SaveReport
 from lightning_ckpt_hooks.storage import board
 
 _RECENT_SAVES = 5
@@ -51,6 +51,7 @@ class Steering:
     def _open(self) -> None:
         folders = self._checkpointer.folders
         if self._run.is_global_zero and not folders.read_only:
+            self._notice.saved_step = self._run.trainer.global_step
             urls = dict.fromkeys(own.store.url for saver, own in folders.of.items() if saver.options.model_checkpoint)
             self._attendants = [Attendant(url, self._current, self._count, self._waiting.__setitem__) for url in urls]
 
@@ -81,23 +82,32 @@ class Steering:
         number, self._due = self._due, 0
         pending, folders = self._checkpointer.flight.pending, self._checkpointer.folders.of
         newest = {saver: folders[saver].owned(saver.owner).newest for saver in self._requests}
-        planned = {saver: folders[saver].path(entry) for saver, entry in newest.items() if entry}
+        planned = {saver: SavedFile.of(folders[saver], entry) for saver, entry in newest.items() if entry}
         if pending:
             pending.committed.add_done_callback(partial(self._answer_with, number, planned))
         else:
             self._answer_with(number, planned, None)
 
-    def _answer_with(self, number: int, planned: dict[Saver, str], committed: "Future[SaveReport] | None") -> None:
+    def _answer_with(
+        self, number: int, planned: dict[Saver, SavedFile], committed: "Future[SaveReport] | None"
+    ) -> None:
         """A commit may give a file another name than was planned."""
         error = committed and committed.exception()
         written = committed.result().files if committed and not error else []
-        paths = planned | {saver: file.path for saver, file in written if saver in self._requests}
-        self._answer = {"answered": number, "paths": list(paths.values()), "error": str(error) if error else None}
+        files = (planned | {saver: file for saver, file in written if saver in self._requests}).values()
+        self._answer = {
+            "answered": number,
+            "paths": [each.path for each in files],
+            "resumable": any(each.resumable for each in files),
+            "error": str(error) if error else None,
+        }
         self._post_soon()
 
     def _note_save(self, report: SaveReport) -> None:
         cost = {"stall_seconds": report.stall.seconds, "commit_seconds": report.seconds}
         saves = [{**file._asdict(), **cost} for _, file in report.files]
+        if any(file.resumable for _, file in report.files):
+            self._notice.saved_step = report.files[0][1].step
         self._notice.saves = [*self._notice.saves, *saves][-_RECENT_SAVES:]
         self._post_soon()
 

@@ -12,8 +12,9 @@ from lightning_ckpt_hooks.saving.costs import Stall
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.storage.commit import Commit, Output, Target
+from lightning_ckpt_hooks.storage.commit import Commit, Output
 from lightning_ckpt_hooks.storage.errors import with_context
+from lightning_ckpt_hooks.storage.folder import Folder
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 
@@ -24,6 +25,12 @@ class SavedFile(NamedTuple):
     path: str
     step: int
     size: int
+    resumable: bool
+
+    @classmethod
+    def of(cls, folder: Folder, entry: FileMetadata) -> "SavedFile":
+        size = folder.entries.get(entry.name, entry).size  # It is known once the file is committed.
+        return cls(folder.path(entry), entry.step, size, entry.resumable and entry.is_good)
 
 
 class SaveReport(NamedTuple):
@@ -104,13 +111,10 @@ def commit_outputs(outputs: list[Output], plan: SavePlan, divergence: Divergence
         raise commit.errors[0]
     targets, seconds = [each.target for each in plan.files], time.monotonic() - plan.made_at
     diverged = next((each.entry for each in targets if each.entry.diverged), None)
-    files = [(saver, _saved(target)) for saver, _, target in plan.files if not target.is_dropped]
+    files = [
+        (saver, SavedFile.of(target.folder, target.entry)) for saver, _, target in plan.files if not target.is_dropped
+    ]
     return SaveReport(files, commit.warnings, any(each.revised for each in targets), diverged, seconds, plan.stall)
-
-
-def _saved(target: Target) -> SavedFile:
-    entry = target.folder.entries.get(target.entry.name, target.entry)  # The folder has its size.
-    return SavedFile(target.path, entry.step, entry.size)
 
 
 def _local_first(outputs: list[Output]) -> list[list[Output]]:

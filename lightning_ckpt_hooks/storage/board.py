@@ -31,6 +31,8 @@ class Notice:
     posted: float = 0.0
     epoch: int = 0
     step: int = 0
+    saved_step: int = 0
+    """That of its newest file to go on from, in any folder, or else the one at which it began."""
     saves: list[dict[str, Any]] = field(default_factory=list)
     mirrors: list[dict[str, Any]] = field(default_factory=list)
     obeys: bool = False
@@ -41,6 +43,8 @@ class Notice:
     """How many of them `paths` or `error` answers."""
     paths: list[str] = field(default_factory=list)
     error: str | None = None
+    resumable: bool = True
+    """Whether a run can go on from one of `paths`."""
 
 
 def post(store: Store, notice: Notice) -> None:
@@ -49,11 +53,20 @@ def post(store: Store, notice: Notice) -> None:
 
 
 def read(store: Store) -> Notice | None:
-    try:
-        with store.open(NAME) as stream:
-            stored = decode(stream.read())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    for _ in range(3):  # The run may replace it while it is read, which object storage answers with an error.
+        with suppress(OSError, ValueError):
+            return _read(store)
+        time.sleep(0.1)
+    with suppress(ValueError):
+        return _read(store)
+    return None
+
+
+def _read(store: Store) -> Notice | None:
+    if store.stat(NAME) is None:
         return None
+    with store.open(NAME) as stream:
+        stored = decode(stream.read())
     return Notice(**{each.name: stored[each.name] for each in fields(Notice) if each.name in stored})
 
 

@@ -157,3 +157,17 @@ def test_with_finetuning_scheduler():
     alone = tune(FTSCheckpoint("alone", monitor="val_loss"))
     beside = tune(FTSCheckpoint("beside", monitor="val_loss"), LogPrinter(), SubmoduleSaver("parts", submodule="net"))
     assert (beside.global_step, "net-final.pt" in names("parts")) == (alone.global_step, True)
+
+
+def test_a_hook_that_chooses_when_to_save_gives_a_warning():
+    class AfterWarmUp(BestCheckpoint):
+        def on_validation_end(self, trainer, pl_module):
+            if trainer.current_epoch > 1:
+                super().on_validation_end(trainer, pl_module)
+
+        def on_train_epoch_end(self, trainer, pl_module):
+            print("only a hook")
+
+    with our_warnings() as messages:
+        fit(AfterWarmUp("ckpts", monitor="score", mode="max"), model=Model([1]))
+    assert ["ignores your 'super().on_validation_end'." in each for each in messages] == [True]

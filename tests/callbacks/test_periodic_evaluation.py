@@ -29,7 +29,7 @@ def test_schedule_across_a_resume(after, every, epochs, capsys):
             **limit,
         )
     assert logger.rows == [(4 * epoch + 3, {"epoch": epoch, "probe": epoch}) for epoch in epochs]
-    assert capsys.readouterr().out.splitlines() == [
+    assert [line for line in capsys.readouterr().out.splitlines() if not line.startswith("Resuming")] == [
         f"Evaluation at epoch {e}, step {4 * e + 4}: probe={e}" for e in epochs
     ]
 

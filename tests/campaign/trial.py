@@ -12,6 +12,7 @@ import torch
 from lightning_ckpt_hooks import list_checkpoints
 from tests.campaign.kills import Killer, counted_kind
 from tests.campaign.project import digest, train
+from tests.kit import OWN_FILES
 from tests.ranks import launch
 from tests.sharded.kit import stored
 
@@ -63,7 +64,7 @@ def in_key_order(node):
 
 def files(folder):
     scores = {Path(each.path).name: each.score for each in list_checkpoints(folder)}
-    paths = (path for path in folder.iterdir() if path.name != ".ckpt-hooks.jsonl")
+    paths = (path for path in folder.iterdir() if path.name not in OWN_FILES)
     return {path.name: (scores.get(path.name), path.name.startswith(".") or content(path)) for path in paths}
 
 

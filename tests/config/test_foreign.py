@@ -196,3 +196,8 @@ def test_no_hint_is_given_from_afar(name):
     with pytest.raises(ValueError, match="Unknown type") as caught:
         build_callbacks([name])
     assert "Did you mean" not in str(caught.value)
+
+
+@pytest.mark.parametrize("rest", [{"train": {"work_dir": "a"}}, {"train": {"epoch_num": 2}, "callback": None}])
+def test_our_own_entries_may_stand_in_a_foreign_file(rest):
+    assert kinds(built({**rest, "callbacks": ["LogReducer"]})[0]) == ["LogReducer"]

@@ -22,7 +22,7 @@ from lightning_ckpt_hooks import (
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
-from tests.kit import at, fit, flip_bit, names, our_warnings, truncate
+from tests.kit import OWN_FILES, at, fit, flip_bit, names, our_warnings, truncate
 from tests.ranks import launch, on_ranks
 from tests.sharded.kit import BOTH, Net, data, make_trainer, needs_dcp, needs_exact_resume, train, weights_in, whole
 
@@ -200,7 +200,7 @@ def test_a_kill_while_a_folder_is_replaced_loses_nothing(stage):
     assert launch(work)[0].exit_code == -9
     assert latest_checkpoint("ckpts")
     on_ranks(lambda rank: train("fsdp2", *savers(), max_epochs=2, ckpt_path="last") and None)
-    assert sorted(os.listdir("ckpts")) == [".ckpt-hooks.jsonl", "best.ckpt", "last.ckpt", "now.ckpt"]
+    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, "best.ckpt", "last.ckpt", "now.ckpt"]
     assert [(each.step, each.score) for each in list_checkpoints("ckpts")] == [(8, 3), (8, None)]
     assert main(["verify", "ckpts"]) == 0
 
@@ -219,7 +219,7 @@ def test_a_new_machine_goes_on_from_the_mirror(s3, as_folder):
     shutil.rmtree("ckpts")
     for (state, seen, messages), expected in zip(on_ranks(lambda rank: job("ckpts", s3)), straight, strict=True):
         assert (state, seen, messages) == (expected[0], expected[1][9 * 3 :], [])
-    assert sorted(os.listdir("ckpts")) == [".ckpt-hooks.jsonl", "epoch=2-step=12.ckpt", "last.ckpt"]
+    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, "epoch=2-step=12.ckpt", "last.ckpt"]
     assert [each.step for each in list_checkpoints(s3)] == [each.step for each in list_checkpoints("near")] == [8, 12]
     assert main(["verify", s3]) == main(["verify", f"{s3}/last.ckpt"]) == 0
     assert len(fsspec.filesystem("s3").ls(s3, refresh=True)) == len(names("near")) + 1 == 4

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_checkpoint, list_checkpoints
 from lightning_ckpt_hooks.storage.stores import durable
-from tests.kit import at, names, our_warnings
+from tests.kit import OWN_FILES, at, names, our_warnings
 from tests.ranks import launch, on_ranks
 from tests.sharded.kit import BOTH, Net, as_lists, data, make_trainer, needs_dcp, stored, train, weights_in, whole
 
@@ -58,7 +58,7 @@ def test_the_folder_is_the_strategys_own_and_stock_lightning_resumes_from_it(kin
     assert without_statistics(ours) == without_statistics(theirs)
     heads = [torch.load(f"{each}/{name}/meta.pt", weights_only=True) for each in ("ckpts", "stock")]
     assert heads[0].keys() == heads[1].keys()
-    assert os.listdir("ckpts").count(".ckpt-hooks.jsonl") == len(os.listdir("ckpts")) - 3
+    assert sorted(os.listdir("ckpts"))[:-3] == OWN_FILES
 
 
 @pytest.mark.parametrize("kind", BOTH)
@@ -109,7 +109,7 @@ def test_a_fixed_name_is_replaced_in_place(renames):
         train("fsdp2", BestCheckpoint("ckpts", monitor="score", mode="max", filename="best"))
 
     on_ranks(work)
-    assert sorted(os.listdir("ckpts")) == [".ckpt-hooks.jsonl", "best.ckpt"]
+    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, "best.ckpt"]
     assert [each.step for each in list_checkpoints("ckpts")] == [8]
 
 
@@ -140,7 +140,7 @@ def test_a_fault_on_one_rank_ends_all_and_leaves_the_earlier_checkpoint(fault, s
     assert names() == ["epoch=0-step=4.ckpt", "last.ckpt"]
     assert latest_checkpoint("ckpts").endswith("epoch=0-step=4.ckpt")
     on_ranks(lambda rank: train("fsdp2", IntervalCheckpoint("ckpts", keep_last=1), ckpt_path="last") and None)
-    assert sorted(os.listdir("ckpts")) == [".ckpt-hooks.jsonl", "epoch=2-step=12.ckpt", "last.ckpt"]
+    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, "epoch=2-step=12.ckpt", "last.ckpt"]
 
 
 def test_a_passing_error_on_one_rank_is_tried_again():

@@ -26,6 +26,7 @@ from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.staging.stager import Stager
 from lightning_ckpt_hooks.storage.stores import durable
 from tests.kit import (
+    OWN_FILES,
     Crash,
     Model,
     at,
@@ -137,7 +138,7 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
         ]
         job(3, folder)
         assert sorted(os.listdir(folder)) == [
-            ".ckpt-hooks.jsonl",
+            *OWN_FILES,
             "best.ckpt",
             "epoch=2-step=12.ckpt",
             "last.ckpt",
@@ -165,7 +166,7 @@ def test_a_full_disk_stops_every_rank_and_keeps_the_older_files(background):
     assert other == (step, path)
     assert step <= 12
     assert count_in(path) == 4
-    assert sorted(os.listdir("ckpts")) == [".ckpt-hooks.jsonl", os.path.basename(path)]
+    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, os.path.basename(path)]
 
 
 @pytest.mark.parametrize("saver", [IntervalCheckpoint, lambda folder: SubmoduleSaver(folder, submodule="part")])

@@ -16,7 +16,7 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, best_checkp
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage import metadata
 from lightning_ckpt_hooks.storage.stores import durable, local, retry
-from tests.kit import Model, at, count_in, fit, names, our_warnings
+from tests.kit import OWN_FILES, Model, at, count_in, fit, names, our_warnings
 from tests.storage.test_faults import fault_at
 
 
@@ -155,7 +155,7 @@ def test_mounts_that_lack_a_feature(monkeypatch, lacks):
         monkeypatch.setattr(os, name, fail(errno.ENOSYS))
     with our_warnings() as messages:
         assert [job([1, 2]), job([0, 0, 3])] == [(8, 2), (12, 3)]
-    assert (len(os.listdir("ckpts")), count_in("ckpts/last.ckpt"), messages) == (4, 12, [])
+    assert (len(os.listdir("ckpts")), count_in("ckpts/last.ckpt"), messages) == (3 + len(OWN_FILES), 12, [])
 
 
 @pytest.mark.parametrize("name", ["a b#c%20", "lr=1e-3?x", "a::b", "[0]*", "ü+&"])

@@ -30,6 +30,7 @@ from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from tests.kit import (
     LIGHTNING,
+    OWN_FILES,
     ROOT,
     Model,
     at,
@@ -232,7 +233,7 @@ def test_the_users_save_onto_a_linked_name_leaves_the_other_names_whole():
 def test_a_fresh_fit_warns_once_and_leaves_the_earlier_run_alone():
     job(3, filename="best")
     Path("ckpts/notes.txt").write_text("mine")
-    before = {name: data for name, data in contents().items() if name not in ("last.ckpt", RECORD.name)}
+    before = {name: data for name, data in contents().items() if name not in ("last.ckpt", *OWN_FILES)}
     start, messages = job(2, ckpt_path=None, keep_last=1, scores=[0.5, 0.2], filename="best")
     assert (start, ["holds files of an earlier run" in each for each in messages]) == (0, [True])
     assert before.items() <= contents().items()

@@ -19,7 +19,7 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.stores import s3 as s3_store
-from tests.kit import Model, batches, fit, our_warnings, trainer
+from tests.kit import OWN_FILES, Model, batches, fit, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
 SCORES = [1, 9, 2, 3, 4]
@@ -58,7 +58,7 @@ def test_saving_pruning_last_and_best(url):
     job(url, 3)
     assert job(url, 5).ckpt_path == f"{url}/epoch=2-step=12.ckpt"
     best = "best-epoch=1-step=8-score=9.0000.ckpt"
-    assert listing(url) == [".ckpt-hooks.jsonl", best, "epoch=3-step=16.ckpt", "epoch=4-step=20.ckpt", "last.ckpt"]
+    assert listing(url) == [*OWN_FILES, best, "epoch=3-step=16.ckpt", "epoch=4-step=20.ckpt", "last.ckpt"]
     assert count_at(f"{url}/last.ckpt") == 20
     assert best_checkpoint(url) == f"{url}/{best}"
     assert trainer(*savers(url)).test(Model(), batches(1), ckpt_path="best", verbose=False) == [{"count": 8}]

@@ -237,7 +237,8 @@ def hooks_in(node: Mapping[Any, Any]) -> dict[str, Any]:
         found[f".{place}"] = {"type": kind, **twin, **section}
     if work_dir := node["train"].get("work_dir"):
         found[".train.work_dir"] = Note("work_dir", f"pass `Trainer(default_root_dir={work_dir!r})`")
-    return {".train.hooks": hooks, **found}
+    beside = {key: node[key] for key in ("callbacks", "hooks", "hook") if key in node}
+    return {".train.hooks": hooks, **found, "": beside}
 
 
 def _section(node: Any, place: str) -> Any:

@@ -15,4 +15,4 @@ class Note:
 def give(notes: Iterable[Note]) -> None:
     """One warning for a whole config."""
     if lines := dict.fromkeys(f"\n  {each.subject}: {each.advice}." for each in notes):
-        warn("No callback is built for these parts of the config:" + "".join(lines))
+        warn("These parts of the config are not done by a callback:" + "".join(lines))

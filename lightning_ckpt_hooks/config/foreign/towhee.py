@@ -67,13 +67,14 @@ def is_off(value: Any) -> bool:
 
 
 def is_trainer_file(node: Mapping[Any, Any]) -> bool:
-    return isinstance(node.get("callback"), Mapping) and "type" not in node["callback"]
+    section = node.get("callback", False)
+    return section is None or (isinstance(section, Mapping) and "type" not in section)
 
 
 def hooks_in(node: Mapping[Any, Any]) -> dict[str, Any]:
     """The configs in a trainer file, by their places."""
     train, logging = _section(node, "train"), _section(node, "logging")
-    section = dict(node["callback"])
+    section = dict(_section(node, "callback"))
     found: dict[str, Any] = {"": {key: each for key, each in node.items() if key not in ("callback", *_OTHER_SECTIONS)}}
     if isinstance(old := section.pop("args", None), Mapping):
         if not all(map(is_off, old.values())):

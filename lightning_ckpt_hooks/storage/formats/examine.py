@@ -139,7 +139,7 @@ def check(stream: IO[bytes], entry: FileMetadata, progress: Progress = unwatched
     elif kind is Kind.LEGACY:
         legacy.read(stream)
     elif kind is Kind.INDEX:
-        pretrained.shard_names(stream)
+        pretrained.weight_map(stream)
     else:
         raise Damaged("it is not the file that was saved") if entry.step >= 0 else unknown_format(stream)
 

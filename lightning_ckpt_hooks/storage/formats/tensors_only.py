@@ -45,3 +45,10 @@ def has_stand_in(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(has_stand_in, value))
     return value is Inert or isinstance(value, Inert)
+
+
+def is_pickled_model(value: Any) -> bool:
+    """Whether this stands in for a module that has weights."""
+    state = value.state if isinstance(value, Inert) and isinstance(value.state, dict) else {}
+    has_weights = any(map(torch.is_tensor, state.get("_parameters", {}).values()))
+    return has_weights or any(map(is_pickled_model, state.get("_modules", {}).values()))

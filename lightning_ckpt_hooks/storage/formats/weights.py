@@ -4,7 +4,6 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any, NamedTuple
 
 import safetensors.torch
@@ -99,7 +98,7 @@ def load_spooled(spool: Spool, path: str | os.PathLike[str], *, unpickle: bool) 
 
 
 class _Index(NamedTuple):
-    names: list[str]
+    names: dict[str, str]
 
 
 def _with_shards(content: Any, path: str | os.PathLike[str], unpickle: bool) -> Any:
@@ -107,10 +106,10 @@ def _with_shards(content: Any, path: str | os.PathLike[str], unpickle: bool) -> 
         return content
     store = split(path)[0]
     weights: dict[str, Any] = {}
-    if missing := [name for name in content.names if not retrying(store, partial(store.is_file, name))]:
-        raise FileNotFoundError(f"{path} lists shards that are not beside it: {listed(missing, limit=3)}.")
-    for name in content.names:
+    for name in pretrained.shards_beside(os.fspath(path), store, content.names):
         weights |= find_weights(_load_file(store, name, unpickle), store.path(name)).weights
+    if missing := [key for key in content.names if key not in weights]:
+        raise ValueError(f"{path} lists weights that its shards lack: {listed(missing, limit=3)}.")
     return weights
 
 
@@ -129,7 +128,7 @@ def _load_file(store: Store, name: str, unpickle: bool) -> Any:
 def _parse(spool: Spool, path: str | os.PathLike[str], unpickle: bool) -> Any:
     kind = kind_of(spool.stream())
     if kind is Kind.INDEX:
-        return _Index(pretrained.shard_names(spool.stream()))
+        return _Index(pretrained.weight_map(spool.stream()))
     if kind is Kind.SAFETENSORS:
         return _with_note(spool.stream(), lambda: safetensors.torch.load(spool.take_bytes()))
     with _naming_refusal(path), allowing_inert_types():
