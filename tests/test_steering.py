@@ -252,7 +252,7 @@ def test_what_a_kill_would_lose_is_counted_from_this_runs_own_saves():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_order_that_is_given_up_is_withdrawn(number):
     store = store_at("ckpts")
-    notice = board.Notice("a", obeys=True, pid_space=board.pid_space())  # Of a run that answers, and takes no order.
+    notice = board.Notice("a", obeys=True)  # Of a run that answers, and takes no order.
     board.post(store, notice)
     arguments = [sys.executable, "-m", "lightning_ckpt_hooks.cli", "stop", "ckpts"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
@@ -269,3 +269,8 @@ def test_save_says_so_if_no_run_can_go_on_from_the_file():
     saver = IntervalCheckpoint("ckpts", every_n_epochs=0, save_optimizer=False)
     saved, _ = beside(lambda: command("save", "ckpts"), saver)
     assert (saved.returncode, "No run can go on" in saved.stderr) == (0, True)
+
+
+def test_a_later_process_with_the_same_id_is_not_the_run():
+    board.post(store_at("ckpts"), board.Notice("a", obeys=True, started="1"))
+    assert main(["stop", "ckpts"]) == 2

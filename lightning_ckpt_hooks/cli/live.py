@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from lightning_ckpt_hooks.storage import board
 from lightning_ckpt_hooks.storage.board import Notice
@@ -44,10 +43,9 @@ def process_lives(notice: Notice) -> bool | None:
     """None if it is on another machine."""
     if notice.pid_space is None or notice.pid_space != board.pid_space():
         return None
-    try:
-        return Path(f"/proc/{notice.pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:  # Where /proc hides other users' processes, it hides the first one too.
-        return False if Path("/proc/1/stat").exists() else None
+    if started := board.start_of(notice.pid):
+        return started == notice.started
+    return False if board.start_of(1) else None  # Where /proc hides other users' processes, it hides the first too.
 
 
 def wait_for(store: Store, holds: Callable[[Notice], bool], seconds: float) -> Notice | None:

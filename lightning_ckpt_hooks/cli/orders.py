@@ -44,7 +44,7 @@ def _order(store: Store, word: str) -> Notice:
     if number > earlier:
         notice = _wait(store, notice, lambda each: each.answered >= number)
     if number == earlier or notice.answered < number:
-        raise ValueError(f"The run in {store.url} has ended before it could {word}.")
+        raise ValueError(f"The run in {store.url} has ended, or fallen silent, before it could {word}.")
     if notice.error:
         raise RuntimeError(notice.error)
     print(*notice.paths, sep="\n", flush=True)

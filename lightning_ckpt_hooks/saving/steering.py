@@ -28,7 +28,7 @@ class Steering:
         self._run, self._checkpointer = run, run.use(Checkpointer)
         self._requests: dict[Saver, Request] = {}
         self._attendants: list[Attendant] = []
-        self._notice = board.Notice(uuid.uuid4().hex, pid_space=board.pid_space())
+        self._notice = board.Notice(uuid.uuid4().hex)
         self._numbers = itertools.count(1)
         self._waiting = dict.fromkeys(board.ORDERS, 0)
         self._agreed = dict.fromkeys(board.ORDERS, 0)

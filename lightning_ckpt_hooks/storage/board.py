@@ -27,7 +27,9 @@ class Notice:
     running: bool = True
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
-    pid_space: str | None = None
+    pid_space: str | None = field(default_factory=lambda: pid_space())
+    started: str | None = field(default_factory=lambda: start_of(os.getpid()))
+    """Tells its process from a later one with the same id."""
     posted: float = 0.0
     epoch: int = 0
     step: int = 0
@@ -94,4 +96,12 @@ def pid_space() -> str | None:
     """Equal for processes that mean the same by a process id. None where that cannot be told."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as stream:
         return f"{stream.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def start_of(pid: int) -> str | None:
+    """When a process began, on Linux. None if it has ended."""
+    with suppress(OSError), open(f"/proc/{pid}/stat") as stream:
+        state, *rest = stream.read().rpartition(")")[2].split()
+        return None if state == "Z" else rest[18]
     return None
