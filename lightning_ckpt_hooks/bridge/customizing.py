@@ -33,7 +33,7 @@ def unheeded(saver: object, trainer: Trainer) -> Iterator[str]:
     yield from (name for name, value in _CONSTANTS.items() if getattr(saver, name) != value)
     yield from (name for name in (*_SETTINGS.split(), *_STEPS_OF_A_SAVE) if _is_users(saver, name))
     for name in _SAVING_HOOKS:
-        code = getattr(getattr(saver, name), "__code__", None)
+        code = getattr(getattr(type(saver), name), "__code__", None)
         if code and _is_users(saver, name) and name in code.co_names:
             yield f"super().{name}"
     if _is_users(trainer, "save_checkpoint"):

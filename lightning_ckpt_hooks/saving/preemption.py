@@ -3,7 +3,7 @@
 import _thread
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -39,19 +39,24 @@ class Preemption:
         self._before_validation: Fingerprint | None = None
         self._flags.add(lambda: self._received, self._agree_on_signal, first=True)
         self._flags.add(lambda: self._requeue_received, self._agree_on_requeue, first=True)
-        shield = WorkerShield(self._wanted)
-        run.on(Event.BEFORE_TRAIN_ITERATOR, lambda: shield.cover(run.loaders.train))
-        run.on(Event.BEFORE_VAL_ITERATOR, lambda: shield.cover(run.loaders.evaluation))
-        run.on(Event.BEFORE_WORKERS, shield.cover)
-        run.on_close(shield.close)
         run.on(Event.RESTORED, self._install_handlers, Order.TRACK)
         run.on(Event.BEFORE_VALIDATION, self._watch_validation, Order.EXIT)
         run.on(Event.VALIDATION_END, self._stop_watching, Order.TRACK)
         run.on(Event.SAVE_POINT, self._after_save_point, Order.EXIT)
         run.on(Event.TRAIN_DONE, self._after_training, Order.EXIT)
 
-    def watch(self, numbers: Iterable[signal.Signals]) -> None:
+    def watch(self, numbers: Collection[signal.Signals]) -> None:
+        if numbers and not self._wanted:
+            self._shield_workers()
         self._wanted.update(numbers)
+
+    def _shield_workers(self) -> None:
+        run = self._run
+        shield = WorkerShield(self._wanted)
+        run.on(Event.BEFORE_TRAIN_ITERATOR, lambda: shield.cover(run.loaders.train))
+        run.on(Event.BEFORE_VAL_ITERATOR, lambda: shield.cover(run.loaders.evaluation))
+        run.on(Event.BEFORE_WORKERS, shield.cover)
+        run.on_close(shield.close)
 
     def stop_after(self, seconds: float) -> None:
         self._deadlines.append(deadline := Deadline(self._run, seconds))

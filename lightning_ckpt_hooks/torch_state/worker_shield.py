@@ -19,8 +19,6 @@ class WorkerShield:
         self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     def cover(self, loaders: Iterable[Any]) -> None:
-        if not self._numbers:
-            return
         for loader in loaders:
             if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, _Shield):
                 loader.worker_init_fn = _Shield(self._numbers, self._fitting.share_memory_(), loader.worker_init_fn)

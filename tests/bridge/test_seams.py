@@ -249,7 +249,7 @@ def test_a_callback_wraps_only_what_it_needs():
     assert wrapped_by(hooks.IntervalCheckpoint("a", signals=())) == {
         *("register_signal_handlers", "on_advance_end", "run", "_on_evaluation_end", "on_run_end"),
         *("_restore_modules_and_callbacks", "advance", "on_advance_start"),
-        "_store_dataloader_outputs",  # `ckpt-hooks stop` leaves a validation, as a signal does.
+        *("_evaluation_step", "on_batch_end", "_store_dataloader_outputs"),  # For `ckpt-hooks stop` in a validation.
     }
     assert "update_metrics" not in wrapped_by(hooks.IntervalCheckpoint("b"))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import lightning.pytorch as L
 
+from lightning_ckpt_hooks.storage import board
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 
 HOOKS = """
@@ -33,7 +34,7 @@ class Killer(L.Callback):
 
         def method(store, name, *args, **kwargs):
             changes = call.__name__ != "remove" or os.path.exists(store.path(name))
-            if changes:
+            if changes and board.NAME not in name:  # That is written by the clock, so it would shift the count.
                 self.reach("commit")
             return call(store, name, *args, **kwargs)
 
