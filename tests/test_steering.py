@@ -216,7 +216,7 @@ def job(devices, strategy):
 
 
 @pytest.mark.timeout(120)
-@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.trial)])
 def test_two_ranks_with_lightnings_defaults(strategy):
     with job(2, strategy) as process:
         paths = [command(word, "ckpts").stdout.strip() for word in ("save", "stop")]
