@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from lightning_ckpt_hooks.cli import live
-from lightning_ckpt_hooks.cli.sources import read_folder
+from lightning_ckpt_hooks.cli.sources import folder_at
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.storage import board
 from lightning_ckpt_hooks.storage.board import Notice
@@ -17,12 +17,12 @@ from lightning_ckpt_hooks.storage.stores.base import Store
 
 
 def run_save(options: argparse.Namespace) -> int:
-    _order(read_folder(options.source)[0], "save")
+    _order(folder_at(options.source), "save")
     return 0
 
 
 def run_stop(options: argparse.Namespace) -> int:
-    store = read_folder(options.source)[0]
+    store = folder_at(options.source)
     _wait(store, _order(store, "stop"), lambda notice: False)
     return 0
 

@@ -12,16 +12,20 @@ from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Store
 from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 
 
-def read_folder(source: str) -> tuple[Store, list[FileMetadata]]:
+def folder_at(source: str) -> Store:
     store = store_at(source)
     parent, name = split(source)
     stat = parent.stat(name) if name else None
     if stat and not stat.is_folder:
         raise ValueError(f"{source} is a file, and this command takes a folder.")
-    entries = list(scan(store).values())
-    if not entries and stat is None:
+    if stat is None and not scan(store):
         raise FileNotFoundError(f"There is no file or folder {source}.")
-    return store, entries
+    return store
+
+
+def read_folder(source: str) -> tuple[Store, list[FileMetadata]]:
+    store = folder_at(source)
+    return store, list(scan(store).values())
 
 
 def is_one_model(source: str) -> bool:

@@ -9,16 +9,17 @@ from typing import Any
 
 from lightning_ckpt_hooks.cli import live
 from lightning_ckpt_hooks.cli.listing import rows_of
-from lightning_ckpt_hooks.cli.sources import read_folder
+from lightning_ckpt_hooks.cli.sources import folder_at
 from lightning_ckpt_hooks.messages import as_age, as_size
 from lightning_ckpt_hooks.storage import catalog
 from lightning_ckpt_hooks.storage.board import Notice
+from lightning_ckpt_hooks.storage.scanning import scan
 
 
 def run_status(options: argparse.Namespace) -> int:
-    notice = live.look(read_folder(options.source)[0])
-    store, entries = read_folder(options.source)  # Again, since the look may have taken some time.
-    status = _status(notice, rows_of(store, catalog.checkpoints(entries)))
+    store = folder_at(options.source)
+    notice = live.look(store)
+    status = _status(notice, rows_of(store, catalog.checkpoints(scan(store).values())))
     if options.json:
         print(json.dumps(status, indent=2))
     else:

@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
 from lightning_ckpt_hooks.metrics.monitor_check import MonitorCheck
 from lightning_ckpt_hooks.metrics.padding_check import PaddingCheck
-from lightning_ckpt_hooks.metrics.recorder import is_scalar
+from lightning_ckpt_hooks.metrics.recorder import scalars_in
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
 from lightning_ckpt_hooks.policy.scores import COUNTERS, Kind, Monitor, Observation
 from lightning_ckpt_hooks.run.position import Position
@@ -64,7 +64,7 @@ class GlobalMetrics:
 
     def own_values(self) -> dict[str, float]:
         """This rank's `callback_metrics`, which `LearningRateMonitor` and others fill without `self.log`."""
-        return {name: float(value) for name, value in self._readers.callback_metrics.items() if is_scalar(value)}
+        return scalars_in(self._readers.callback_metrics)
 
     def report(self, name: str, values: dict[str, float]) -> None:
         """Hand the global results of a callback's own evaluation to all monitors and loggers."""

@@ -4,7 +4,7 @@ import torch
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.logging import Readers
-from lightning_ckpt_hooks.metrics.recorder import is_scalar
+from lightning_ckpt_hooks.metrics.recorder import scalars_in
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
 from lightning_ckpt_hooks.storage.metadata import KEY
@@ -21,8 +21,7 @@ class LastValues:
     def _capture(self) -> dict[str, float] | None:
         if not self._run.progress.finished:
             return None
-        own = self._readers.callback_metrics
-        return {**self._loaded, **{name: float(value) for name, value in own.items() if is_scalar(value)}}
+        return {**self._loaded, **scalars_in(self._readers.callback_metrics)}
 
     def _restore(self, values: dict[str, float] | None) -> None:
         observed = self._run.state.loading.get(KEY, {}).get("latest", {})  # All that a file of 0.1.0 has.

@@ -1,6 +1,6 @@
 """What one of Lightning's loops has logged on this rank, and its values over all ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -168,3 +168,7 @@ def by_name(totals: dict[Key, Total], table: Table[Key]) -> dict[str, float]:
 
 def is_scalar(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
+def scalars_in(values: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in values.items() if is_scalar(value)}

@@ -106,8 +106,8 @@ class Aliases:
         times, of_plugin = {}, has_own_reader(self._trainer)
         for path in of_stock_savers:
             store, name = split(path)
-            located = locate(path)
-            is_readable = name.endswith(".ckpt") and not (located and of_plugin and is_of_unknown_format(*located))
+            located = locate(path) if of_plugin else None
+            is_readable = name.endswith(".ckpt") and not (located and is_of_unknown_format(*located))
             if not is_readable and (stat := retrying(store, partial(store.stat, name))):
                 times[path] = stat.modified
         return max(times, key=times.__getitem__, default=None)
