@@ -1,6 +1,7 @@
 """The jobs whose files are stored here. They use public names only, so any release can run them.
 
-To store a release's files: `python -m tests.formats.jobs FOLDER`, with that release first on the path.
+To store a release's files: `python -m tests.formats.jobs store_folders FOLDER`, with that release first on the path.
+The folder `1` is from 0.1.0, and the others are named for their release.
 All arithmetic is on small binary fractions, so every machine gives the same bits.
 """
 
@@ -15,7 +16,7 @@ from pathlib import Path
 import lightning.pytorch as L
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import SumMetric
 
 import lightning_ckpt_hooks as hooks
@@ -156,6 +157,84 @@ def store(target):
         shutil.copytree("shared", target / "shared")
 
 
+class Noisy(Model):
+    """Its weight tells which samples and random numbers it has had."""
+
+    def training_step(self, batch, batch_idx):
+        return -self.count * (batch.sum() * (batch_idx + 1) + torch.randint(8, ()))
+
+
+class Shuffles(IterableDataset):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(8).tolist())
+
+
+def plain_job(folder, steps, *, exact=True, save_frozen=True, seed=0):
+    """Epochs of four steps, from a shuffled loader and a stream. Returns the weight."""
+    L.seed_everything(0, verbose=False)
+    model = Noisy([1, 3, 2])
+    model.on_before_batch_transfer = lambda batch, _: torch.cat(list(batch))
+    savers = [
+        hooks.IntervalCheckpoint(folder, every_n_train_steps=3, keep_last=1, save_frozen=save_frozen),
+        hooks.BestCheckpoint(folder, monitor="score", mode="max", save_frozen=save_frozen),
+    ]
+    loaders = [DataLoader(range(8), 2, shuffle=True), DataLoader(Shuffles(), 2)]
+    torch.manual_seed(seed)
+    val = DataLoader([[0]])
+    fit(*savers, *[hooks.ExactResume()] * exact, model=model, train=loaders, val=val, max_steps=steps, ckpt_path="last")
+    return model.count.item()
+
+
+class KeepsCallbacks(Model):
+    """As neuralforecast's models do."""
+
+    def __init__(self, callbacks):
+        super().__init__([1, 3, 2, 0])
+        self.save_hyperparameters(logger=False)
+
+
+def kept_callbacks():
+    monitor = {"monitor": "score", "mode": "max"}
+    return [
+        hooks.IntervalCheckpoint("ckpts", every_n_train_steps=4, train_time_interval="1h", keep_last=1),
+        hooks.BestCheckpoint("ckpts", **monitor, min_delta=0.5, save_optimizer=False, filename="best"),
+        hooks.SubmoduleSaver("ckpts", submodule="part", every_n_epochs=0, format="safetensors"),
+        hooks.EarlyStopper(**monitor, patience=7, baseline=0.5),
+        hooks.BestStatsTracker(**monitor, also="score"),
+        hooks.FunctionHook(zero, position="after_iter", every=2),
+        hooks.PeriodicEvaluation(zero, name="probe", after_epochs=2),
+        hooks.LogPrinter(every_n_train_steps=9),
+        hooks.ExactResume(replay=True),
+        hooks.LogReducer(),
+        hooks.SamplerEpochSetter(),
+        L.callbacks.EarlyStopping(**monitor, patience=7),
+    ]
+
+
+def zero(*_):
+    return 0
+
+
+def store_kept_callbacks(target):
+    model = KeepsCallbacks(kept_callbacks())
+    fit(*model.hparams.callbacks, model=model, max_epochs=2)
+    shutil.copytree("ckpts", target / "kept-callbacks")
+
+
+def store_folders(target):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for name, options in ("plain", {}), ("savers-only", {"exact": False}), ("slim", {"save_frozen": False}):
+            plain_job(name, 6, **options)
+            shutil.copytree(name, target / name)
+        store_kept_callbacks(target)
+        store_sharded(target)
+
+
 if __name__ == "__main__":
-    store(stored := Path(sys.argv[1]).absolute())
-    store_sharded(stored)
+    from tests.formats import jobs  # What is pickled must not name `__main__`.
+
+    getattr(jobs, sys.argv[1])(Path(sys.argv[2]).absolute())
