@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-LIGHTNING_VERSIONS ?= 2.4 2.5 2.6
+LIGHTNING_VERSIONS ?= 2.5 2.6
 PYTEST_ARGS ?=
 QUICK := not install and not data and not trial and not sharded
 BIN := .venv/bin
@@ -18,9 +18,8 @@ unexport PYTHONDONTWRITEBYTECODE
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
 	touch $@
 
-# The rich bar of Lightning 2.4 fails with a newer rich.
 .venv/lightning-%/has-it: | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*' 'rich<14'
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) 'lightning==$*.*' 'pytorch-lightning==$*.*'
 	touch $@
 
 .PRECIOUS: .venv/has-% .venv/lightning-%/has-it
@@ -62,23 +61,21 @@ test-trials: .venv/has-dev
 	PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
 
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.
-FLOORS := torch==2.1.0 torchmetrics==0.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilities==0.10.0 \
-	fsspec==2022.5.0 tqdm==4.57.0 'numpy<2' 'setuptools<80'
-FLOOR_PYTEST := .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded' -k 'not mlflow'
-ANY_LIGHTNING := tests/bridge tests/formats tests/run tests/saving tests/test_drop_in.py tests/test_ordinary_projects.py
+FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0 \
+	lightning-utilities==0.10.0 fsspec==2022.5.0 tqdm==4.57.0 'numpy<2' 'setuptools<80'
 
 .venv-floors/has-it: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile $(FLOORS) --editable '.[tensorboard]' \
-		hypothesis psutil pytest pytest-timeout pytest-xdist requests 'rich<14'
+		hypothesis psutil pytest pytest-timeout pytest-xdist requests torchdata 'rich<14'
 	touch $@
 
-# Two files of tests need newer data libraries. The stored files stand in for exact resume, on Lightning 2.5.
-test-floors: .venv-floors/has-it .venv/lightning-2.5/has-it
-	PROJECTS=2 $(FLOOR_PYTEST) $(ANY_LIGHTNING) tests/callbacks tests/distributed tests/test_cli.py \
-		tests/storage/test_folder.py --ignore tests/callbacks/test_exact_resume.py \
-		--ignore tests/callbacks/test_exact_validation.py
-	PROJECTS=2 PYTHONPATH=$(CURDIR)/.venv/lightning-2.5 $(FLOOR_PYTEST) $(ANY_LIGHTNING)
+# The files that are left out need a newer torchmetrics.
+test-floors: .venv-floors/has-it
+	PROJECTS=2 .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded and not data' -k 'not mlflow' \
+		tests/bridge tests/formats tests/run tests/saving tests/resume tests/callbacks tests/distributed \
+		tests/test_drop_in.py tests/test_ordinary_projects.py tests/test_cli.py tests/storage/test_folder.py \
+		--ignore tests/callbacks/test_exact_resume.py $(PYTEST_ARGS)
 
 test-install: .venv/has-dev
 	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install

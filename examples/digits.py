@@ -112,7 +112,7 @@ def main():
             SamplerEpochSetter(),
             LogReducer(),
             ExactValidation(),  # 287 images do not divide by two.
-            *([] if L.__version__.startswith("2.4.") else [ExactResume()]),  # It needs Lightning 2.5.
+            ExactResume(),
         ],
     )
     trainer.fit(model, datamodule=data, ckpt_path="last")

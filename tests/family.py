@@ -1,7 +1,6 @@
 """All 15 callbacks at once."""
 
 import lightning_ckpt_hooks as hooks
-from tests.kit import LIGHTNING
 
 
 def family(folder, submodule, every=50):
@@ -14,7 +13,7 @@ def family(folder, submodule, every=50):
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
         hooks.ExactValidation(),
-        *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
+        hooks.ExactResume(),
         hooks.PeriodicEvaluation(lambda module: 0, name="probe"),
         hooks.EarlyStopper(monitor="key0", mode="min"),
         hooks.BestStatsTracker(monitor="key0", mode="min"),

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 ROOT = Path(__file__).parent.parent
 OWN_FILES = [".ckpt-hooks.jsonl", ".ckpt-hooks.status"]
 LIGHTNING = tuple(map(int, lightning.__version__.split(".")[:2]))
-TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
 
 
 class Counting:

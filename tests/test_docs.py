@@ -11,7 +11,7 @@ import pytest
 
 import lightning_ckpt_hooks as hooks
 from lightning_ckpt_hooks.cli import main
-from tests.kit import LIGHTNING, ROOT, fit
+from tests.kit import ROOT, fit
 from tests.ranks import on_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,8 +27,6 @@ def samples(language):
 
 @samples("python")
 def test_python(code, request):
-    if "ExactResume" in code and LIGHTNING < (2, 5):
-        pytest.skip("ExactResume needs Lightning 2.5")
     if "WeightAveraging" in code and not hasattr(L.callbacks, "WeightAveraging"):
         pytest.skip("This Lightning has no WeightAveraging")
     if "s3://" in code:

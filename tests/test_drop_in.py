@@ -20,7 +20,7 @@ from lightning.pytorch.tuner import Tuner
 
 import lightning_ckpt_hooks as hooks
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
-from tests.kit import LIGHTNING, TORCH, Counting, ListLogger, Model, batches, count_in, fit, load, names, trainer
+from tests.kit import LIGHTNING, Counting, ListLogger, Model, batches, count_in, fit, load, names, trainer
 from tests.ranks import on_ranks
 
 SCORES = [1, 9, 2, 3]
@@ -44,7 +44,7 @@ def family(folder="ckpts"):
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
         hooks.ExactValidation(),
-        *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
+        hooks.ExactResume(),
         hooks.PeriodicEvaluation(epoch_of, name="probe"),
         hooks.EarlyStopper(monitor="score", mode="max", patience=9),
         hooks.LogPrinter(),
@@ -66,7 +66,7 @@ def test_the_whole_family_in_both_packages_without_a_warning(package, kind, size
     def work(rank):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            for limit in {"max_steps": 6} if LIGHTNING >= (2, 5) else {"max_epochs": 1}, {}:
+            for limit in {"max_steps": 6}, {}:
                 made = fit(
                     *family(), model=kind(SCORES), package=package, ckpt_path="last", enable_progress_bar=True, **limit
                 )
@@ -183,7 +183,6 @@ def test_weight_averaging_saves_and_exports_what_was_validated():
     assert best.best_model_score == saved == load("ckpts/part-best.pt")["0.bias"][0] == 3.5
 
 
-@pytest.mark.skipif(TORCH < (2, 2), reason="fails there without our callbacks too")
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_compiled_and_bf16_on_two_ranks(precision):
     class Logs(Model):
@@ -275,12 +274,6 @@ def test_messages_go_through_logging_from_rank_0():
         return [each[:24] for each in records]
 
     assert on_ranks(work) == [["Best score: 9 at epoch 1"], []]
-
-
-@pytest.mark.skipif(LIGHTNING >= (2, 5), reason="only Lightning 2.4 is refused")
-def test_exact_resume_is_refused_on_lightning_2_4():
-    with pytest.raises(RuntimeError, match=r"needs Lightning 2\.5 or later, and this is 2\.4"):
-        fit(hooks.ExactResume(), max_epochs=1)
 
 
 def test_a_trainer_without_our_callbacks_is_unchanged():

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from lightning_ckpt_hooks import best_checkpoint, list_checkpoints
-from tests.kit import LIGHTNING, ROOT, contents, count_in, load, names
+from tests.kit import ROOT, contents, count_in, load, names
 from tests.processes import run, started
 from tests.ranks import free_port, on_ranks
 
@@ -25,7 +25,6 @@ def job(own_directory):
 
 @pytest.mark.trial
 @pytest.mark.timeout(400)
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 def test_a_two_rank_script_that_is_killed_three_times_ends_with_identical_weights():
     output = run(EXAMPLES / "exact_resume.py", timeout=380)
     assert output.count("Killed at step") == 3

@@ -28,7 +28,7 @@ from lightning_ckpt_hooks.storage.staging.copies import _side_stream
 from lightning_ckpt_hooks.storage.staging.deferred import Deferred
 from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
 from tests.family import family
-from tests.kit import LIGHTNING, ListLogger, Model, at, batches, fit, load, our_warnings
+from tests.kit import ListLogger, Model, at, batches, fit, load, our_warnings
 from tests.ranks import free_port
 
 pytestmark = pytest.mark.gpu
@@ -109,7 +109,6 @@ class Dropped(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_cuda_random_state_and_mixed_precision_resume_exactly(precision):
     def run(folder, seed, ckpt_path=None):
@@ -136,7 +135,6 @@ def test_cuda_random_state_and_mixed_precision_resume_exactly(precision):
         torch.testing.assert_close(run(f"resumed-{number}", 1, point.path), straight, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 def test_dropout_in_a_cudnn_rnn_is_named_on_resume():
     def run(steps):
         model = Model()
@@ -156,7 +154,6 @@ def test_dropout_in_a_cudnn_rnn_is_named_on_resume():
     assert ["cuDNN" in each for each in messages] == [True]
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 def test_running_metrics_are_saved_without_a_copy_on_the_gpu():
     model, peaks = Model(), []
     model.predictions = CatMetric()

@@ -13,7 +13,7 @@ from tests.processes import run
 
 @pytest.mark.install
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(("source", "lightning"), [("wheel", "lightning==2.4.*"), ("git", "lightning==2.6.*")])
+@pytest.mark.parametrize(("source", "lightning"), [("wheel", "lightning==2.5.*"), ("git", "lightning==2.6.*")])
 def test_it_installs_upgrades_nothing_and_runs_the_demo(source, lightning):
     venv.create("env", with_pip=True)
 

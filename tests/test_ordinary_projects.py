@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 import lightning_ckpt_hooks as hooks
-from tests.kit import LIGHTNING
 from tests.ranks import on_ranks
 
 SEEDS = range(int(os.environ.get("PROJECTS", 6)))
@@ -178,7 +177,7 @@ def each_callback():
         hooks.SamplerEpochSetter(),
         hooks.LogReducer(),
         hooks.ExactValidation(),
-        *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
+        hooks.ExactResume(),
         hooks.PeriodicEvaluation(lambda module: len(module.trainer.callback_metrics), name="probe"),
         hooks.EarlyStopper(monitor="epoch_end", mode="min", patience=9),
         hooks.BestStatsTracker(monitor="val_end", mode="min"),

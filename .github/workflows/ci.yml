@@ -17,8 +17,7 @@ jobs:
       matrix:
         include:
           - { target: lint, python: "3.11" }
-          - { target: test-lightning-2.4, python: "3.10" }
-          - { target: test-lightning-2.5, python: "3.11" }
+          - { target: test-lightning-2.5, python: "3.10" }
           - { target: test, python: "3.12" }
           - { target: test-data, python: "3.11" }
           - { target: test-trials, python: "3.11" }

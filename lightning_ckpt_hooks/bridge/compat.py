@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.bridge.packages import PACKAGES
 from lightning_ckpt_hooks.messages import warn
 
 NEWEST_TESTED = 2, 6
-_ADVICE = "Upgrade lightning-ckpt-hooks, or use Lightning 2.4, 2.5 or 2.6."
+_ADVICE = "Upgrade lightning-ckpt-hooks, or use Lightning 2.5 or 2.6."
 
 
 def package_of(trainer: Trainer) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
-from lightning_ckpt_hooks.bridge.compat import require, version_of
+from lightning_ckpt_hooks.bridge.compat import require
 from lightning_ckpt_hooks.bridge.progress import Progress
 
 Phase = Literal[
@@ -27,7 +27,8 @@ _META = "fx name prog_bar logger on_step on_epoch enable_graph add_dataloader_id
 _RESULT = "value cumulated_batch_size _forward_cache _computed _update_count _defaults has_reset"
 _CONNECTOR = "_callback_metrics _logged_metrics _progress_bar_metrics _first_loop_iter _current_fx"
 _FIT_LOOP_NAMES = """
-    _restart_stage _last_train_dl_reload_epoch on_iteration_done epoch_loop._results epoch_loop._batches_that_stepped
+    restarted_mid_epoch _restart_stage _last_train_dl_reload_epoch on_iteration_done epoch_loop._results
+    epoch_loop._batches_that_stepped
     epoch_loop.val_loop._last_val_dl_reload_epoch epoch_loop.val_loop._seen_batches_per_dataloader _data_fetcher
 """
 
@@ -81,8 +82,6 @@ class Restart:
         self._trainer, self._connector = trainer, trainer._logger_connector
         self._fit_loop: Any = trainer.fit_loop
         self._loop: Any = trainer.fit_loop.epoch_loop
-        if not hasattr(self._fit_loop, "restarted_mid_epoch"):
-            raise RuntimeError(f"ExactResume needs Lightning 2.5 or later, and this is {version_of(trainer)}.")
         self._lifted_steps = self._lifted_stop = False
         require(self._fit_loop, _FIT_LOOP_NAMES)
         require(self._connector, _CONNECTOR)

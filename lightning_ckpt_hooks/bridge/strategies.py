@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch.torch_version import TorchVersion
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
 from lightning_ckpt_hooks.bridge.patches import Patches
@@ -17,8 +16,6 @@ from lightning_ckpt_hooks.bridge.seams import without_seam
 
 _SHARDED = "FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"
 _WEIGHTS_KEYS = {"FSDPStrategy": "model", "ModelParallelStrategy": "state_dict"}
-_HAS_DCP = TorchVersion(torch.__version__) >= "2.4"
-"""Earlier ones lack parts of it that we use."""
 
 
 def is_sharded(trainer: Trainer) -> bool:
@@ -58,7 +55,7 @@ def is_strategy(trainer: Trainer, name: str) -> bool:
 
 def shards_with_torch(trainer: Trainer) -> bool:
     """Whether `torch.distributed.checkpoint` can get at the shards, whatever the strategy writes."""
-    return _HAS_DCP and any(is_strategy(trainer, name) for name in _WEIGHTS_KEYS)
+    return any(is_strategy(trainer, name) for name in _WEIGHTS_KEYS)
 
 
 def sharded_weights_key(trainer: Trainer) -> str | None:
@@ -66,7 +63,7 @@ def sharded_weights_key(trainer: Trainer) -> str | None:
     strategy: Any = trainer.strategy
     for name, key in _WEIGHTS_KEYS.items():
         writers = [each.save_checkpoint for each in lightning_classes(f"strategies.{name}")]
-        if _HAS_DCP and type(strategy).save_checkpoint in writers:
+        if type(strategy).save_checkpoint in writers:
             # The strategies have no accessors for these arguments.
             is_fsdp = is_strategy(trainer, "FSDPStrategy")
             require(strategy, "_state_dict_type" if is_fsdp else "_save_distributed_checkpoint")

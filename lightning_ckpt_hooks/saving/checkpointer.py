@@ -217,7 +217,7 @@ class Checkpointer:
 
 def _backend_for(run: Run) -> Backend:
     if sharded_weights_key(run.trainer):
-        from lightning_ckpt_hooks.saving.sharded.backend import ShardedBackend  # It needs a recent torch.
+        from lightning_ckpt_hooks.saving.sharded.backend import ShardedBackend  # Its imports are slow.
 
         return ShardedBackend(run)
     return DelegatingBackend(run) if has_own_writer(run.trainer) else FileBackend(run)

@@ -110,8 +110,7 @@ def _of_flat_parameters(model: nn.Module, prefix: str) -> ShardedWeights:
 
 
 def reshard(model: nn.Module) -> None:
-    # The public name is from torch 2.6.
-    from torch.distributed._composable.fsdp import FSDPModule  # type: ignore[attr-defined]
+    from torch.distributed.fsdp import FSDPModule
 
     for module in model.modules():
         if isinstance(module, FSDPModule):

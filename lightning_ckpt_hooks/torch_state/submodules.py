@@ -74,7 +74,7 @@ def by_uncompiled_name(named: Iterable[tuple[str, T]]) -> dict[str, T]:
 def ignoring_compile(module: nn.Module) -> Iterator[None]:
     """In the block, the module loads a state dict in which other submodules were compiled."""
 
-    def rename(weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    def rename(_module: nn.Module, weights: dict[str, Any], prefix: str, *_: Any) -> None:
         keys = [each for each in weights if each.startswith(prefix)]
         if not any("_orig_mod" in name for name in (*keys, *dict(module.named_modules()))):
             return
@@ -83,5 +83,5 @@ def ignoring_compile(module: nn.Module) -> Iterator[None]:
             if (own := own_keys.get(uncompiled(key), key)) not in weights:
                 weights[own] = weights.pop(key)
 
-    with module._register_load_state_dict_pre_hook(rename):  # The public name is from torch 2.5.
+    with module.register_load_state_dict_pre_hook(rename):
         yield

@@ -18,11 +18,10 @@ import lightning_ckpt_hooks as hooks
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.loops import CLASSES, SEAMS
 from lightning_ckpt_hooks.run.callback import RunCallback
-from tests.kit import LIGHTNING, ROOT, Model, at, batches, fit, names, our_warnings, trainer
+from tests.kit import ROOT, Model, at, batches, fit, names, our_warnings, trainer
 from tests.ranks import on_ranks
 
 BRIDGE = ROOT / "lightning_ckpt_hooks/bridge"
-NEEDS_2_5 = pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 IN_A_RUN = [event for event, seam in SEAMS.items() if seam.methods.split(".")[0] not in CLASSES]
 
 
@@ -99,7 +98,7 @@ def resumed_job():
             hooks.IntervalCheckpoint("ckpts", keep_last=1),
             hooks.BestCheckpoint("ckpts", monitor="score", mode="max"),
         )
-        fit(*savers, *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)), model=model, max_epochs=epochs, ckpt_path="last")
+        fit(*savers, hooks.ExactResume(), model=model, max_epochs=epochs, ckpt_path="last")
 
 
 def schedulers_for(optimizer):
@@ -117,13 +116,13 @@ def schedulers_for(optimizer):
         (_FitLoop, "on_advance_end", "increment_processed", "increment_completed"),
         (_FitLoop, "on_advance_end", "increment_completed", "monitoring_callbacks=False"),
         (_FitLoop, "on_advance_end", "_logger_connector.on_epoch_end", "monitoring_callbacks=False"),
-        pytest.param(_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=False", marks=NEEDS_2_5),
-        pytest.param(_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=True", marks=NEEDS_2_5),
-        pytest.param(_FitLoop, "on_advance_end", "stepped -= 1", "monitoring_callbacks=False", marks=NEEDS_2_5),
+        (_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=False"),
+        (_FitLoop, "on_advance_end", "update_lr_schedulers", "monitoring_callbacks=True"),
+        (_FitLoop, "on_advance_end", "stepped -= 1", "monitoring_callbacks=False"),
         (L.Trainer, "_run", "_restore_modules_and_callbacks", "_call_setup_hook"),
         (_EvaluationLoop, "on_run_end", "_on_evaluation_end", "_on_evaluation_epoch_end"),
-        pytest.param(_TrainingEpochLoop, "advance", "update_lr_schedulers('step'", None, marks=NEEDS_2_5),
-        pytest.param(_TrainingEpochLoop, "run", "self.reset()", "while not self.done", marks=NEEDS_2_5),
+        (_TrainingEpochLoop, "advance", "update_lr_schedulers('step'", None),
+        (_TrainingEpochLoop, "run", "self.reset()", "while not self.done"),
         (_ResultCollection, "log", "self._extract_batch_size", None),
     ],
 )

@@ -31,7 +31,6 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from tests.kit import (
-    LIGHTNING,
     Crash,
     ListLogger,
     Model,
@@ -46,8 +45,6 @@ from tests.kit import (
     trainer,
 )
 from tests.ranks import on_ranks
-
-pytestmark = pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 
 
 def noise():

@@ -9,9 +9,8 @@ from torchmetrics import SumMetric
 from lightning_ckpt_hooks import IntervalCheckpoint
 from lightning_ckpt_hooks.cli import main
 from tests.formats.jobs import exact_job, sharded_job, shared_folder_job, store
-from tests.kit import LIGHTNING, ROOT, load, names, our_warnings
+from tests.kit import ROOT, load, names, our_warnings
 from tests.ranks import on_ranks
-from tests.sharded.kit import needs_dcp, needs_exact_resume
 
 STORED = ROOT / "tests/formats/1"
 STEPS = {
@@ -34,7 +33,6 @@ def phases(tmp_path_factory):
     return folder / "phases"
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 @pytest.mark.parametrize(("phase", "step"), STEPS.items())
 def test_a_two_rank_file_of_each_phase_resumes_bit_for_bit(phases, phase, step):
     path = phases / f"{phase}.ckpt"
@@ -73,8 +71,6 @@ def test_savers_that_share_a_folder_know_their_files_again():
     ]
 
 
-@needs_dcp
-@needs_exact_resume
 def test_sharded_folders_resume_and_are_pruned():
     shutil.copytree(STORED / "sharded", "ckpts", symlinks=True, copy_function=shutil.copy)
     assert main(["verify", "ckpts"]) == main(["export", "ckpts", "best.pt"]) == 0

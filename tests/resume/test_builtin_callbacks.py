@@ -8,10 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, ExactResume, IntervalCheckpoint, list_checkpoints
-from tests.kit import LIGHTNING, Crash, ListLogger, at, crash, names, our_warnings, trainer
+from tests.kit import Crash, ListLogger, at, crash, names, our_warnings, trainer
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 POINTS = torch.arange(32.0).reshape(16, 2).sin()
 
 

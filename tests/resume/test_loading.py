@@ -21,10 +21,10 @@ from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoi
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.policy.hyperparameters import differing
 from lightning_ckpt_hooks.resume.part import copied_to
-from tests.kit import LIGHTNING, TORCH, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
+from tests.kit import LIGHTNING, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
 from tests.ranks import on_ranks
 
-STRICT = pytest.mark.skipif(LIGHTNING < (2, 6) or TORCH < (2, 6), reason="older versions load any object")
+STRICT = pytest.mark.skipif(LIGHTNING < (2, 6), reason="older versions load any object")
 
 
 class Colour(enum.Enum):
@@ -59,7 +59,6 @@ def inert():
     }
 
 
-@pytest.mark.skipif(TORCH < (2, 5), reason="torch has no list of allowed types")
 def test_inert_hyperparameters_load_everywhere_without_a_word():
     allowed = set(torch.serialization.get_safe_globals())
     assert launch(1, **inert())[1] == []
@@ -130,7 +129,6 @@ class MaybeCompiled(Model):
         return torch.optim.SGD(self.part.parameters(), 0.1)
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 @pytest.mark.parametrize("first", [True, False])
 def test_a_submodule_is_compiled_in_one_launch_only(first):
     def run(folder, compiled, *others):

@@ -9,10 +9,9 @@ from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, LogReducer
-from tests.kit import LIGHTNING, Model, fit
+from tests.kit import Model, fit
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 SAMPLES = 122
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 import lightning_ckpt_hooks as hooks
-from tests.kit import LIGHTNING, Crash, Model, at, batches, count_in, counted_collectives, crash_after, fit, names
+from tests.kit import Crash, Model, at, batches, count_in, counted_collectives, crash_after, fit, names
 from tests.ranks import join_group, launch, on_ranks
 
 HOOKS = [name for name in vars(L.Callback) if name.startswith(("on_", "setup", "teardown"))]
@@ -126,7 +126,7 @@ def test_a_hook_may_test_in_the_middle_of_a_fit(hook, size):
             hooks.BestCheckpoint("ckpts", monitor="score", mode="max", filename="best"),
             hooks.LogReducer(),
             hooks.SamplerEpochSetter(),
-            *[hooks.ExactResume()] * (LIGHTNING >= (2, 5)),
+            hooks.ExactResume(),
         ]
         made = fit(at(hook, test), *ours, model=Model([1, 9, 2]))
         return results + made.test(dataloaders=batches(1), ckpt_path="best", verbose=False)

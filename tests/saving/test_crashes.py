@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, list_checkpoints
 from lightning_ckpt_hooks.saving import writing
-from tests.kit import LIGHTNING, ROOT, Crash, Model, at, count_in, crash, crash_after, fit, our_warnings
+from tests.kit import ROOT, Crash, Model, at, count_in, crash, crash_after, fit, our_warnings
 from tests.processes import started
 from tests.ranks import launch
 from tests.storage.test_faults import fault_at, no_space
@@ -46,7 +46,6 @@ def test_the_last_whole_step_is_saved_and_training_goes_on_from_it(hook, step, a
     assert (made.global_step, made.lightning_module.count) == (12, 12)
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 def test_exact_resume_says_that_the_file_is_not_exact():
     with pytest.raises(Crash):
         fit(saver(), ExactResume(), crash_after(7), max_epochs=3)

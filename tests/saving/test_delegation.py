@@ -20,7 +20,7 @@ from lightning_ckpt_hooks import (
     best_checkpoint,
     list_checkpoints,
 )
-from tests.kit import LIGHTNING, TORCH, Model, batches, fit, names, our_warnings, trainer
+from tests.kit import Model, batches, fit, names, our_warnings, trainer
 from tests.ranks import on_ranks
 
 
@@ -155,8 +155,6 @@ def sharded(*callbacks, as_folder=True, **options):
     return [each.full_tensor().tolist() for each in model.parameters()]
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
-@pytest.mark.skipif(TORCH < (2, 4), reason="ModelParallelStrategy needs torch 2.4")
 @pytest.mark.parametrize("as_folder", [True, False])
 def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
     def work(rank):

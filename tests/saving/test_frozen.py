@@ -18,7 +18,7 @@ from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.storage.staging import copies
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from lightning_ckpt_hooks.torch_state.digests import digests
-from tests.kit import LIGHTNING, TORCH, Crash, at, batches, crash_after, fit, load, names, our_warnings, trainer
+from tests.kit import Crash, at, batches, crash_after, fit, load, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
 TRAINED = ["net.head.bias", "net.head.weight"]
@@ -77,12 +77,9 @@ def test_the_file_follows_the_trainable_part_and_stock_lightning_opens_it(backgr
     same(Tuned.load_from_checkpoint("ckpts/last.ckpt", strict=False), model)
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "64-true"])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_exact_resume_and_best_with_lightnings_defaults(ranks, precision):
-    if precision == "bf16-true" and ranks > 1 and TORCH < (2, 2):
-        pytest.skip("This torch's gloo has no bfloat16.")
 
     def run(folder, seed, *others):
         torch.manual_seed(seed)

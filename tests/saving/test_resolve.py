@@ -9,7 +9,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint, latest_checkpoint, list_checkpoints
-from tests.kit import LIGHTNING, Crash, Model, at, batches, count_in, crash, crash_after, fit, load, trainer
+from tests.kit import Crash, Model, at, batches, count_in, crash, crash_after, fit, load, trainer
 from tests.ranks import on_ranks
 
 SCORES = [1, 9, 2]
@@ -48,8 +48,6 @@ def guarded(*others, kind="own class", ours_first=True, **options):
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize(("kind", "ckpt_path"), [("own class", None), ("own class", "last"), ("option", "last")])
 def test_a_file_saved_on_an_exception_is_the_newest_of_the_same_run(kind, ckpt_path, ours_first):
-    if kind == "option" and LIGHTNING < (2, 5):
-        pytest.skip("not in this Lightning")
     with pytest.raises(Crash):
         guarded(crash_after(37), kind=kind, ours_first=ours_first)
     assert guarded(kind=kind, ours_first=ours_first, ckpt_path=ckpt_path) == 37
@@ -86,7 +84,6 @@ def test_a_file_that_was_saved_on_an_exception_without_us_goes_by_its_step(step,
     assert guarded() == expected
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 def test_of_one_step_our_exact_file_comes_before_the_one_from_the_exit():
     strike = at("on_train_batch_end", lambda _: signal.raise_signal(signal.SIGTERM), 3)
     with pytest.raises(SystemExit):

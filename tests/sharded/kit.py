@@ -10,10 +10,6 @@ from lightning.pytorch import strategies
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.kit import LIGHTNING, TORCH
-
-needs_dcp = pytest.mark.skipif(TORCH < (2, 6), reason="FSDP2 has its public names from torch 2.6")
-needs_exact_resume = pytest.mark.skipif(LIGHTNING < (2, 5), reason="ExactResume needs Lightning 2.5")
 FSDP1 = pytest.param("fsdp", marks=pytest.mark.sharded)
 BOTH = "fsdp2", FSDP1
 

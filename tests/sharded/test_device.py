@@ -10,9 +10,7 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, SubmoduleSaver
 from tests.kit import at, load
 from tests.ranks import free_port
-from tests.sharded.kit import Net, as_lists, data, needs_dcp, needs_exact_resume, weights_in, whole
-
-pytestmark = [needs_dcp, needs_exact_resume]
+from tests.sharded.kit import Net, as_lists, data, weights_in, whole
 
 
 @pytest.fixture(autouse=True)

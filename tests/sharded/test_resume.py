@@ -24,9 +24,7 @@ from lightning_ckpt_hooks.storage.formats import shards
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from tests.kit import OWN_FILES, at, fit, flip_bit, names, our_warnings, truncate
 from tests.ranks import launch, on_ranks
-from tests.sharded.kit import BOTH, Net, data, make_trainer, needs_dcp, needs_exact_resume, train, weights_in, whole
-
-pytestmark = needs_dcp
+from tests.sharded.kit import BOTH, Net, data, make_trainer, train, weights_in, whole
 
 
 def kill_at(step):
@@ -48,7 +46,6 @@ def exact(kind, folder, *others, model=None, saver=None, **options):
     return whole(made), model.seen, messages
 
 
-@needs_exact_resume
 @pytest.mark.parametrize("kind", [*BOTH, "tp"])
 def test_a_killed_run_goes_on_bit_for_bit(kind):
     straight = on_ranks(lambda rank: exact(kind, "straight"))
@@ -59,7 +56,6 @@ def test_a_killed_run_goes_on_bit_for_bit(kind):
         assert (state, seen, messages) == (expected, all_seen[6 * 3 :], [])
 
 
-@needs_exact_resume
 def test_a_folder_of_lightnings_own_saver_gives_each_rank_its_buffers():
     def work(rank):
         straight = exact("fsdp2", "straight", L.callbacks.ModelCheckpoint("stock", save_top_k=-1))
@@ -68,7 +64,6 @@ def test_a_folder_of_lightnings_own_saver_gives_each_rank_its_buffers():
     assert [resumed == straight for straight, resumed in on_ranks(work)] == [True, True]
 
 
-@needs_exact_resume
 def test_gradients_that_are_pending_are_kept():
     options = {"accumulate_grad_batches": 4, "val_check_interval": 2}
 
@@ -81,7 +76,6 @@ def test_gradients_that_are_pending_are_kept():
         assert resumed == (expected, all_seen[6 * 3 :], [])
 
 
-@needs_exact_resume
 @pytest.mark.parametrize("kind", BOTH)
 def test_two_ranks_are_resumed_on_three(kind):
     def first(rank):
@@ -205,7 +199,6 @@ def test_a_kill_while_a_folder_is_replaced_loses_nothing(stage):
     assert main(["verify", "ckpts"]) == 0
 
 
-@needs_exact_resume
 @pytest.mark.parametrize("as_folder", [True, False])
 def test_a_new_machine_goes_on_from_the_mirror(s3, as_folder):
     def job(folder, url, **options):
@@ -234,7 +227,6 @@ def test_a_new_machine_goes_on_from_the_mirror(s3, as_folder):
         assert os.listdir("new") == []
 
 
-@needs_exact_resume
 @pytest.mark.parametrize("kind", BOTH)
 def test_a_folder_without_frozen_weights_resumes_into_the_same_model_only(kind):
     def job(folder, *others, seed=0, **options):
@@ -254,7 +246,6 @@ def test_a_folder_without_frozen_weights_resumes_into_the_same_model_only(kind):
     assert on_three[0] == Net().body[0].weight.tolist()
 
 
-@needs_exact_resume
 def test_a_frozen_weight_is_saved_once_any_rank_has_changed_its_shard():
     torch.save(Net(seed=5).body.state_dict(), "body.pt")
 

@@ -18,9 +18,8 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_chec
 from lightning_ckpt_hooks.storage.stores import durable
 from tests.kit import OWN_FILES, at, names, our_warnings
 from tests.ranks import launch, on_ranks
-from tests.sharded.kit import BOTH, Net, as_lists, data, make_trainer, needs_dcp, stored, train, weights_in, whole
+from tests.sharded.kit import BOTH, Net, as_lists, data, make_trainer, stored, train, weights_in, whole
 
-pytestmark = needs_dcp
 PARTS = [".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt"]
 
 

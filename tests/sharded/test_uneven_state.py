@@ -13,9 +13,7 @@ from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoi
 from lightning_ckpt_hooks.cli import main
 from tests.kit import load, our_warnings
 from tests.ranks import on_ranks
-from tests.sharded.kit import BOTH, Net, as_lists, data, needs_dcp, needs_exact_resume, train, weights_in, whole
-
-pytestmark = needs_dcp
+from tests.sharded.kit import BOTH, Net, as_lists, data, train, weights_in, whole
 
 
 class Thawing(Net):
@@ -50,7 +48,6 @@ class Late(Net):
         return [torch.optim.Adam(part.parameters(), 0.01) for part in (self.body, self.head)]
 
 
-@needs_exact_resume
 @pytest.mark.parametrize("kind", [Thawing, Late])
 def test_resumes_are_exact(kind):
     def run(folder, ckpt_path=None):
@@ -106,7 +103,6 @@ def test_shards_in_a_callbacks_state_give_one_warning():
     assert on_ranks(work) == [1, 0]
 
 
-@needs_exact_resume
 def test_a_stock_saver_does_not_write_through_last_beside_any_of_our_callbacks():
     def work(rank):
         train("fsdp2", IntervalCheckpoint("ckpts"), max_epochs=1)

@@ -17,9 +17,7 @@ from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.saving.sharded import exports
 from tests.kit import ROOT, at, load, names, trainer
 from tests.ranks import launch, on_ranks
-from tests.sharded.kit import BOTH, FSDP1, Net, as_lists, data, needs_dcp, train, weights_in, whole
-
-pytestmark = needs_dcp
+from tests.sharded.kit import BOTH, FSDP1, Net, as_lists, data, train, weights_in, whole
 
 
 def under(weights, prefix):

@@ -29,7 +29,6 @@ from lightning_ckpt_hooks.storage.formats.serialize import serialize
 from lightning_ckpt_hooks.storage.metadata import FileMetadata
 from lightning_ckpt_hooks.storage.stores.local import LocalStore
 from tests.kit import (
-    LIGHTNING,
     OWN_FILES,
     ROOT,
     Model,
@@ -370,7 +369,7 @@ def test_a_folder_of_format_1_opens_whole(record):
     savers = IntervalCheckpoint("ckpts", keep_last=1), BestCheckpoint("ckpts", monitor="score", mode="max")
     with our_warnings() as messages:
         export = SubmoduleSaver("ckpts", submodule="part", keep_last=1, format="safetensors")
-        fit(*savers, export, *[ExactResume()] * (LIGHTNING >= (2, 5)), model=model, max_epochs=4, ckpt_path="last")
+        fit(*savers, export, ExactResume(), model=model, max_epochs=4, ckpt_path="last")
     assert (model.count, messages) == (16, [])
     assert names() == [
         "best-epoch=1-step=8-score=9.0000.ckpt",

@@ -43,9 +43,6 @@ def _inert_types() -> list[Any]:
 
 @contextmanager
 def allowing_inert_types() -> Iterator[None]:
-    if not hasattr(torch.serialization, "safe_globals"):  # Before torch 2.5, no list can be given.
-        yield
-        return
     allowed = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
     with torch.serialization.safe_globals([each for each in _inert_types() if each not in allowed]):
         yield
