@@ -85,6 +85,18 @@ def may_edit_checkpoints(trainer: Trainer) -> bool:
     return any(overrides(each, "on_save_checkpoint") for each in (trainer.lightning_module, *others))
 
 
+def may_save_state(trainer: Trainer) -> bool:
+    """Whether the user has code that could put an attribute into a checkpoint."""
+    owners = trainer.lightning_module, trainer.datamodule, *callbacks_of(trainer)  # type: ignore[attr-defined]
+    hooks = "on_save_checkpoint", "state_dict"
+    methods = [getattr(each, name, None) for each in owners for name in hooks]
+    methods += [each.get_extra_state for each in trainer.lightning_module.modules()]
+    packages = (
+        str(getattr(inspect.unwrap(each), "__module__", "")).partition(".")[0] for each in filter(None, methods)
+    )
+    return not set(packages) <= {"torch", "lightning", "pytorch_lightning", "lightning_ckpt_hooks"}
+
+
 def hooks_of(callback: object) -> list[str]:
     names = (name for name in vars(unified.Callback) if name.startswith(("on_", "setup", "teardown")))
     return [name for name in names if overrides(callback, name)]
@@ -111,6 +123,16 @@ def averaged_modules(trainer: Trainer) -> list[nn.Module]:
 def swa_modules(trainer: Trainer) -> list[nn.Module]:
     found = (vars(each).get("_average_model") for each in builtin_callbacks(trainer, "StochasticWeightAveraging"))
     return [each for each in found if each is not None]
+
+
+def lottery_tickets(trainer: Trainer) -> list[tuple[nn.Module, nn.Module, str]]:
+    """What `ModelPruning` resets: a module, its first version, and the parameter's name. It has no accessor."""
+    found = []
+    for pruning in builtin_callbacks(trainer, "ModelPruning"):
+        require(pruning, "_original_layers _parameters_to_prune")
+        for layer in (pruning._original_layers or {}).values():
+            found += [(pruning._parameters_to_prune[index][0], layer["data"], name) for index, name in layer["names"]]
+    return found
 
 
 def rename_finetuned(trainer: Trainer, rename: Callable[[str], str]) -> None:

@@ -77,6 +77,7 @@ class Event(Enum):
     RESET_EPOCH_LOOP = auto()
     RESET_EVAL_LOOP = auto()
     EVALUATE = auto()
+    RUN_EVAL_STEP = auto()
     END_EPOCH = auto()
     START_EPOCH_LOOP = auto()
     IS_VALIDATION_DUE = auto()

@@ -88,16 +88,37 @@ class Loaders:
     def iterator_state(self) -> dict[str, Any]:
         fields = vars(self._fit_loop._combined_loader._iterator)
         own = {name: copy.copy(fields[name]) for name in ("_idx", "_consumed") if name in fields}
-        return {"iterator": own, "fetched": self._fit_loop._data_fetcher.fetched}
+        fetcher = self._fit_loop._data_fetcher
+        return {"iterator": own, "fetched": fetcher.fetched, "length": fetcher.length}
 
     def iterator_state_after(self, batches: int) -> dict[str, Any]:
-        return {"iterator": {"_idx": batches}, "fetched": batches}
+        return {"iterator": {"_idx": batches}, "fetched": batches, "length": self._fit_loop._data_fetcher.length}
 
     def restore_iterator(self, state: dict[str, Any]) -> None:
         iterator, fetcher = self._fit_loop._combined_loader._iterator, self._fit_loop._data_fetcher
         require(iterator, "_idx")  # Only some kinds of iterator have `_consumed`.
         vars(iterator).update(copy.deepcopy(state["iterator"]))
         fetcher.fetched, fetcher.done = state["fetched"], False
+        fetcher.length = state.get("length", fetcher.length)
+
+    @property
+    def limits(self) -> list[float]:
+        """The most batches that an epoch takes from each train loader. They are set when the loaders are made."""
+        return list(self._fit_loop._combined_loader.limits)
+
+    def set_epoch_length(self, batches: int, limits: list[float]) -> None:
+        trainer = self._fit_loop.trainer
+        self._fit_loop.max_batches, self._fit_loop._combined_loader.limits = batches, limits
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+            trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+    @property
+    def train_hook(self) -> Any:
+        """The `train_dataloader` method that gives the loaders, unless they were passed to `fit`."""
+        require(self._fit_loop, "_data_source.instance")
+        owner, trainer = self._fit_loop._data_source.instance, self._fit_loop.trainer
+        is_hook = owner is not None and (owner is trainer.datamodule or owner is trainer.lightning_module)
+        return owner.train_dataloader if is_hook else None
 
     def read_ahead(self) -> None:
         """The fetcher's own `__next__` would hand the batch out, and not keep it."""

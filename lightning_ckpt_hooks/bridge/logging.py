@@ -60,6 +60,16 @@ class LoggedValue:
     def samples(self, count: Any) -> None:
         self.result.cumulated_batch_size = count
 
+    def totals(self) -> dict[str, Any]:
+        """A copy of what the epoch's value is computed from. A metric object has its own."""
+        return {name: getattr(self.result, name).clone() for name in self.result._defaults}
+
+    def set_totals(self, totals: dict[str, Any]) -> None:
+        vars(self.result).update(totals)
+
+    def clear(self) -> None:
+        self.set_totals({name: torch.zeros_like(each) for name, each in self.totals().items()})
+
     def add_weight(self, value: Any, samples: int) -> None:
         """Make a value that has gone into a mean count for so many more samples."""
         self.result.value = self.result.value + value * samples

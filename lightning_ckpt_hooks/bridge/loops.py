@@ -267,6 +267,7 @@ SEAMS = {
     Event.RESET_EPOCH_LOOP: Seam("around", "epoch_loop.reset", _TO_FIRST_BATCH),
     Event.RESET_EVAL_LOOP: Seam("around", "eval_loop.reset", _EVAL_START),
     Event.EVALUATE: Seam("around", "eval_loop.run", _EVAL_START),
+    Event.RUN_EVAL_STEP: Seam("around", "eval_loop._evaluation_step", ("on_{eval}_start", "on_{eval}_batch_start")),
     Event.END_EPOCH: Seam("around", "fit_loop.on_advance_end", ("on_train_batch_end", "on_train_epoch_end")),
     Event.START_EPOCH_LOOP: Seam("around", "epoch_loop.on_run_start", _TO_FIRST_BATCH, _RESET_FIRST),
     Event.IS_VALIDATION_DUE: Seam("around", "epoch_loop._should_check_val_fx", _TO_NEXT_BATCH),

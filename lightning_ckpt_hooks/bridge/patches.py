@@ -20,10 +20,18 @@ class Transient:
 
 
 class Patches:
+    """A pickle or a copy of a patched object is that of the object as it was."""
+
     def __init__(self) -> None:
         self._replaced: list[tuple[Any, str, Any]] = []
 
     def set(self, target: Any, name: str, value: Any) -> None:
+        if not isinstance(vars(target).get("__reduce_ex__"), _Unpatched):
+            self._replace(target, "__reduce_ex__", _Unpatched(target))
+        vars(target)["__reduce_ex__"].originals.setdefault(name, vars(target).get(name, _ABSENT))
+        self._replace(target, name, value)
+
+    def _replace(self, target: Any, name: str, value: Any) -> None:
         self._replaced.append((target, name, vars(target).get(name, _ABSENT)))
         vars(target)[name] = value
 
@@ -34,6 +42,21 @@ class Patches:
                 vars(target).pop(name, None)
             else:
                 vars(target)[name] = earlier
+
+
+class _Unpatched(Transient):
+    """Stands in for one object's `__reduce_ex__`, which pickle and copy look up on the object itself."""
+
+    def __init__(self, target: Any) -> None:
+        self._reduce = target.__reduce_ex__
+        self.originals: dict[str, Any] = {"__reduce_ex__": _ABSENT}
+
+    def __call__(self, protocol: int) -> Any:
+        reduced = self._reduce(protocol)
+        if len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        state = ((name, self.originals.get(name, value)) for name, value in reduced[2].items())
+        return *reduced[:2], {name: value for name, value in state if value is not _ABSENT} or None, *reduced[3:]
 
 
 @cache

@@ -1,5 +1,6 @@
 """Install the source of an event at its first subscriber, and check its order as the run goes."""
 
+import copy
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable
@@ -50,8 +51,8 @@ class _Wrapper:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner gets Lightning's own method."""
-        return _unchanged, (self.__wrapped__,)
+        """For an owner that copies its attributes in a way of its own."""
+        return copy.copy, (self.__wrapped__,)
 
 
 def without_seam(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,10 +62,6 @@ def without_seam(method: Callable[..., Any]) -> Callable[..., Any]:
 def _call_around(step: Callable[..., Any], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The subscriber's function takes arguments in the place of the first of Lightning's."""
     return step(lambda *first: call(*first, *args[len(first) :], **kwargs), args, kwargs)
-
-
-def _unchanged(value: Any) -> Any:
-    return value
 
 
 class Seams:

@@ -1,6 +1,9 @@
 import os
 from dataclasses import replace
+from typing import Any
 
+from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
+from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
@@ -64,8 +67,20 @@ class BestCheckpoint(CheckpointCallback):
         self._show_only("save_last", "save_on_exception")
         self._wrap_classes()
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            **super()._arguments(),
+            "monitor": self.monitor,
+            "mode": self.mode,
+            "save_top_k": self.save_top_k,
+            "min_delta": float(self._monitor.min_delta),
+            "ties": self._monitor.ties,
+            "every_n_train_steps": self._monitor.every and self._monitor.every.steps,
+        }
+
     def _attach(self, run: Run) -> None:
         super()._attach(run)
+        bring_exact_validation(run)
         if not run.writes:
             return
         self._monitor = replace(self._monitor, name=str(self.monitor), mode=self.mode)  # They may have been assigned.
@@ -80,6 +95,7 @@ class BestCheckpoint(CheckpointCallback):
         )
         run.use(SavePoints).add(saver)
         run.use(Steering)
+        bring_exact_resume(run)
         if self._restores_best:
             restore_best_at_end(run, self._files)
 

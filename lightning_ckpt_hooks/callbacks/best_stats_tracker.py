@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.messages import show, warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
@@ -35,6 +36,8 @@ class BestStatsTracker(RunCallback):
     _spawn_results = ("best", "latest")
     _reported = False
 
+    _of_a_run = ("_reported",)
+
     def __init__(
         self, *, monitor: str, mode: str, also: str | Sequence[str] = (), path: str | os.PathLike[str] | None = None
     ) -> None:
@@ -45,7 +48,11 @@ class BestStatsTracker(RunCallback):
         self.latest: dict[str, Any] | None = None
         self._wrap_classes()
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"monitor": self._monitor.name, "mode": self._monitor.mode, "also": self._also, "path": self._path}
+
     def _attach(self, run: Run) -> None:
+        bring_exact_validation(run)
         if not run.is_fit:
             return
         if run.is_first_fit:

@@ -39,6 +39,8 @@ class CheckpointLoader(RunCallback):
     """DI-engine's hook resumes if the file lets it."""
     _handover: Handover | None = None
 
+    _of_a_run = ("_handover",)
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -53,6 +55,15 @@ class CheckpointLoader(RunCallback):
         self._strict = arguments.flag("strict", strict)
         self._resume = arguments.flag("resume", resume)
         self._weights_only = arguments.flag("weights_only", weights_only)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "path": self._path,
+            "submodule": self._submodule,
+            "strict": self._strict,
+            "resume": self._resume,
+            "weights_only": self._weights_only,
+        }
 
     def _attach(self, run: Run) -> None:
         if is_sharded(run.trainer):

@@ -1,6 +1,7 @@
 import os
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.policy import arguments
@@ -31,6 +32,9 @@ class CheckpointMirror(RunCallback):
         self._url = arguments.location("url", url)
         self._dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
         self._timeout = arguments.duration("timeout", timeout)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"url": self._url, "dirpath": self._dirpath, "timeout": self._timeout}
 
     def _attach(self, run: Run) -> None:
         run.use(Mirrors).options.append(MirrorOptions(self._url, self._dirpath, self._timeout))

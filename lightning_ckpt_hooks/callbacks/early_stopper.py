@@ -3,6 +3,7 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
@@ -42,7 +43,18 @@ class EarlyStopper(RunCallback):
         self._check_finite = arguments.flag("check_finite", check_finite)
         self._not_finite: float | None = None
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "monitor": self._monitor.name,
+            "mode": self._monitor.mode,
+            "patience": self._patience.limit,
+            "min_delta": float(self._monitor.min_delta),
+            "baseline": self._patience.baseline,
+            "check_finite": self._check_finite,
+        }
+
     def _attach(self, run: Run) -> None:
+        bring_exact_validation(run)
         if not run.is_fit:
             return
         if run.is_first_fit:

@@ -1,4 +1,8 @@
+from typing import Any
+
+from lightning_ckpt_hooks.distributed.ranks import initialized
 from lightning_ckpt_hooks.metrics.unpadded import UnpaddedEvaluation
+from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 
@@ -7,11 +11,28 @@ class ExactValidation(RunCallback):
     """Make a validation or test metric on several ranks equal that of one process.
 
     The samples with which a distributed sampler pads are not evaluated, and logged values are those of all ranks.
-    Where ranks with uneven data could hang, the padding stays, and a warning says why.
+    Any callback of this package with a `monitor` brings this along.
 
-    >>> exact = ExactValidation()
+    >>> off = ExactValidation(enabled=False)
+
+    Args:
+        enabled: False leaves the padding in, as stock Lightning does.
     """
 
+    def __init__(self, *, enabled: bool = True) -> None:
+        self._enabled = arguments.flag("enabled", enabled)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"enabled": self._enabled}
+
     def _attach(self, run: Run) -> None:
-        if run.trainer.world_size > 1 and run.stage != "predict":
-            run.use(UnpaddedEvaluation)
+        bring_exact_validation(run)
+        if evaluation := run.find(UnpaddedEvaluation):
+            evaluation.is_asked_for = True
+
+
+def bring_exact_validation(run: Run) -> None:
+    """For a callback with a monitor."""
+    is_off = any(isinstance(each, ExactValidation) and not each._enabled for each in run.callbacks)
+    if not is_off and run.trainer.world_size > 1 and initialized() and run.stage != "predict":
+        run.use(UnpaddedEvaluation)

@@ -30,6 +30,8 @@ class FunctionHook(RunCallback):
     _needs_setup = False
     _in_batch_end_hook = True
 
+    _of_a_run = ("_in_batch_end_hook",)
+
     def __init__(self, fn: Callable[..., Any], *, position: str, every: int = 1) -> None:
         self._fn = arguments.function("fn", fn)
         self._position = arguments.choice("position", position, *POSITIONS)
@@ -38,6 +40,9 @@ class FunctionHook(RunCallback):
             raise ValueError(f"`every={every}` has no meaning at {position!r}, which comes once.")
         self._seen_step: int | None = None
         """The step count when this was last at its position."""
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"fn": self._fn, "position": self._position, "every": self._every.steps}
 
     def _attach(self, run: Run) -> None:
         if run.is_first_fit:

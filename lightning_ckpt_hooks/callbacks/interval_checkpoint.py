@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, callbacks_of
 from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
@@ -102,6 +103,20 @@ class IntervalCheckpoint(CheckpointCallback):
         """Save at the next optimizer step, on all ranks. Call it on any one rank, from any thread."""
         self._request.make()
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            **super()._arguments(),
+            "every_n_epochs": self._every.epochs,
+            "every_n_train_steps": self._every.steps,
+            "train_time_interval": self._seconds or None,
+            "keep_last": self._retention.last,
+            "keep_every_n_steps": self._retention.milestone,
+            "save_final": self._save_final,
+            "signals": [each.name for each in self._signals],
+            "stop_after": self._stop_after,
+            "save_on_exception": self.save_on_exception,
+        }
+
     def _attach(self, run: Run) -> None:
         super()._attach(run)
         if not run.writes:
@@ -117,6 +132,7 @@ class IntervalCheckpoint(CheckpointCallback):
         run.use(SavePoints).add(saver)
         run.use(Preemption).watch(self._signals)
         run.use(Steering).serve(saver, self._request)
+        bring_exact_resume(run)
         if self._stop_after:
             run.use(Preemption).stop_after(self._stop_after)
         if self.save_on_exception:

@@ -3,6 +3,7 @@ import time
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.messages import show
@@ -27,6 +28,8 @@ class LogPrinter(RunCallback):
             after each validation and epoch.
     """
 
+    _of_a_run = "_since", "_epoch_start", "_start"
+
     def __init__(self, *, every_n_train_steps: int = 50) -> None:
         self._every = Every(steps=arguments.count("every_n_train_steps", every_n_train_steps))
         self._request = Request()
@@ -34,6 +37,9 @@ class LogPrinter(RunCallback):
     def request(self) -> None:
         """Print at the next optimizer step. Call it on any one rank, from any thread."""
         self._request.make()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"every_n_train_steps": self._every.steps}
 
     def _attach(self, run: Run) -> None:
         if not run.is_fit:

@@ -38,6 +38,9 @@ class PeriodicEvaluation(RunCallback):
         rank_zero_only: False runs `fn` on every rank and takes the mean.
     """
 
+    _passes_module = True
+    """MindSpore's function takes its own argument alone."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -59,6 +62,15 @@ class PeriodicEvaluation(RunCallback):
     def request(self) -> None:
         """Evaluate at the next optimizer step. Call it on any one rank, from any thread."""
         self._request.make()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "fn": self._fn,
+            "name": self._name,
+            "every_n_epochs": self._every.epochs,
+            "after_epochs": self._every.first_epoch,
+            "rank_zero_only": self._rank_zero_only,
+        }
 
     def _attach(self, run: Run) -> None:
         if not run.is_fit:
@@ -94,7 +106,7 @@ class PeriodicEvaluation(RunCallback):
         module = run.trainer.lightning_module
         alone = self._rank_zero_only and run.ranks.size > 1
         with evaluating(module, random_state_of(run)), without_sync(module) if alone else nullcontext():
-            result = self._fn(module)
+            result = self._fn(module) if self._passes_module else self._fn()
         if isinstance(result, Mapping):
             return {f"{self._name}/{key}": self._number(value) for key, value in result.items()}
         return {self._name: self._number(result)}

@@ -16,6 +16,8 @@ class SamplerEpochSetter(RunCallback):
     >>> setter = SamplerEpochSetter()
     """
 
+    _of_a_run = "_warned", "_iterator_epoch"
+
     def _attach(self, run: Run) -> None:
         self._warned = False
         if run.is_fit:

@@ -1,10 +1,12 @@
 import os
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_torch_shards
+from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.retention import Retention
@@ -62,8 +64,22 @@ class SubmoduleSaver(FolderCallback):
         self._suffix = "." + arguments.choice("format", format, "pt", "safetensors")
         self._stored_arguments = self._stored(self._paths, every_n_epochs, keep_last, monitor, mode)
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            **super()._arguments(),
+            "submodule": self._paths,
+            "every_n_epochs": self._every.epochs,
+            "keep_last": self._retention.last,
+            "save_final": self._save_final,
+            "monitor": self._monitor and self._monitor.name,
+            "mode": self._monitor and self._monitor.mode,
+            "format": self._suffix.removeprefix("."),
+        }
+
     def _attach(self, run: Run) -> None:
         super()._attach(run)
+        if self._monitor:
+            bring_exact_validation(run)
         if run.is_fit:
             require_torch_shards(run.trainer, "SubmoduleSaver")
         if not run.writes:

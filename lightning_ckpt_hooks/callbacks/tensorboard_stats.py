@@ -30,6 +30,8 @@ class TensorBoardStats(RunCallback):
         log_dir: Where to write. The default is the Trainer's TensorBoard logger.
     """
 
+    _of_a_run = ("_board",)
+
     def __init__(
         self,
         *,
@@ -48,6 +50,14 @@ class TensorBoardStats(RunCallback):
         if self._run is None or not self._run.is_fit:
             raise RuntimeError("`add_histogram` works only while the Trainer that has this callback is fitting.")
         self._board.histogram(name, torch.as_tensor(values), self._run.trainer.global_step)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "every_n_train_steps": self._every.steps,
+            "axis": self._axis,
+            "histograms": self._histograms,
+            "log_dir": self._log_dir,
+        }
 
     def _attach(self, run: Run) -> None:
         if not run.is_fit:

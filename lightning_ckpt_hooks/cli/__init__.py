@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_ckpt_hooks.cli.converting import run_average, run_export
+from lightning_ckpt_hooks.cli.converting import run_average, run_export, run_upgrade
 from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
 from lightning_ckpt_hooks.cli.orders import run_save, run_stop
 from lightning_ckpt_hooks.cli.status import run_status
@@ -44,8 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     which = average.add_mutually_exclusive_group()
     which.add_argument("--top", type=int, metavar="K", help="only the K best")
     which.add_argument("--last", type=int, metavar="K", help="only the K newest")
+    upgrade = command("upgrade", run_upgrade, "FILE", "Rewrite the callbacks that 0.1 or 0.2 pickled into a file.")
+    upgrade.add_argument("out", metavar="OUT", help="a .ckpt file")
     for sub in export, average:
         sub.add_argument("--monitor", metavar="NAME", help="the metric, if files are ranked by several")
+    for sub in export, average, upgrade:
         sub.add_argument("--force", action="store_true", help="overwrite OUT")
         sub.add_argument("--unsafe-unpickle", action="store_true", help="load any object, which can run its code")
     return parser

@@ -1,4 +1,4 @@
-"""`export` and `average`, which write a new file."""
+"""`export`, `average` and `upgrade`, which write a new file."""
 
 import argparse
 from dataclasses import replace
@@ -103,6 +103,23 @@ def run_average(options: argparse.Namespace) -> int:
     mean = averaging.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)
     _write(options.out, mean, FileMetadata("", chosen[-1].epoch, chosen[-1].step, owner=_AVERAGE))
     print(f"Wrote {options.out} from {listed(entry.name for entry in chosen)}")
+    return 0
+
+
+def run_upgrade(options: argparse.Namespace) -> int:
+    _require_free(options, ".ckpt")
+    from lightning_ckpt_hooks.storage.formats import weights
+
+    if weights.is_sharded_folder(options.source):
+        raise ValueError(f"{options.source} is a sharded folder. A resume takes it as it is.")
+    checkpoint = weights.load(options.source, unpickle=options.unsafe_unpickle)
+    if not isinstance(checkpoint, dict) or "global_step" not in checkpoint:
+        raise ValueError(f"{options.source} is no Lightning checkpoint.")
+    resumable = "optimizer_states" in checkpoint
+    _write(
+        options.out, checkpoint, FileMetadata("", checkpoint["epoch"], checkpoint["global_step"], resumable=resumable)
+    )
+    print(f"Wrote {options.out} from {options.source}")
     return 0
 
 

@@ -95,12 +95,12 @@ class Ranks:
         return values
 
     def gather_on_rank_zero(self, value: T) -> list[T]:
-        """Like `gather`, for large values: the other ranks get an empty list."""
+        """Like `gather`, for large values: rank 0's own is not copied, and the other ranks get an empty list."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_global_zero else []
-        dist.gather_object(value, values or None, dst=0, group=self._group)
-        return values
+        dist.gather_object(None if values else value, values or None, dst=0, group=self._group)
+        return [value, *values[1:]] if values else []
 
     def broadcast(self, value: T) -> T:
         box = [value if self.is_global_zero else None]

@@ -27,8 +27,9 @@ class RanksDisagree(RuntimeError):
 class CollectiveWatch:
     """All ranks must make this, and enter `watching`, together."""
 
-    def __init__(self, timeout: timedelta | None) -> None:
-        self.count = 0
+    def __init__(self, timeout: timedelta | None, on_seen: Callable[[str, int], None]) -> None:
+        """`on_seen` gets the name of the process group's method, and the size of this rank's part."""
+        self._on_seen = on_seen
         self.compares = False
         """Set this on all ranks at one point. It costs one small collective for each that is seen."""
         self._group = side_group("watch", timeout)
@@ -53,9 +54,10 @@ class CollectiveWatch:
 
         def method(group: Any, *args: Any, **kwargs: Any) -> Any:
             if group is not self._group and threading.get_ident() == thread:
-                self.count += 1
+                size = _size(args[place]) if place is not None and place < len(args) else 0
+                self._on_seen(name, size)
                 if self.compares and group.size() == dist.get_world_size():
-                    self._compare(name, _size(args[place]) if place is not None and place < len(args) else 0)
+                    self._compare(name, size)
             return original.__get__(group)(*args, **kwargs)
 
         return method

@@ -10,9 +10,9 @@ from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.logging import Readers
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.metrics.direct import DirectValues
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
 from lightning_ckpt_hooks.metrics.monitor_check import MonitorCheck
-from lightning_ckpt_hooks.metrics.padding_check import PaddingCheck
 from lightning_ckpt_hooks.metrics.recorder import scalars_in
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
 from lightning_ckpt_hooks.policy.scores import COUNTERS, Kind, Monitor, Observation
@@ -33,7 +33,7 @@ class GlobalMetrics:
         epoch_end_code = run.ranks.any(has_code_for(run.trainer, "on_train_epoch_end"))
         recorders = self._training.recorder, self._validation.recorder
         self.check = MonitorCheck(run.trainer, run.ranks, recorders, epoch_end_code)
-        self._padding = PaddingCheck(run)
+        self.direct = DirectValues(run, recorders)
         self.epoch_unjudged = False
         """The hooks at an epoch's end have begun, and its values have yet to be observed."""
         self._observers: list[Callable[[Observation], None]] = []
@@ -44,7 +44,8 @@ class GlobalMetrics:
         run.on(Event.RESTORED, self._start, Order.TRACK)
         run.on(Event.BATCH_END, self._end_batch, Order.MEASURE)
         run.on(Event.EVAL_HOOKS_DONE, lambda: self._validated.update(self._validation.values), Order.MEASURE)
-        run.on(Event.VALIDATION_END, lambda: self._observe("validation", self._validation.values), Order.MEASURE)
+        run.on(Event.VALIDATION_END, self._end_validation, Order.MEASURE)
+        run.on(Event.VALIDATION_DONE, self._after_validation_hooks, Order.MEASURE)
         run.on(Event.BEFORE_EPOCH_HOOKS, self._begin_epoch_end, Order.TRACK)
         # Before stock monitors, since their files need the new state of our callbacks.
         run.on(Event.BEFORE_MONITORS, self._end_epoch, Order.MEASURE)
@@ -74,6 +75,7 @@ class GlobalMetrics:
             device = torch.device("cpu")
         tensors = {key: torch.tensor(value, dtype=torch.float64, device=device) for key, value in values.items()}
         self._readers.callback_metrics.update(tensors)
+        self.direct.not_direct.update(tensors)
         step = self._run.progress.logging_step - self._position.in_epoch_hooks
         self._readers.log({"epoch": self._trainer.current_epoch, **tensors}, step)
         if self._position.in_epoch_hooks:
@@ -95,7 +97,21 @@ class GlobalMetrics:
     def _end_batch(self) -> None:
         if self._run.progress.batches_done > self._batches_at_start:  # A resume ends the old batch again.
             self.check.passed("batch")
-        self._observe("batch", {})
+        due = (each for _, each in self.monitors if each.every and self._position.step_is_due(each.every))
+        self._observe("batch", self.direct.take(each.name for each in due))
+
+    def _end_validation(self) -> None:
+        self._observe("validation", {**self._take_direct(), **self._validation.values})
+
+    def _after_validation_hooks(self) -> None:
+        """A stock saver comes last in `on_validation_end`, and sees what the others have put in there."""
+        self.check.passed("validation")
+        if values := self._take_direct():
+            self._observe("evaluation", values)
+        self._require(self.monitors)
+
+    def _take_direct(self) -> dict[str, float]:
+        return self.direct.take(each.name for _, each in self.monitors)
 
     def _begin_epoch_end(self) -> None:
         self.epoch_unjudged = True
@@ -104,7 +120,7 @@ class GlobalMetrics:
         if self.epoch_unjudged:
             reported, self._reported, self.epoch_unjudged = self._reported, {}, False
             self.latest.update(self._step_values(this_batch=False))
-            self._observe("epoch", {**self._epoch.values, **reported})
+            self._observe("epoch", {**self._take_direct(), **self._epoch.values, **reported})
 
     def _observe(self, kind: Kind, values: dict[str, float]) -> None:
         trainer, step_values = self._trainer, partial(self._step_values, this_batch=kind == "batch")
@@ -115,15 +131,16 @@ class GlobalMetrics:
             name: float(value) for name, value in zip(COUNTERS, where, strict=False) if name not in self.check.seen
         }
         seen = Observation(kind, *where, values, step_values, self._unjudged(kind), counters)
-        if kind != "batch":
+        if kind == "epoch":
             self.check.passed(kind)
-        for who, monitor in self.monitors:
-            if monitor.looks_at(seen) and self._run.writes:
-                self.check.require(who, monitor.name)
-                if kind == "validation" and monitor.name in values:
-                    self._padding.check(who, monitor.name)
+        if kind != "validation":  # Hooks at its end may yet put a value into `callback_metrics`.
+            self._require([each for each in self.monitors if each[1].looks_at(seen)])
         for observer in self._observers:
             observer(seen)
+
+    def _require(self, monitors: list[tuple[str, Monitor]]) -> None:
+        for who, monitor in monitors if self._run.writes else ():
+            self.check.require(who, monitor.name)
 
     def _unjudged(self, kind: Kind) -> set[str]:
         """A name that validation logs means that value. And a part of an epoch has no mean to compare."""
@@ -139,6 +156,6 @@ class GlobalMetrics:
         return values
 
     def _warn_of_idle_monitors(self) -> None:
-        for who, monitor in self.monitors:
-            if (problem := self.check.problem(who, monitor.name)) and self._run.is_global_zero and self._run.writes:
+        for name, who in {monitor.name: who for who, monitor in reversed(self.monitors)}.items():
+            if (problem := self.check.problem(who, name)) and self._run.is_global_zero and self._run.writes:
                 warn(problem)

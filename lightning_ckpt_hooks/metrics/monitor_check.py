@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 from lightning_ckpt_hooks.metrics.recorder import LogRecorder
+from lightning_ckpt_hooks.policy.metric_names import is_misspelt
 from lightning_ckpt_hooks.policy.scores import COUNTERS
 
 
@@ -23,17 +24,19 @@ class MonitorCheck:
         self._passed.add(kind)
 
     def require(self, who: str, name: str) -> None:
-        """Raise if the name has had no value, and no kind of hook is left that could log it."""
+        """Raise if the name has had no value, no kind of hook is left that could log it, and none will later."""
         trainer = self._trainer
         if name in self.seen or name in self._logged or "batch" not in self._passed:
             return
         if any(name == each or name.startswith(f"{each}/") for each in self.promised):
             return
-        if trainer.enable_validation and any(trainer.num_val_batches or [1]) and "validation" not in self._passed:
+        validates = trainer.enable_validation and any(trainer.num_val_batches or [1])
+        if (validates and "validation" not in self._passed) or "epoch" not in self._passed:
             return
-        if "epoch" not in self._passed:
+        if not (problem := self.problem(who, name)) or name in self._logged:
             return
-        if (problem := self.problem(who, name)) and name not in self._logged:
+        # Without validation, a stock saver waits too: for the end of a warm-up, or in a refit on all the data.
+        if validates or any(is_misspelt(name, each) for each in self.seen | self._logged):
             raise ValueError(problem)
 
     def problem(self, who: str, name: str) -> str | None:

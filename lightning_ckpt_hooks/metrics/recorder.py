@@ -159,11 +159,14 @@ def by_name(totals: dict[Key, Total], table: Table[Key]) -> dict[str, float]:
     values = {}
     for key, total in totals.items():
         use: Any = table.notes[key]
-        # The shortest decimal with the same float32 value: a logged 0.6 reads as 0.6.
-        with np.errstate(over="ignore"):
-            value = total.value if use.double else float(str(np.float32(total.value)))
-        values[use.name] = values[key.label] = value
+        values[use.name] = values[key.label] = as_logged(total.value, double=use.double)
     return values
+
+
+def as_logged(value: float, *, double: bool) -> float:
+    """The shortest decimal with the same float32 value: a logged 0.6 reads as 0.6."""
+    with np.errstate(over="ignore"):
+        return value if double else float(str(np.float32(value)))
 
 
 def is_scalar(value: Any) -> bool:

@@ -1,7 +1,6 @@
-"""Evaluate without a sampler's padding, where ranks with uneven data cannot hang.
+"""Evaluate without a sampler's padding, where nobody counts on it and ranks with uneven data cannot hang.
 
-Steps are watched for collectives, and the choice is made just before a loader's last batch. Code that has not run
-by then is searched for gathers. If the ranks disagree on a collective all the same, that is an error.
+The choice is made just before a loader's last batch. If the ranks then disagree on a collective, that is an error.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,16 +16,16 @@ from lightning_ckpt_hooks.bridge.strategies import collective_timeout, is_sharde
 from lightning_ckpt_hooks.distributed.watch import CollectiveWatch, RanksDisagree
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
+from lightning_ckpt_hooks.metrics.gathers import Gathers
 from lightning_ckpt_hooks.metrics.recorder import Line, LogRecorder
 from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer
+from lightning_ckpt_hooks.metrics.repeated_step import RepeatedStep
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.gather_search import gathering_function
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, syncs_item_by_item
 from lightning_ckpt_hooks.torch_state.padding import Padding
 
-_STEP_HOOKS = "{0}_step", "on_{0}_batch_start", "on_{0}_batch_end", "forward"
-_END_HOOKS = "on_{0}_epoch_end", "on_{0}_end"
-_GATHERS = "{} gathers tensors, which need one size on all ranks (`all_gather_object` and torchmetrics do not)"
+_OFF = "`ExactValidation(enabled=False)` keeps the padding"
+_NOTICEABLE = 1 / 1000
 
 
 class _StandIn(Transient):
@@ -47,10 +46,14 @@ class UnpaddedEvaluation:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._ranks = run, run.trainer, run.ranks
         self._stage = "test" if run.stage == "test" else "validation"
-        self._watch = CollectiveWatch(collective_timeout(run.trainer))
-        self._steps_communicate: dict[int, bool] = {}
-        """By loader, once one of its steps has run."""
-        self._loader = self._count_at_step = 0
+        self._watch, self._gathers = CollectiveWatch(collective_timeout(run.trainer), self._see), Gathers(run)
+        self.is_asked_for = False
+        """Otherwise a monitor has brought it along, and padding that hardly counts is not worth a warning."""
+        self._step: int | None = None
+        """The loader whose step is running."""
+        self._has_padding = False
+        self._whole_batch: Callable[[], Any] | None = None
+        """While this rank's batch lacks its last sample: gives the batch that has it."""
         self._own_samples: list[int] = []
         """For each loader of this round whose padding is left out."""
         self._unweighted: dict[str, str] = {}
@@ -58,9 +61,12 @@ class UnpaddedEvaluation:
         run.use(EvaluationReducer)
         recorder = run.use(EvaluationValues).recorder
         recorder.on_logged.append(self._count_in_floats)
+        self._repeated = RepeatedStep(run, recorder)
         recorder.on_logged.append(partial(self._weigh_mean_of_rank, recorder))
-        run.on(Event.EVALUATE, self._watched)
-        run.on(Event.END_EPOCH, lambda end: self._watched(end) if self._watch.compares else end())
+        run.on(Event.EVALUATE, self._evaluate)
+        if run.is_fit:
+            run.on(Event.END_EPOCH, self._end_epoch)
+        run.on(Event.RUN_EVAL_STEP, self._run_step)
         run.on(Event.EVAL_HOOKS_DONE, self._name_unweighted_means)
         run.on(Event.RESET_EVAL_LOOP, self._reset)
         run.on(Event.EVAL_BATCH_START, self._start_step, Order.EXIT)
@@ -74,13 +80,16 @@ class UnpaddedEvaluation:
     def _weigh_mean_of_rank(self, recorder: LogRecorder, line: Line) -> None:
         """A value from the hooks at the end stands for all of this rank's samples."""
         logged = line.logged
+        if self._own_samples == [0] and not logged.per_batch and len(self._run.loaders.evaluation) == 1:
+            return self._repeated.take_back(line)
         if logged.per_batch or line.epoch_key.op != "ratio" or not self._own_samples or recorder.size_was_given:
-            return
+            return None
         if len(self._run.loaders.evaluation) > 1:
             self._unweighted[logged.name] = repr(float(line.value))
         else:
             logged.add_weight(line.value, self._own_samples[0] - 1)
             line.samples = None if line.samples is None else logged.samples.clone()
+        return None
 
     def _name_unweighted_means(self) -> None:
         own, self._unweighted = self._unweighted, {}
@@ -92,43 +101,98 @@ class UnpaddedEvaluation:
                     "count alike. Log a mean over a rank's own samples with their number as `batch_size`."
                 )
 
+    def _evaluate(self, evaluate: Callable[[], Any]) -> Any:
+        self._watch.compares = False
+        result = self._watched(evaluate)
+        if self._has_padding and not self._trainer.sanity_checking:
+            self._gathers.end_pass()
+        return result
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        if not self._has_padding:
+            return end()
+        self._watched(end)
+        return self._gathers.end_epoch()
+
     def _watched(self, call: Callable[[], Any]) -> Any:
+        seen = self._gathers.seen
         try:
             with self._watch.watching():
-                return call()
+                result = call()
         except RanksDisagree as error:
             raise RuntimeError(
                 f"The ranks disagree on a collective, where ExactValidation has given them uneven data: {error}. "
-                "Gather once, with `all_gather_object` or a torchmetrics object, or remove ExactValidation."
+                f"{_OFF}."
             ) from None
+        except Exception:
+            if self._own_samples and self._watch.compares:
+                warn(f"This error follows a {self._stage} in which some ranks had one sample less. {_OFF}.")
+            raise
+        if self._own_samples and self._gathers.seen != seen:
+            self._warn(f"The padding was left out of this {self._stage}, and stays from now on: {self._gathers.seen}.")
+        return result
+
+    def _see(self, name: str, size: int) -> None:
+        if self._has_padding:
+            takes_uneven_data = self._gathers.see_collective(name)
+            if self._step is not None:
+                self._gathers.steps[self._step] = max(self._gathers.steps[self._step], 0 if takes_uneven_data else size)
 
     def _reset(self, reset: Callable[[], None]) -> None:
         loaders, self._own_samples = self._run.loaders, []
-        if self._trainer.sanity_checking:  # Its values do not count, and its steps show what the others will do.
+        paddings = [Padding.of(each) for each in loaders.evaluation]
+        self._has_padding = any(each and each.repeats for each in paddings)
+        if self._trainer.sanity_checking:  # Its values do not count, and it shows what the other passes will do.
             return reset()
-        with loaders.evaluating_with([self._stand_in(*each) for each in enumerate(loaders.evaluation)]):
+        stand_ins = [self._stand_in(*each) for each in enumerate(paddings)]
+        with loaders.evaluating_with(
+            [each if own is None else own for own, each in zip(stand_ins, loaders.evaluation, strict=True)]
+        ):
             return reset()
 
-    def _stand_in(self, index: int, loader: Any) -> Any:
-        padding = Padding.of(loader)
+    def _stand_in(self, index: int, padding: Padding | None) -> _StandIn | None:
         if padding is None or not self._run.loaders.evaluates_all_of(index):
-            return loader
-        if padding.drops_samples:
+            return None
+        if padding.drops_samples and self.is_asked_for:
             self._warn("ExactValidation cannot match one process: `drop_last` leaves out other samples here.")
         if padding.drops_samples or not padding.repeats:
-            return loader
-        if reason := padding.why_it_stays() or self._obstacle or self._obstacle_in_steps(index, padding, final=False):
+            return None
+        if reason := padding.why_it_stays() or self._obstacle or self._obstacle_in_code(index, padding, final=False):
             self._keep(padding, reason)
-            return loader
+            return None
         self._watch.compares = True
-        return _StandIn(loader, partial(padding.batches, partial(self._may_drop, index, padding)))
+        may_drop = partial(self._may_drop, index, padding)
+        return _StandIn(padding.loader, partial(padding.batches, may_drop, self._note_whole_batch))
 
     def _may_drop(self, index: int, padding: Padding) -> bool:
-        if reason := self._obstacle_in_steps(index, padding, final=True):
+        if reason := self._obstacle_in_code(index, padding, final=True):
             self._keep(padding, reason)
-        else:
-            self._own_samples.append(padding.own_samples)
-        return not reason
+            return False
+        self._own_samples.append(padding.own_samples)
+        if not padding.own_samples:
+            self._repeated.comes_next()
+        return True
+
+    def _note_whole_batch(self, load: Callable[[], Any]) -> None:
+        self._whole_batch = load
+
+    def _run_step(self, step: Callable[..., None]) -> None:
+        """Code that has only had the padded batches may fail on a shorter one, as `squeeze` does on one sample."""
+        whole_batch, self._whole_batch = self._whole_batch, None
+        if whole_batch is None or self._gathers.steps.get(self._step or 0, -1) >= 0:
+            return step()
+        try:
+            with self._repeated.undone_on_error():
+                return step()
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+            if isinstance(error, RanksDisagree):
+                raise
+            batch, cause = whole_batch(), error
+        step(batch)
+        if "short" not in self._warned:
+            self._warned.add("short")
+            warn(f"The {self._stage} step fails on a batch without its padding, so it gets the whole one: {cause!r}.")
+        return None
 
     @cached_property
     def _obstacle(self) -> str | None:
@@ -144,40 +208,33 @@ class UnpaddedEvaluation:
         for metric in *metric_objects(self._trainer.lightning_module).values(), *held:
             if syncs_item_by_item(metric):
                 return f"{type(metric).__name__} needs equally many updates on all ranks"
-        later = (*_END_HOOKS, "on_train_epoch_end") if self._run.is_fit else _END_HOOKS
-        return self._gather_in(later) or self._gather_in(_STEP_HOOKS[:3], depth=1)  # It may wait for the last batch.
+        return None
 
-    def _obstacle_in_steps(self, index: int, padding: Padding, *, final: bool) -> str | None:
-        if self._steps_communicate.get(index):
+    def _obstacle_in_code(self, index: int, padding: Padding, *, final: bool) -> str | None:
+        steps, loaders = self._gathers.steps, range(index, len(self._run.loaders.evaluation))
+        if reason := self._gathers.obstacle(steps_are_unseen=final and not steps.keys() >= set(loaders)):
+            return reason
+        loses_a_batch = padding.last_batch_size == 1 and padding.samples >= self._ranks.size
+        if steps.get(index, -1) > (-1 if loses_a_batch else 1):  # One number is the same size for any batch.
             return f"there is a collective in each {self._stage} step"
-        if index in self._steps_communicate or not final:
-            return None
-        if padding.last_batch_size == 1:
+        if final and loses_a_batch and index not in steps:
             return "a rank would have fewer batches, and no step has shown whether it may"
-        return self._gather_in(_STEP_HOOKS)
-
-    def _gather_in(self, hooks: tuple[str, ...], depth: int = 5) -> str | None:
-        module = self._trainer.lightning_module
-        owners = module, *callbacks_of(self._trainer)
-        roots = (getattr(owner, hook.format(self._stage), None) for owner in owners for hook in hooks)
-        name = gathering_function(filter(None, roots), module, depth)
-        return name and _GATHERS.format(f"`{name}`")
+        return None
 
     def _start_step(self, loader: int) -> None:
-        self._loader, self._count_at_step = loader, self._watch.count
+        self._step = loader
+        self._gathers.steps.setdefault(loader, -1)
 
     def _end_step(self) -> None:
-        model = self._trainer.model
+        model, steps, step, self._step = self._trainer.model, self._gathers.steps, self._step, None
         # After a step with gradients, DDP broadcasts its buffers again, from C++.
-        syncs_buffers = isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers()
-        communicates = syncs_buffers or self._watch.count > self._count_at_step
-        self._steps_communicate[self._loader] = communicates or self._steps_communicate.get(self._loader, False)
+        if step is not None and isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
+            steps[step] = max(steps[step], 0)
 
     def _keep(self, padding: Padding, reason: str) -> None:
-        self._warn(
-            f"ExactValidation keeps the sampler's padding, which adds {padding.repeats} to {padding.samples} "
-            f"samples: {reason}."
-        )
+        if self.is_asked_for or padding.repeats > _NOTICEABLE * padding.samples:
+            adds = f"adds {padding.repeats} to {padding.samples} samples"
+            self._warn(f"ExactValidation keeps the sampler's padding, which {adds}: {reason}.")
 
     def _warn(self, message: str) -> None:
         if self._run.is_global_zero and message not in self._warned:

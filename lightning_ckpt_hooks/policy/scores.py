@@ -79,7 +79,7 @@ class Monitor:
             is_turn = seen.kind == "batch" if self.every else seen.kind != "evaluation"
             return seen.counters[self.name] if is_turn else None
         if seen.kind == "batch":
-            return seen.step_values().get(self.name)
+            return seen.step_values().get(self.name, seen.values.get(self.name))
         if seen.kind != "epoch":
             return seen.values.get(self.name)
         last_step = seen.step_values().get(self.name)

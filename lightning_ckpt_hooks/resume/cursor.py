@@ -1,165 +1,189 @@
-"""How far one train loader has got in this epoch, and the way back to that point."""
+"""How far one train loader has got in this epoch. `returning.py` has the way back to that point."""
 
 import copy
-import inspect
-import itertools
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.patches import Transient
-from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring, has_shuffle_buffer
-from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
+from lightning_ckpt_hooks.resume.trail import Trail
+from lightning_ckpt_hooks.torch_state import random_state
+from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring
 from lightning_ckpt_hooks.torch_state.global_order import GlobalOrder
-from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, parts, set_warm, with_fields
+from lightning_ckpt_hooks.torch_state.loader_fields import Forms, LoaderFields
+from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, parts
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
-from lightning_ckpt_hooks.torch_state.skipping import has_indices, skipping
+from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices
 
-_LOST_BUFFER = (
-    "a shuffled Hugging Face dataset leaves its buffer out of its state, so this epoch lacks those samples. "
-    "`ExactResume(replay=True)` is exact"
-)
+
+@dataclass
+class Pass:
+    """One run through a loader.
+
+    A sampler draws its order when the iterator is made, or when its first batch is asked for. So the random state and
+    the loader's fields are kept for both moments, "at_iter" and "at_first".
+    """
+
+    iterator: Iterator[Any] = field(default_factory=lambda: iter(()))
+    start: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Forms] = field(default_factory=dict)
+    trail: Trail = field(default_factory=Trail)
+    count: int = 0
+    exhausted: bool = False
+    length: int | None = None
+    """As Lightning was told. We never ask by ourselves, since a sampler may shuffle to find it."""
+    own_before: Any = None
+    """The loader's own state at the end of the pass before."""
+    shift: dict[str, Any] | None = None
+    """After a change of the global batch: the samples "seen" by then, their "order", and that batch's "count"."""
+    before_last: dict[str, Any] | None = None
+    """The global random state in which the latest batch was made. The model draws between batches, and a skip not."""
+    is_from_own_state: bool = False
+    older_iterators: dict[str, Any] = field(default_factory=dict)
+    """Those that the loader's parts held before this pass."""
 
 
 class Cursor(Transient):
-    """Stands in for a loader inside Lightning's combined iterator.
-
-    It keeps the random state of two points, since a sampler draws its order at one or the other: when the
-    iterator is made, and when its first batch is asked for.
-    """
+    """Stands in for a loader inside Lightning's combined iterator."""
 
     def __init__(self, loader: Any, device: torch.device, world_size: int, *, parked: bool) -> None:
-        self.loader = loader
-        self.parked = parked
-        self.draws = DrawWatch()
+        self.loader, self._device, self._parked = loader, device, parked
         self.order = GlobalOrder.of(loader, world_size)
-        self._shift: dict[str, Any] | None = None
-        """After a change of the global batch: the samples "seen" by then, their "order", and that batch's "count"."""
-        self._device = device
-        self._stateful = _is_stateful(loader)
-        self._iterator: Iterator[Any] = iter(())
-        self._start: dict[str, Any] = {}
-        self._count = 0
-        self._exhausted = False
-        self._own_before: Any = None
-        """The loader's own state at the end of the epoch before."""
-        self._restored = self._starts_late = False
+        self.is_stateful = _is_stateful(loader)
+        self.fields = LoaderFields(loader, epochs_only=self.is_stateful)
+        self.tap = IndexTap(loader, self._see_draw)
+        # With another sampler in the place of its own, a loader with a state would save another one.
+        self.follows_indices = has_indices(loader) and not hasattr(loader, "state_dict")
+        self._follows_batches = self.is_stateful or not has_indices(loader)
+        self._may_draw = not (self.order or getattr(loader, "num_workers", 0))
+        self.current = Pass()
+        self._first_trail: Trail | None = None
+        """That of the run's first pass."""
+        self._on_first_batch: Callable[[Trail], None] | None = None
 
     def __len__(self) -> int:
-        return len(self.loader)
+        self.current.length = length = len(self.loader)
+        return length
 
     def __iter__(self) -> "Cursor":
-        if not self.parked:
-            if self._stateful and self._count:  # A torchdata loader that has no iterator yet would make one.
-                self._own_before = copy.deepcopy(self.loader.state_dict())
-            self._random = RandomState(self._device, [self.loader])
-            if self._restored:
-                end_restoring(self.loader)
-            self._restored = self._starts_late = False
-            self._start = {"warm": is_warm(self.loader), "at_iter": self._random.get()}
-            self._count, self._exhausted, self._shift = 0, False, None
-            self._iterator = iter(self.loader)
+        if self._parked:
+            return self
+        earlier = self.current
+        own_before = earlier.own_before
+        if self.is_stateful and earlier.count:  # A torchdata loader that has no iterator yet would make one.
+            own_before = copy.deepcopy(self.loader.state_dict())
+        if earlier.is_from_own_state:
+            end_restoring(self.loader)
+        self.fields.find_holders()
+        self._random = self.random_state()
+        self.current = Pass(
+            start={"warm": is_warm(self.loader), "at_iter": self._random.get()},
+            fields={"at_iter": self.fields.changed()},
+            own_before=own_before,
+            older_iterators=self.fields.iterators(),
+        )
+        with self.tapped():
+            self.current.iterator = iter(self.loader)
         return self
 
     def __next__(self) -> Any:
-        if self._exhausted or self.parked:
+        now = self.current
+        if now.exhausted or self._parked:
             raise StopIteration
-        if self._count == 0:
-            self._start = {**self._start, "at_first": self._random.get()}
+        if now.count == 0:
+            now.start = {**now.start, "at_first": self._random.get()}
+            now.fields["at_first"] = self.fields.changed()
+        elif self._may_draw:
+            now.before_last = self._random.get_global()
         try:
-            batch = self._start_late() if self._starts_late else next(self._iterator)
+            batch = next(now.iterator)
         except StopIteration:
-            self._exhausted = True
+            now.exhausted = True
             raise
-        self._count += 1
+        now.count += 1
+        if self._follows_batches:
+            now.trail.add(batch)
+        now.trail.forget_up_to(now.count - 3)  # A validation's bookmark is a batch behind what Lightning has read.
+        if now.count == 1:
+            self._after_first_batch()
         return batch
 
-    def _start_late(self) -> Any:
-        """A loader whose `__iter__` is a generator draws its workers' seed only now. It drew it before the save."""
-        self._starts_late = False
-        seeds = torch.Generator()
-        seeds.set_state(self._start["at_first"]["torch"])
-        with self.draws.watching(self.loader, True), with_fields(self.loader, {"generator": seeds}):
-            return next(self._iterator)
+    def _after_first_batch(self) -> None:
+        self.fields.find_holders()
+        self.current.fields["after_first"] = self.fields.changed()
+        self._first_trail = self._first_trail or Trail(self.current.trail.first)
+        if look := self._on_first_batch:
+            self._on_first_batch = None
+            look(self.current.trail)
+
+    def _see_draw(self, draw: Any) -> None:
+        if self.follows_indices:
+            self.current.trail.add(draw)
+
+    def random_state(self) -> RandomState:
+        return RandomState(self._device, [self.loader])
+
+    def tapped(self) -> AbstractContextManager[None]:
+        return self.tap.in_place() if self.follows_indices else nullcontext()
+
+    def go_on_with(self, resumed: Pass, origin: int | None, look: Callable[[Trail], None] | None = None) -> None:
+        """`look` gets the trail of the next pass, once that has its first batch."""
+        self.current, self._parked, self._on_first_batch = resumed, False, look
+        self._first_trail = None if origin is None else Trail(origin)
+        self._random = self.random_state()
 
     def release(self) -> None:
         """Let the iterator's workers stop."""
-        self._iterator = iter(())
+        self.current.iterator = iter(())
+        if has_indices(self.loader):
+            self.tap.remove()
+
+    def kept_iterators(self) -> list[str]:
+        """Where the loader holds one that is older than this pass, and so goes on from one epoch into the next."""
+        older = self.current.older_iterators
+        return [path for path, each in self.fields.iterators().items() if older.get(path) is each] if older else []
 
     def mark(self) -> dict[str, Any]:
-        own = copy.deepcopy(self.loader.state_dict()) if self._stateful else None
-        position = {"start": self._start, "count": self._count, "exhausted": self._exhausted}
-        return {**position, "own": own, "own_before": self._own_before, "shift": self._shift, "seen": self._seen()}
+        """This may come before each batch, so work that only a save needs belongs in `stored`."""
+        now = self.current
+        own = copy.deepcopy(self.loader.state_dict()) if self.is_stateful else None
+        return {
+            "pass": now,
+            "start": {**now.start, "before_last": now.before_last},
+            "count": now.count,
+            "exhausted": now.exhausted,
+            "own": own,
+        }
 
-    def _seen(self) -> dict[str, Any] | None:
+    def stored(self, mark: dict[str, Any], fields: Forms) -> dict[str, Any]:
+        """`fields` is what had changed by the time of the save."""
+        own = dict(mark)
+        marked: Pass = own.pop("pass")
+        return {
+            **own,
+            "start": random_state.encode(mark["start"]),
+            "own_before": marked.own_before,
+            "shift": marked.shift,
+            "seen": self._seen(marked, mark["count"]),
+            "trail": marked.trail.stored(mark["count"]),
+            "origin": self._first_trail and self._first_trail.first,
+            "fields": self.fields.stored({**marked.fields, "saved": fields}),
+            "kept": self.kept_iterators(),
+            "length": marked.length,
+        }
+
+    def _seen(self, marked: Pass, count: int) -> dict[str, Any] | None:
         """How many samples all ranks have seen, of how many, and in which order."""
         if self.order is None:
             return None
-        shift: dict[str, Any] = self._shift or {"seen": 0, "count": 0, "order": self.order.recipe(self._start)}
-        seen = shift["seen"] + (self._count - shift["count"]) * self.order.batch_size
+        shift: dict[str, Any] = marked.shift or {"seen": 0, "count": 0, "order": self.order.recipe(marked.start)}
+        seen = shift["seen"] + (count - shift["count"]) * self.order.batch_size
         return {"count": seen, "of": self.order.samples, "order": shift["order"]} if shift["order"] else None
-
-    def go_to_epoch_start(self, mark: dict[str, Any], *, warm: bool) -> None:
-        """Leave the loader as it was between two epochs. Lightning makes the next iterator."""
-        self.parked, self._start = False, mark["start"]
-        with self.draws.watching(self.loader, warm):
-            self._end_epoch_with(mark["own"])
-            if not self._stateful and is_from(self.loader, "torchdata") and hasattr(self.loader, "state_dict"):
-                iter(self.loader)  # Or Lightning's call of `state_dict` would make the next epoch's iterator.
-            set_warm(self.loader, warm)
-
-    def go_to(self, mark: dict[str, Any], *, replay: bool, show_progress: bool) -> list[str]:
-        """Returns why the rest of the epoch will differ."""
-        loader, start, count = self.loader, mark["start"], mark["count"]
-        self.parked, self._start, self._count, self._exhausted = False, start, count, mark["exhausted"]
-        self._random = RandomState(self._device, [loader])
-        if self._exhausted:
-            return []
-        # A file of 0.1.0 lacks the state from which a loader with one of its own could be replayed.
-        stateless = has_indices(loader) and not hasattr(loader.dataset, "state_dict")
-        replays = replay and (stateless or "own_before" in mark)
-        uses_own = mark["own"] is not None and self._stateful and not replays
-        self._shift = mark.get("shift") if self.order else None
-        skips = bool(self._shift) or (not (replay or uses_own) and has_indices(loader))
-        self._own_before = mark.get("own_before")
-        if replays and not stateless:
-            self._end_epoch_with(self._own_before)
-        with self.draws.watching(loader, start["warm"] or uses_own or skips), skipping(loader, skips) as indices:
-            set_warm(loader, start["warm"] and not uses_own)
-            self._random.set(start["at_iter"])
-            if uses_own:
-                loader.load_state_dict(copy.deepcopy(mark["own"]))
-            indices.skip = count
-            if self._shift and self.order:
-                indices.instead, indices.skip = (
-                    self.order.batches_after(self._shift["seen"], self._shift["order"]),
-                    count - self._shift["count"],
-                )
-            self._iterator = iter(loader)
-        if uses_own:
-            self._restored = True
-            self._starts_late = bool(count) and isinstance(loader, DataLoader) and inspect.isgenerator(self._iterator)
-            return [_LOST_BUFFER] if count and has_shuffle_buffer(loader) else []
-        if count or self._shift:
-            self._random.set(start["at_first"])
-            if skips:
-                indices.catch_up()
-            else:
-                batches = itertools.islice(self._iterator, count)
-                deque(tqdm(batches, "Replaying data", count, leave=False, disable=not show_progress), maxlen=0)
-        return []
-
-    def _end_epoch_with(self, own: Any) -> None:
-        self._own_before = own
-        if own is not None and self._stateful:
-            self.loader.load_state_dict(copy.deepcopy(own))
-            iter(self.loader)  # torchdata applies a state to the next iterator, which must be this one.
-            end_restoring(self.loader)
 
 
 def _is_stateful(loader: Any) -> bool:

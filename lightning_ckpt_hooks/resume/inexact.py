@@ -1,4 +1,4 @@
-"""The one warning that says why a resumed run is not exact."""
+"""The one warning of a launch that says why a resume is not exact, or will not be."""
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.messages import warn
@@ -12,14 +12,31 @@ _WORKERS_DRAW = (
 
 
 class InexactWarning:
-    """Given after the first resumed batch, and for workers that draw only later, at that epoch's end."""
+    """Given after the first resumed batch, and for what shows only later, at that epoch's end."""
 
     def __init__(self, run: Run) -> None:
         self._ranks = run.ranks
         self._reasons: list[str] | None = None
         self._draws: list[DrawWatch] = []
+        self._as_stock, self._has_warned_ahead = "", False
+        run.on(Event.BATCH_START, self._before_batch)
         run.on(Event.BATCH_LOGGED, self._after_batch)
         run.on(Event.BEFORE_EPOCH_HOOKS, self._after_epoch)
+
+    def warn_ahead(self, reasons: list[str]) -> None:
+        """On rank 0, at a save."""
+        if reasons and not self._has_warned_ahead:
+            self._has_warned_ahead = True
+            warn(f"A resume from this run's checkpoints will not be bit for bit: {'; '.join(dict.fromkeys(reasons))}.")
+
+    def start_as_stock(self, why: str) -> None:
+        self._as_stock = why
+
+    def _before_batch(self) -> None:
+        """A job that is finished trains none, and has nothing to be warned of."""
+        why, self._as_stock = self._as_stock, ""
+        if why and self._ranks.is_global_zero:
+            warn(f"{why}, so training goes on as in stock Lightning, not bit for bit.")
 
     def start(self, reasons: list[str], draws: list[DrawWatch]) -> None:
         self._reasons, self._draws = reasons, draws
@@ -41,4 +58,5 @@ class InexactWarning:
         if _WORKERS_DRAW in reasons:
             self._draws = []
         if reasons and self._ranks.is_global_zero:
+            self._has_warned_ahead = True
             warn(f"ExactResume cannot go on bit for bit: {'; '.join(reasons)}.")

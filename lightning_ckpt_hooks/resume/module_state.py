@@ -4,10 +4,10 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.resume.unsaved_buffers import set_buffer
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
@@ -67,8 +67,6 @@ class ModuleState(ResumePart):
         return {"module": copied_to(captured["module"], "cpu")}
 
     def restore(self, saved: SavedState) -> None:
-        if builtin_callbacks(self._trainer, "ModelPruning"):
-            saved.reasons.append("ModelPruning saves neither its masks nor the weights that it resets to")
         state = saved.own["module"]
         trainable, modes, buffers = (
             by_uncompiled_name(state[k].items()) for k in ("requires_grad", "training", "buffers")
@@ -77,8 +75,10 @@ class ModuleState(ResumePart):
             weight.requires_grad = trainable.get(uncompiled(name), weight.requires_grad)
         for name, module, _ in self._modules:
             module.training = modes.get(uncompiled(name), module.training)
-        for name, buffer in by_uncompiled_name(self._module.named_buffers()).items():
-            if name in buffers:
-                buffer.copy_(buffers[name])
+        owners = by_uncompiled_name(self._module.named_modules())
+        for key, buffer in buffers.items():
+            path, _, name = key.rpartition(".")
+            if path in owners and name in owners[path]._buffers:
+                set_buffer(owners[path], name, buffer, self._trainer.strategy.root_device)
         if isinstance(self._trainer.model, DistributedDataParallel):
             self._trainer.model.require_forward_param_sync = state["syncs_buffers"]

@@ -10,7 +10,6 @@ from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
 from lightning_ckpt_hooks.bridge.strategies import is_strategy
-from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.resume.averaging import Averaging
 from lightning_ckpt_hooks.resume.buckets import Buckets
@@ -19,10 +18,13 @@ from lightning_ckpt_hooks.resume.gradients import PendingGradients
 from lightning_ckpt_hooks.resume.inexact import InexactWarning
 from lightning_ckpt_hooks.resume.module_state import ModuleState
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.resume.plain_attributes import PlainAttributes
 from lightning_ckpt_hooks.resume.point import ResumePoint
+from lightning_ckpt_hooks.resume.pruning import Pruning
 from lightning_ckpt_hooks.resume.running_metrics import RunningMetrics
 from lightning_ckpt_hooks.resume.spikes import SpikeWindows
 from lightning_ckpt_hooks.resume.train_data import TrainData
+from lightning_ckpt_hooks.resume.unsaved_buffers import UnsavedBuffers
 from lightning_ckpt_hooks.resume.validation_data import ValidationData
 from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.position import Position
@@ -34,7 +36,7 @@ _BEFORE_BATCH_DONE = "batch_ending", "validation_due", "validation_ending"
 
 
 class Resumer:
-    def __init__(self, run: Run, *, replay: bool) -> None:
+    def __init__(self, run: Run, *, replay: bool = False) -> None:
         self._run, self._trainer, self._restart = run, run.trainer, Restart(run.trainer)
         self._position, self._point = run.use(Position), run.use(ResumePoint)
         self._validation, self._data = ValidationData(run, self._restart), TrainData(run, self._restart, replay=replay)
@@ -64,11 +66,10 @@ class Resumer:
         """The model is now wrapped and has its optimizers."""
         run = self._run
         self._buckets, self._averaging = Buckets(run), Averaging(run)
-        in_model = ModuleState(run), self._metrics, SpikeWindows(run), PendingGradients(run)
-        self._parts = [self._averaging, self._validation, self._data, self._buckets, *in_model, self._generators]
-        stoppers = builtin_callbacks(self._trainer, "EarlyStopping")
-        if self._saved and self._saved.shared["stopped"] and any(s.wait_count >= max(s.patience, 1) for s in stoppers):
-            self._trainer.should_stop = True  # Stock EarlyStopping would let a finished job train on.
+        # The weights and buffers come before the data, since a stream may run the model.
+        in_model = PlainAttributes(run), Pruning(run), UnsavedBuffers(run), ModuleState(run)
+        of_training = self._buckets, self._metrics, SpikeWindows(run), PendingGradients(run)
+        self._parts = [self._averaging, *in_model, self._validation, self._data, *of_training, self._generators]
         phase = self._saved.shared["phase"] if self._saved else None
         self._point.has_rest_to_run = phase in (*_BEFORE_BATCH_DONE, "epoch_ending")
         if phase in _BEFORE_BATCH_DONE:
@@ -93,10 +94,12 @@ class Resumer:
         own = mark.rank_state
         if own is not None:
             own = {**own, **{key: value for part in self._parts for key, value in part.to_stored(own).items()}}
+            own["foreseen"] = [reason for part in self._parts for reason in part.foresee(own)]
         # A signal handler may save while the ranks are at different points, so all must take part.
         ranks = self._run.ranks.gather_on_rank_zero(own)
         if own is None or None in ranks:
             return self._state_after_error() if self._run.loaders.train else None
+        self._inexact.warn_ahead([reason for each in ranks for reason in each.pop("foreseen")])
         metrics = self._run.find(GlobalMetrics)
         return {
             "phase": mark.phase,
@@ -104,7 +107,6 @@ class Resumer:
             "previous_step": mark.previous_step,
             "batches": trainer.num_training_batches,
             "accumulation": trainer.accumulate_grad_batches,
-            "stopped": trainer.should_stop,
             "in_epoch_hooks": self._position.in_epoch_hooks,
             "buckets": self._buckets.order,
             "epoch_unjudged": metrics is not None and metrics.epoch_unjudged,
@@ -131,9 +133,9 @@ class Resumer:
             self._validation.park(self._saved)
             loops = self._run.state.loading["loops"]["fit_loop"] = copy.deepcopy(shared["loops"])
             loops["state_dict"].pop("combined_loader", None)  # That is rank 0's.
-        elif self._run.is_global_zero and not (shared and shared["phase"] == "unstarted"):
+        elif not (shared and shared["phase"] == "unstarted"):
             why = "was saved in the middle of a batch" if shared else "holds no ExactResume state"
-            warn(f"{self._run.state.source} {why}, so training goes on as in stock Lightning, not bit for bit.")
+            self._inexact.start_as_stock(f"{self._run.state.source} {why}")
 
     def _end_finished_job(self) -> None:
         """It trains no more. `callback_metrics` is to hold its last epoch, and a kill may have kept that unlogged."""
@@ -191,7 +193,7 @@ class Resumer:
             part.restore(saved)
         self._point.phase, self._position.previous_step = saved.shared["phase"], saved.shared["previous_step"]
         self._position.partial_epoch = False
-        self._inexact.start(saved.reasons, [*(cursor.draws for cursor in self._data.cursors), *self._validation.draws])
+        self._inexact.start(saved.reasons, [*self._data.draws, *self._validation.draws])
 
     def _is_validation_due(self, ask_lightning: Callable[[], bool]) -> bool:
         if self._finishing in (None, "batch_ending"):

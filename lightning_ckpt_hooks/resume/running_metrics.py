@@ -2,12 +2,21 @@
 
 from typing import Any
 
+import numpy as np
+from torch import nn
+from torchmetrics import Metric, MetricCollection, MetricTracker
+
+from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
+from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.metrics.training import TrainingValues
 from lightning_ckpt_hooks.resume import regrouping
-from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_state, state_of
+from lightning_ckpt_hooks.storage.formats.serialize import tensors_in
+from lightning_ckpt_hooks.torch_state.attributes import is_users
+from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_length, set_state, state_of, trackers
+from lightning_ckpt_hooks.torch_state.packing import is_plain
 from lightning_ckpt_hooks.torch_state.submodules import uncompiled
 
 _LINE_FIELDS = "value", "weight", "tick", "samples"
@@ -17,19 +26,53 @@ class RunningMetrics(ResumePart):
     def __init__(self, run: Run, restart: Restart) -> None:
         self._run, self._restart = run, restart
 
+    def _holder(self) -> nn.Module:
+        """A module with the submodules of the user's, under their names, and with the metrics that callbacks hold."""
+        holder, trainer = nn.Module(), self._run.trainer
+        holder._modules.update(trainer.lightning_module._modules)
+        for callback in callbacks_of(trainer):
+            fields = vars(callback).items() if is_users(type(callback)) else ()
+            kinds = Metric, MetricCollection, MetricTracker
+            holder._modules.update({f"{callback.state_key} {n}": each for n, each in fields if isinstance(each, kinds)})
+        return holder
+
+    def _storable(self, states: dict[str, Any], reasons: list[str]) -> dict[str, Any]:
+        """Rank 0 has to hold those of all ranks, and the file must load with `weights_only=True`."""
+        room, kept = MAX_BYTES // self._run.ranks.size, {}
+        for name, state in states.items():
+            size = sum(each.nbytes for each in tensors_in(state))
+            if size <= room and is_plain(state):
+                room, kept[name] = room - size, state
+            else:
+                reasons.append(f"the state of the metric {name!r} is too large to keep, or holds more than tensors")
+        return kept
+
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         results, training = self._restart.running_results(reasons), self._run.find(TrainingValues)
         for key, result in results.items():
             line = training.recorder.lines.get(key) if training else None
             result["line"] = {name: getattr(line, name) for name in _LINE_FIELDS} if line else {}
         validated = set(map(id, self._restart.validated_objects()))
-        objects = metric_objects(self._run.trainer.lightning_module)
-        states = {name: state_of(metric) for name, metric in objects.items() if id(metric) not in validated}
+        holder = self._holder()
+        objects = metric_objects(holder)
+        states = self._storable(
+            {n: state_of(each) for n, each in objects.items() if id(each) not in validated}, reasons
+        )
         # A metric casts its inputs to a type that Lightning's first move of it may change.
         dtypes = {
             uncompiled(name): vars(metric)["_dtype"] for name, metric in objects.items() if "_dtype" in vars(metric)
         }
-        own = {"results": results, "objects": states, "dtypes": dtypes, **self._restart.logger_state()}
+        lengths = {uncompiled(name): len(each) for name, each in trackers(holder).items()}
+        own = {
+            "results": results,
+            "objects": states,
+            "dtypes": dtypes,
+            "trackers": lengths,
+            **self._restart.logger_state(),
+        }
+        own["connector"] = {name: _plain_values(each) for name, each in own["connector"].items()}
+        if metrics := self._run.find(GlobalMetrics):
+            own["unjudged"] = [each.name for _, each in metrics.monitors if metrics.direct.is_waiting(each.name)]
         # On the host: a metric may keep all of an epoch's predictions, and a GPU may have no room for two.
         return {"metrics": copied_to(own, "cpu")}
 
@@ -40,12 +83,17 @@ class RunningMetrics(ResumePart):
         ranks, states = self._run.ranks, [each["metrics"] for each in saved.shared["ranks"]]
         regrouped = len(states) != ranks.size
         results = regrouping.results_for(states, ranks.size) if regrouped else state["results"]
-        objects, training = metric_objects(self._run.trainer.lightning_module), self._run.find(TrainingValues)
+        if metrics := self._run.find(GlobalMetrics):
+            metrics.direct.pass_over({each.name for _, each in metrics.monitors} - set(state.get("unjudged", ())))
+        holder = self._holder()
+        for name, tracker in trackers(holder).items():
+            set_length(tracker, state.get("trackers", {}).get(uncompiled(name), len(tracker)))
+        objects, training = metric_objects(holder), self._run.find(TrainingValues)
         names = {uncompiled(name): name for name in objects}
         for name in names.keys() & state.get("dtypes", {}).keys():
             vars(objects[names[name]])["_dtype"] = state["dtypes"][name]
         for stored_name in state["objects"]:
-            if (name := names.get(uncompiled(stored_name))) is None:
+            if not (name := names.get(uncompiled(stored_name), "")):
                 continue
             fields = regrouping.object_state_for(objects[name], stored_name, states, ranks.rank, ranks.size)
             if fields and not set_state(objects[name], copied_to(fields, objects[name].device)):
@@ -57,3 +105,11 @@ class RunningMetrics(ResumePart):
                 line = training.recorder.add_line(key)
                 for name, value in (result["line"] or {"value": line.logged.step_value}).items():
                     setattr(line, name, value)
+
+
+def _plain_values(values: Any) -> Any:
+    """The user may have put anything into `callback_metrics`."""
+    if not isinstance(values, dict):
+        return values
+    converted = ((name, each.item() if isinstance(each, np.generic) else each) for name, each in values.items())
+    return dict(filter(is_plain, converted))

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from tqdm import tqdm
 
+from lightning_ckpt_hooks.bridge.callbacks import may_save_state
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase, Restart
 from lightning_ckpt_hooks.resume.cursor import Cursor
+from lightning_ckpt_hooks.resume.data_changes import DataChanges
 from lightning_ckpt_hooks.resume.generators import random_state_of
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.resume.returning import PROGRESS_NAMES, SHARED_STREAM, Return
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state import random_state
+from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
+from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 
@@ -22,6 +28,8 @@ class TrainData(ResumePart):
         self._run, self._trainer, self._loaders = run, run.trainer, run.loaders
         self._restart, self._replay = restart, replay
         self.cursors: list[Cursor] = []
+        self.draws: list[DrawWatch] = []
+        self._changes = DataChanges(run, restart)
         self._parked = False
         self._built = ""
         """The random state in which the loaders were made."""
@@ -41,20 +49,35 @@ class TrainData(ResumePart):
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         over = phase in AFTER_EPOCH or self._run.progress.last_batch
+        data = self._before_fetch if self._loaders.reads_ahead and not over else self._mark()
         return {
-            "data": self._before_fetch if self._loaders.reads_ahead and not over else self._mark(),
+            "data": {**data, "fields": [each.fields.changed() for each in self.cursors]},
             "data_over": over,
             "warm": [is_warm(each) for each in self._loaders.train],
             "built": self._built,
         }
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
-        data = captured["data"]
-        cursors = [{**each, "start": random_state.encode(each["start"])} for each in data["cursors"]]
-        return {
-            "data": {**data, "cursors": cursors, "random": random_state.encode(data["random"])},
-            "shape": self._shape(),
-        }
+        data = dict(captured["data"])
+        marks = zip(self.cursors, data["cursors"], data.pop("fields"), strict=True)
+        cursors = [cursor.stored(mark, fields) for cursor, mark, fields in marks]
+        data.update(cursors=cursors, random=random_state.encode(data["random"]))
+        return {"data": data, **self._changes.describe()}
+
+    def foresee(self, stored: dict[str, Any]) -> list[str]:
+        trainer, marks = self._trainer, stored["data"]["cursors"]
+        is_shared = any(each["kept"] and not each["exhausted"] and each["count"] != each["length"] for each in marks)
+        # Within the first epoch, a replay gets there. And a run may be one endless epoch.
+        if not is_shared or not (stored["data_over"] or trainer.current_epoch) or self._run.progress.finished:
+            return []
+        iterated = [each for cursor in self.cursors for each in cursor.fields.iterated]
+        may_find_its_place = self._is_built_by_step or CodeSearch(iterated, (), forwards=False).names & PROGRESS_NAMES
+        has_state = may_save_state(trainer) or any(each.is_stateful for each in self.cursors)
+        return [] if may_find_its_place or has_state else [SHARED_STREAM]
+
+    @cached_property
+    def _is_built_by_step(self) -> bool:
+        return bool(CodeSearch([self._loaders.train_hook], (), forwards=False).names & PROGRESS_NAMES)
 
     def restore(self, saved: SavedState) -> None:
         random = random_state_of(self._run)
@@ -68,22 +91,40 @@ class TrainData(ResumePart):
         self._cursors_for(self._loaders.train)
         marks = [{**each, "start": random_state.decode(each["start"])} for each in own["data"]["cursors"]]
         data, marks = own["data"], [marks[min(index, len(marks) - 1)] for index in range(len(self.cursors))]
-        changes = self._changes(saved)
-        saved.reasons[:0] = changes
-        if self._run.ranks.any(bool(changes)):
-            data, marks = self._rescaled(saved, marks)
+        ways = self._ways_to(marks, saved)
+        if self._changes.have_come(saved, marks):
+            knowing = [each.was_restored() or each.was_told_its_place for each in ways]
+            data, marks = self._changes.rescaled(saved, self.cursors, marks, knowing)
+            ways = self._ways_to(marks, saved)
+        self.draws = [each.draws for each in ways]
         if own["data_over"]:
-            for index, (cursor, mark) in enumerate(zip(self.cursors, marks, strict=True)):
-                cursor.go_to_epoch_start(mark, warm=any(own["warm"][index : index + 1]))
+            for index, way in enumerate(ways):
+                way.to_epoch_end(warm=any(own["warm"][index : index + 1]))
             return
-        for cursor, mark in zip(self.cursors, marks, strict=True):
-            saved.reasons += cursor.go_to(mark, replay=self._replay, show_progress=self._run.is_global_zero)
-        self._loaders.restore_iterator(data)
-        if self._loaders.reads_ahead:
-            if (random := random_state.decode(data["random"])) is not None:
-                self._random.set(random)
-            self._before_batch()
-            self._loaders.read_ahead()
+        is_shown = self._run.is_global_zero and self._trainer.progress_bar_callback is not None
+        at_save = random_state.decode(own["random"])
+        with tqdm(
+            None, "Replaying data", sum(each["count"] for each in marks), leave=False, disable=not is_shown
+        ) as bar:
+            for way in ways:
+                way.into_epoch(at_save, bar.update, replay=self._replay)
+            self._loaders.restore_iterator(data)
+            saved.by_itself = [each.fields for each, way in zip(self.cursors, ways, strict=True) if way.goes_by_itself]
+            if self._loaders.reads_ahead:
+                self._read_ahead(random_state.decode(data["random"]), saved)
+        for way in ways:
+            way.finish()
+
+    def _ways_to(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Return]:
+        pairs = zip(self.cursors, marks, strict=True)
+        return [Return(cursor, mark, saved.reasons, built_by_step=self._is_built_by_step) for cursor, mark in pairs]
+
+    def _read_ahead(self, random: dict[str, Any] | None, saved: SavedState) -> None:
+        self._random = random_state_of(self._run)
+        if random is not None:
+            self._random.set(random, saved.users_generators())
+        self._before_batch()
+        self._loaders.read_ahead()
 
     def _set_up(self, set_up: Callable[[], None]) -> None:
         # `train_dataloader()` may draw its data or read the epoch, so a resumed run calls it as the first did.
@@ -91,8 +132,9 @@ class TrainData(ResumePart):
         if self._parked and self._built:
             random.set(random_state.decode(self._built))
         before = random.get()
+        as_then = self._parked and not self._is_built_by_step  # Code that finds its own place needs the true epoch.
         try:
-            with self._run.progress.as_epoch(self._built_in) if self._parked else nullcontext():
+            with self._run.progress.as_epoch(self._built_in) if as_then else nullcontext():
                 set_up()
         finally:
             self._loaders.hide_stand_ins()
@@ -125,69 +167,3 @@ class TrainData(ResumePart):
 
     def _mark(self, random: Any = None) -> dict[str, Any]:
         return {"cursors": [each.mark() for each in self.cursors], **self._loaders.iterator_state(), "random": random}
-
-    def _shape(self) -> dict[str, list[Any]]:
-        """What the position in the data depends on, for each loader."""
-        shapes = [_shape_of(each) for each in self._loaders.train]
-        return {what: [each[what] for each in shapes] for what in _shape_of(None)}
-
-    def _changes(self, saved: SavedState) -> list[str]:
-        pairs: dict[str, Any] = {"world size": (len(saved.shared["ranks"]), self._run.ranks.size)}
-        reloads = self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        if not (saved.after_epoch and reloads):
-            pairs.update({what: (saved.own["shape"][what], now) for what, now in self._shape().items()})
-            if all(old == new for old, new in pairs.values()):
-                pairs = {"number of batches": (saved.shared["batches"], self._trainer.num_training_batches)}
-        return [f"the {what} was {_one(old)} and is {_one(new)}" for what, (old, new) in pairs.items() if old != new]
-
-    def _rescaled(self, saved: SavedState, marks: list[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The samples that are left, or else the same share of the epoch, in the batches that it has now."""
-        done, batches = self._run.progress.batches_done_in_epoch, self._trainer.num_training_batches
-        shift = None if saved.own["data_over"] else self._shift_for(marks)
-        if shift:
-            done = shift["count"]
-        elif not saved.after_epoch and float("inf") not in (batches, saved.shared["batches"]):
-            done = done * batches // saved.shared["batches"]
-            if not saved.own["data_over"]:
-                done -= done % self._trainer.accumulate_grad_batches
-                saved.reasons.append("some samples of this epoch may come twice or not at all")
-        if not saved.after_epoch:
-            self._restart.set_batches_done_in_epoch(done)
-        rescaled = []
-        for cursor, mark in zip(self.cursors, marks, strict=True):
-            start = {"at_first": mark["start"]["at_iter"], **mark["start"]}
-            count = done % (_length(cursor) or done + 1)
-            rescaled.append({"start": start, "count": count, "exhausted": False, "own": None, "shift": shift})
-        return {**saved.own["data"], **self._loaders.iterator_state_after(done)}, rescaled
-
-    def _shift_for(self, marks: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """The epoch keeps its new length, and as many batches count as done as leave room for the rest."""
-        (cursor, *others), seen = self.cursors, marks[0].get("seen")
-        if others or not (seen and cursor.order) or len(cursor) != self._trainer.num_training_batches:
-            return None
-        left = cursor.order.count_batches_after(seen["count"])
-        if seen["of"] != cursor.order.samples or not left:
-            return None
-        return {"seen": seen["count"], "order": seen["order"], "count": len(cursor) - left}
-
-
-def _shape_of(loader: Any) -> dict[str, int | None]:
-    batcher = loader if getattr(loader, "batch_sampler", None) is None else loader.batch_sampler
-    size, dataset = getattr(batcher, "batch_size", None), getattr(loader, "dataset", loader)
-    workers = getattr(loader, "num_workers", None) if isinstance(dataset, IterableDataset) else None
-    return {
-        "batch size": size if isinstance(size, int) else None,
-        "data length": _length(dataset),
-        "number of stream workers": workers,
-    }
-
-
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _one(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and len(value) == 1 else value

@@ -13,6 +13,7 @@ from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
 from lightning_ckpt_hooks.bridge.customizing import why_not_listed
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.patches import wrap_class
+from lightning_ckpt_hooks.run.copying import CopiedAsArguments
 from lightning_ckpt_hooks.run.links import save_apart
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.storage.metadata import KEY
@@ -21,7 +22,7 @@ _ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint
 """These run even where a subclass overrides them without `super()`, so each may be called twice."""
 
 
-class RunCallback(OwnCallback):
+class RunCallback(CopiedAsArguments, OwnCallback):
     _needs_setup = True
     _run: Run | None = None
     _run_id: str | None = None
@@ -37,10 +38,6 @@ class RunCallback(OwnCallback):
             launcher.bring_results_back()
         if self._signals or self._may_exit:
             launcher.pass_signals_on()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._wrap_classes()  # This may be a new process.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

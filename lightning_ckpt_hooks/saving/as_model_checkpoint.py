@@ -41,7 +41,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
     """The attributes that the saver does not read, with the values that they were given."""
 
     def _wait_for_write(self) -> None:
-        """On rank 0, so that the paths name files that exist."""
+        """So that the paths name files that exist."""
 
     def _template(self, filename: str | None = None) -> Template:
         return Template(filename or self.filename or "{epoch}-{step}", labelled=self.auto_insert_metric_name)
@@ -72,6 +72,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
 
     @property
     def last_model_path(self) -> str:
+        self._wait_for_write()
         return self._files.last_path
 
     @last_model_path.setter
@@ -88,6 +89,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
 
     @derived
     def best_k_models(self) -> dict[str, torch.Tensor | None]:
+        self._wait_for_write()
         return {path: _tensor(score) for path, score in self._files.scores.items()}
 
     @derived

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -24,10 +25,17 @@ from lightning_ckpt_hooks.saving.savers.base import SavedFiles, SaverOptions
 
 class FolderCallback(RunCallback):
     _default_dirpath: str | None = None
+    _of_a_run = ("_default_dirpath",)
 
     def __init__(self, dirpath: str | os.PathLike[str] | None, save_frozen: bool) -> None:
         self.dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
         self._save_frozen = arguments.flag("save_frozen", save_frozen)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "dirpath": None if self.dirpath == self._default_dirpath else self.dirpath,
+            "save_frozen": self._save_frozen,
+        }
 
     def _attach(self, run: Run) -> None:
         self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
@@ -68,6 +76,16 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
             Template(filename)  # Refuses a bad one now.
         self._files = SavedFiles()
 
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            **super()._arguments(),
+            "filename": self.filename,
+            "save_optimizer": not self.save_weights_only,
+            "background": self._background,
+            "auto_insert_metric_name": self.auto_insert_metric_name,
+            "verbose": self.verbose,
+        }
+
     def _wrap_classes(self) -> None:
         super()._wrap_classes()
         wrap_class(Event.SAVE_CHECKPOINT, save_apart)  # The process that launches `ddp_spawn` has no set-up.
@@ -99,4 +117,4 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
 
     def _wait_for_write(self) -> None:
         if self._run and (checkpointer := self._run.find(Checkpointer)):
-            checkpointer.wait()
+            checkpointer.flight.wait_on_any_rank()

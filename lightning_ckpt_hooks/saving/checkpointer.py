@@ -34,6 +34,7 @@ T = TypeVar("T")
 class Checkpointer:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._ranks = run, run.trainer, run.ranks
+        run.state.new_id = run.ranks.broadcast(run.state.new_id)
         self.savers: list[Saver] = []
         self.damaged: set[str] = set()
         """The files that were passed over in choosing the one to load."""
@@ -45,7 +46,6 @@ class Checkpointer:
         self.kept: KeptWeights | None = None
         self.before_unlocking: list[Callable[[], None]] = []
         """Called at the end, when nothing is being written any more and the folders are still this run's."""
-        run.state.new_id = run.ranks.broadcast(run.state.new_id)
         run.state.order_after_error = self._order_after_error
         run.use(BatchFlags).add(self.flight.has_news, lambda _: None if self._exiting else self.finish())
         run.on(Event.RESTORED, self._open, Order.SAVE)
@@ -106,6 +106,8 @@ class Checkpointer:
             raise
         finally:
             self.is_saving = False
+            if has_checkpoints:
+                self.flight.count_save()
         if not self._exiting:  # Otherwise `end` raises any error, and the job is still requeued.
             self._together(self.flight.collect_foreground)
         self.folders.publish()

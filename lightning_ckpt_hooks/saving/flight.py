@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from lightning_ckpt_hooks.distributed.tally import Tally
 from lightning_ckpt_hooks.messages import as_size, log, warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.divergence import Divergence
@@ -19,6 +20,24 @@ class Flight:
         self._put_off: Exception | None = None
         self.longest_write: float | None = None
         self.on_report: list[Callable[[SaveReport], None]] = []
+        self._is_global_zero, self._started = run.is_global_zero, 0
+        self._ended = Tally(f"ckpt-hooks/{run.state.new_id}/saves") if run.ranks.size > 1 else None
+
+    def count_save(self) -> None:
+        """All ranks call this once a save has started, so that each can wait for its end."""
+        self._started += 1
+        if (ended := self._ended) and self._is_global_zero:
+            if self.pending:
+                self.pending.committed.add_done_callback(lambda _: ended.add_one())
+            else:
+                ended.add_one()
+
+    def wait_on_any_rank(self) -> None:
+        """For a reader of the savers' paths. No other rank waits with it."""
+        if self._ended and not self._is_global_zero:
+            self._ended.wait_for(self._started)
+        else:
+            self.wait()
 
     @property
     def is_writing(self) -> bool:

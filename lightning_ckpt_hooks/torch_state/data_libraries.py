@@ -7,13 +7,19 @@ from lightning_ckpt_hooks.torch_state.loader_parts import is_from, parts
 
 def end_restoring(loader: Any) -> None:
     """Make the next iterator start an epoch, after one that went on from a loaded state."""
-    if is_from(
-        loader, "litdata"
-    ):  # It waits for an iterator to be run past its last batch, which Lightning never does.
+    # It waits for an iterator to be run past its last batch, which Lightning never does.
+    if is_from(loader, "litdata"):
         loader.restore = False
     for part in parts(loader):
         if is_from(part, "datasets") and hasattr(part, "_starting_state_dict"):  # It would start each epoch from that.
             part._starting_state_dict = None
+
+
+def forget_loaded_state(loader: Any) -> None:
+    """For a replay: the user's own `load_state_dict` may have given the loader or its stream a later one."""
+    end_restoring(loader)
+    if is_from(loader, "torchdata") and hasattr(loader, "next_iter_state"):
+        loader.next_iter_state = None
 
 
 def has_shuffle_buffer(loader: Any) -> bool:

@@ -92,3 +92,10 @@ def shares_its_epoch(dataset: Any) -> bool:
     fields = (value for name, value in getattr(dataset, "__dict__", {}).items() if "epoch" in name)
     shared = SynchronizedBase, ctypes._SimpleCData
     return any(each.is_shared() if torch.is_tensor(each) else isinstance(each, shared) for each in fields)
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None

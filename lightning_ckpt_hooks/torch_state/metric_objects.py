@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricTracker
 from torchmetrics.utilities.data import dim_zero_cat
 
 _COUNTERS = "_update_count", "_num_vals_seen", "_update_called"
@@ -14,6 +14,18 @@ _COUNTERS = "_update_count", "_num_vals_seen", "_update_called"
 
 def metric_objects(module: nn.Module) -> dict[str, Metric]:
     return {name: each for name, each in module.named_modules() if isinstance(each, Metric)}
+
+
+def trackers(module: nn.Module) -> dict[str, MetricTracker]:
+    return {name: each for name, each in module.named_modules() if isinstance(each, MetricTracker)}
+
+
+def set_length(tracker: MetricTracker, length: int) -> None:
+    """Each `increment` adds a metric. A sanity check may have made one that the saved run had not."""
+    while len(tracker) < length:
+        tracker.increment()
+    while len(tracker) > length:
+        del tracker._modules[next(reversed(tracker._modules))]
 
 
 def state_of(metric: Metric) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, with_fields
-from lightning_ckpt_hooks.torch_state.skipping import has_indices
+from lightning_ckpt_hooks.torch_state.loader_parts import with_fields
+from lightning_ckpt_hooks.torch_state.skipping import give_persistent_workers, has_indices
 
 _DEEPEST_WRAPPING = 8
 _KNOWN_PACKAGES = "torch", "torchdata", "lightning", "lightning_fabric"
@@ -62,8 +62,6 @@ class Padding:
         """The same on all ranks."""
         batcher = self.loader.batch_sampler
         direct: Any = self.loader.sampler if batcher is None else getattr(batcher, "sampler", None)
-        if self.samples < self.sampler.num_replicas:
-            return "a rank would have no sample"
         if not has_indices(self.loader):
             return f"{type(self.loader).__name__} has its own way to iterate"
         for each in [direct] if batcher is None else [batcher, direct]:
@@ -73,33 +71,38 @@ class Padding:
             return "another sampler wraps the DistributedSampler"
         return "`drop_last` asks for batches of one size" if batcher is not None and batcher.drop_last else None
 
-    def batches(self, may_drop: Callable[[], bool]) -> Iterator[Any]:
-        """One pass over the loader. `may_drop` is asked on all ranks, when the last batch is next."""
-        padded = self.sampler.rank >= self.sampler.num_replicas - self.repeats
+    def batches(self, may_drop: Callable[[], bool], on_short: Callable[[Callable[[], Any]], None]) -> Iterator[Any]:
+        """One pass over the loader. `may_drop` is asked on all ranks, when the last batch is next.
+
+        Before a batch that lacks its last sample, `on_short` gets a way to load the whole one. A rank that has no
+        sample of its own keeps its repeat.
+        """
+        padded = self.own_samples > 0 and self.sampler.rank >= self.sampler.num_replicas - self.repeats
         if not padded or self.last_batch_size == 1:
-            return self._choose_ending(iter(self.loader), may_drop, padded=padded, has_short=False)
+            return self._choose_ending(iter(self.loader), may_drop, None, padded=padded)
         # Workers load ahead of that question, so they get both versions of the last batch.
         loader, both = self.loader, _BothEndings(self.loader.batch_sampler)
-        _give_persistent_workers(loader, both)
+        give_persistent_workers(loader, both)
         try:
             with with_fields(loader, {"batch_sampler": both}):
-                return self._choose_ending(iter(loader), may_drop, padded=True, has_short=True)
+                return self._choose_ending(iter(loader), may_drop, on_short, padded=True)
         finally:
-            _give_persistent_workers(loader, loader.batch_sampler)
+            give_persistent_workers(loader, loader.batch_sampler)
 
     def _choose_ending(
-        self, batches: Iterator[Any], may_drop: Callable[[], bool], *, padded: bool, has_short: bool
+        self,
+        batches: Iterator[Any],
+        may_drop: Callable[[], bool],
+        on_short: Callable[[Any], None] | None,
+        *,
+        padded: bool,
     ) -> Iterator[Any]:
         yield from itertools.islice(batches, len(self.loader) - 1)
         drops = may_drop() and padded
-        short = [next(batches)] if has_short else []
+        short = [next(batches)] if on_short else []
+        if drops and on_short:
+            on_short(batches.__next__)
         yield from short if drops else batches
-
-
-def _give_persistent_workers(loader: Any, batcher: Any) -> None:
-    """Their iterator keeps the batch sampler that it was made with."""
-    if is_warm(loader):
-        loader._iterator._index_sampler = batcher
 
 
 @dataclass

@@ -3,13 +3,14 @@
 import base64
 import json
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
+from lightning_ckpt_hooks.torch_state.attributes import fields_of, holders, own_fields
 from lightning_ckpt_hooks.torch_state.data_libraries import counts_its_epochs
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from, parts
 
@@ -17,28 +18,26 @@ _GENERATORS = torch.Generator, random.Random, np.random.RandomState, np.random.G
 
 
 class RandomState:
-    """The global generators, that of `device`, and those that the `loaders` and their parts own."""
+    """The global generators, that of `device`, and those that the `loaders` own, however deep."""
 
     def __init__(self, device: torch.device, loaders: Iterable[Any] = ()) -> None:
         self._device = device
         self._backend: Any = getattr(torch, device.type, None) if device.type != "cpu" else None
-        found: dict[int, Any] = {}
-        for part in parts(*loaders):
-            # Lightning seeds a `DistributedSampler` from the environment.
-            if isinstance(part, DistributedSampler) or counts_its_epochs(part):
-                found[id(part)] = part
-            fields = () if is_from(part, "litdata") else getattr(part, "__dict__", {}).values()  # Its state has them.
-            found.update((id(each), each) for each in fields if isinstance(each, _GENERATORS))
-        self._owned = [each for each in found.values() if not isinstance(each, random.SystemRandom)]
+        self._loaders = list(loaders)
+        self._seeded = [each for each in parts(*self._loaders) if _is_seeded(each)]
+        self._held = HeldGenerators({str(index): each for index, each in enumerate(self._loaders)})
 
     def get(self) -> dict[str, Any]:
+        owned = [(_kind(each), _get(each)) for each in self._seeded]
+        return {**self.get_global(), "owned": owned, "held": self._held.get()}
+
+    def get_global(self) -> dict[str, Any]:
         state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
         if hasattr(self._backend, "get_rng_state"):
             state[self._device.type] = self._backend.get_rng_state(self._device)
-        return {**state, "owned": [(_kind(each), _get(each)) for each in self._owned]}
+        return state
 
-    def set(self, state: dict[str, Any]) -> bool:
-        """False if the loaders do not have the generators that the state is for. Those stay as they are."""
+    def set_global(self, state: dict[str, Any]) -> None:
         torch.set_rng_state(state["torch"])
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
@@ -46,11 +45,64 @@ class RandomState:
         # Setting it, even to what it is, makes cuDNN seed the dropout of recurrent layers anew.
         if on_device is not None and not torch.equal(on_device, self._backend.get_rng_state(self._device)):
             self._backend.set_rng_state(on_device, self._device)
-        if [kind for kind, _ in state["owned"]] != [_kind(each) for each in self._owned]:
+
+    def set(self, state: dict[str, Any], leave: Collection[int] = ()) -> bool:
+        """False if the loaders do not have the generators that the state is for. Those stay as they are.
+
+        So do those whose id is in `leave`.
+        """
+        self.set_global(state)
+        self._held.set(state.get("held", {}), leave)
+        owned = self._seeded if "held" in state else _listed_before_0_3(self._loaders)
+        if [kind for kind, _ in state["owned"]] != [_kind(each) for each in owned]:
             return False
-        for generator, (_, own) in zip(self._owned, state["owned"], strict=True):
-            _set(generator, own)
+        for generator, (_, own) in zip(owned, state["owned"], strict=True):
+            if id(generator) not in leave:
+                _set(generator, own)
         return True
+
+
+def _is_seeded(part: Any) -> bool:
+    """Lightning seeds a `DistributedSampler` from the environment."""
+    return isinstance(part, DistributedSampler) or counts_its_epochs(part)
+
+
+def _listed_before_0_3(loaders: list[Any]) -> list[Any]:
+    """Those files have the generators of the loaders' own parts, by their place in this list."""
+    found: dict[int, Any] = {}
+    for part in parts(*loaders):
+        fields = () if is_from(part, "litdata") else fields_of(part).values()
+        found.update((id(each), each) for each in (*[part] * _is_seeded(part), *filter(is_generator, fields)))
+    return list(found.values())
+
+
+class HeldGenerators:
+    """Those in attributes of the roots and of the objects inside them, by path."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._holders = holders(roots, lambda each: not is_from(each, "litdata"))  # Its state has them.
+        self._places = {
+            f"{path}.{name}": (holder, name)
+            for path, holder in self._holders.items()
+            for name, value in own_fields(holder).items()
+            if is_generator(value)
+        }
+
+    def get(self) -> dict[str, Any]:
+        now = {path: fields_of(holder).get(name) for path, (holder, name) in self._places.items()}
+        return {path: (_kind(each), _get(each), _device_of(each)) for path, each in now.items() if is_generator(each)}
+
+    def set(self, states: Mapping[str, Any], leave: Collection[int] = ()) -> None:
+        for path, (kind, state, device) in states.items():
+            holder_path, _, name = path.rpartition(".")
+            if (holder := self._holders.get(holder_path)) is None:
+                continue
+            if fields_of(holder).get(name) is None:  # A hook at the epoch's start has made it, and does not run again.
+                object.__setattr__(holder, name, _new(kind, state, device))
+                self._places[path] = holder, name
+            generator = fields_of(holder)[name]
+            if id(generator) not in leave and (_kind(generator), _device_of(generator)) == (kind, device):
+                _set(generator, state)
 
 
 def is_hidden_in_cudnn(module: torch.nn.Module) -> bool:
@@ -58,6 +110,23 @@ def is_hidden_in_cudnn(module: torch.nn.Module) -> bool:
     recurrent = (each for each in module.modules() if isinstance(each, torch.nn.RNNBase))
     dropping = (each for each in recurrent if each.training and each.dropout and each.num_layers > 1)
     return any(torch.backends.cudnn.is_acceptable(weight) for each in dropping for weight in each.parameters())
+
+
+def is_generator(value: Any) -> bool:
+    return issubclass(type(value), _GENERATORS) and not issubclass(type(value), random.SystemRandom)
+
+
+def _device_of(generator: Any) -> str | None:
+    return generator.device.type if isinstance(generator, torch.Generator) else None
+
+
+def _new(kind: str, state: Any, device: str | None) -> Any:
+    if device:
+        return torch.Generator(device)
+    if isinstance(state, dict):
+        (bits,) = (each for each in np.random.BitGenerator.__subclasses__() if each.__name__ == state["bit_generator"])
+        return np.random.Generator(bits())
+    return random.Random() if kind == "random" else np.random.RandomState()
 
 
 def _kind(generator: Any) -> str:

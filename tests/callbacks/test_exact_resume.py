@@ -157,13 +157,18 @@ class Case:
     manual: bool = False
     replay: bool = False
 
+    def exact_resume(self, folder, enabled):
+        """Our savers bring it along."""
+        has_ours = any(isinstance(each, IntervalCheckpoint | BestCheckpoint) for each in self.savers(folder))
+        return [] if enabled and has_ours and not self.replay else [ExactResume(replay=self.replay, enabled=enabled)]
+
     def run(self, folder, seed, *callbacks, ckpt_path=None, exact=True, **options):
         L.seed_everything(seed, workers=True, verbose=False)
         model, logger = Net(self.manual), ListLogger()
         options = {"max_epochs": 3, "log_every_n_steps": 1, "use_distributed_sampler": True, **self.options, **options}
         rows_at_saves = []
         callbacks = [*callbacks, at("on_save_checkpoint", lambda _: rows_at_saves.append(len(logger.rows)))]
-        callbacks = [*callbacks, *self.extra(), *self.savers(folder), *[ExactResume(replay=self.replay)] * exact]
+        callbacks = [*callbacks, *self.extra(), *self.savers(folder), *self.exact_resume(folder, exact)]
         made = trainer(*callbacks, logger=logger, **options)
         torch.manual_seed(seed + made.local_rank)
         made.fit(model, self.train(), self.val and self.val(), ckpt_path=ckpt_path)
@@ -481,9 +486,11 @@ def test_each_rank_goes_on_from_its_own_state():
     assert on_ranks(work) == [[3, 4, 5], [103, 104, 105]]
 
 
-def test_a_replayed_stream_shows_its_progress(capsys):
-    assert read_after(2, lambda: DataLoader(Counter())) == [2, 3, 4, 5]
-    assert "Replaying data" in capsys.readouterr().err
+@pytest.mark.parametrize("loader", [lambda: DataLoader(Counter()), lambda: DataLoader(range(6))])
+@pytest.mark.parametrize("has_bar", [True, False])
+def test_the_way_back_shows_its_progress_unless_the_trainers_bar_is_off(capsys, loader, has_bar):
+    assert read_after(2, loader, enable_progress_bar=has_bar) == [2, 3, 4, 5]
+    assert ("Replaying data" in capsys.readouterr().err) == has_bar
 
 
 def test_a_validation_that_was_due_runs_once_and_is_judged():

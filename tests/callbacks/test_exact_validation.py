@@ -11,9 +11,17 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import CatMetric, MeanMetric
+from torchmetrics.classification import BinaryAUROC
 from torchmetrics.retrieval import RetrievalMAP
 
-from lightning_ckpt_hooks import BestCheckpoint, EarlyStopper, ExactValidation, LogReducer
+from lightning_ckpt_hooks import (
+    BestCheckpoint,
+    BestStatsTracker,
+    EarlyStopper,
+    ExactValidation,
+    LogReducer,
+    SubmoduleSaver,
+)
 from tests.kit import Model, batches, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
@@ -149,7 +157,6 @@ class EpochGathers(Means):
 class EndReduces(Means):
     def at_end(self):
         dist.all_reduce(torch.cat(self.kept).gather(0, torch.tensor([0])))
-        dist.all_gather_object([None, None], self.kept)
 
 
 class Retrieves(Means):
@@ -164,16 +171,15 @@ class OwnBatches(BatchSampler):
 
 
 def test_where_uneven_ranks_could_hang_the_padding_stays_and_one_warning_says_why():
-    in_steps = "there is a collective in each validation step"
+    in_steps, gathers = "there is a collective in each validation step", "` gathers the ranks' results"
     cases = [
         (StepLogs, "validate", 1, {}, in_steps),
-        (StepGathers, "validate", 2, {}, in_steps),
-        (StepGathers, "fit", 8, {}, in_steps),
-        (StepGathers, "test", 8, {}, "`StepGathers.in_step` gathers tensors"),
+        (StepGathers, "validate", 2, {}, "`StepGathers.in_step` may gather"),
+        (StepGathers, "fit", 8, {}, f"`StepGathers.in_step{gathers}"),
         (StepHasGradients, "fit", 1, {"inference_mode": False}, in_steps),
-        (EndGathers, "fit", 2, {}, "`collect` gathers tensors"),
-        (LastStepGathers, "validate", 2, {}, "`LastStepGathers.validation_step` gathers tensors"),
-        (EpochGathers, "fit", 2, {}, "`EpochGathers.on_train_epoch_end` gathers tensors"),
+        (EndGathers, "fit", 2, {}, f"`collect{gathers}"),
+        (LastStepGathers, "validate", 2, {}, f"`LastStepGathers.validation_step{gathers}"),
+        (EpochGathers, "fit", 2, {}, f"`EpochGathers.on_train_epoch_end{gathers}"),
         (Retrieves, "test", 2, {}, "RetrievalMAP needs equally many updates"),
     ]
 
@@ -192,8 +198,11 @@ def test_where_uneven_ranks_could_hang_the_padding_stays_and_one_warning_says_wh
 
 
 def test_collectives_that_take_uneven_data_leave_the_result_exact():
-    results = on_ranks(lambda rank: evaluate("fit", DataLoader(ONE_IN_FIVE), ExactValidation(), model=EndReduces))
-    assert results == [(expected_of(ONE_IN_FIVE), [])] * 2
+    def work(rank):
+        cases = (EndReduces, 1), (StepLogs, 2)
+        return [evaluate("fit", DataLoader(ONE_IN_FIVE, size), ExactValidation(), model=each) for each, size in cases]
+
+    assert on_ranks(work) == [[(expected_of(ONE_IN_FIVE), [])] * 2] * 2
 
 
 def test_loaders_that_cannot_match_one_process_are_named():
@@ -205,42 +214,196 @@ def test_loaders_that_cannot_match_one_process_are_named():
         return [
             evaluate("validate", loaders, ExactValidation(), **options)[1]
             for loaders, options in [
-                (DataLoader(ONE_IN_FIVE[:1]), {}),
                 (DataLoader(torch.arange(6.0), 2, drop_last=True), {}),
                 (CombinedLoader([DataLoader(ONE_IN_FIVE)] * 2, "min_size"), {"model": Pairs}),
                 (DataLoader(ONE_IN_FIVE), {"limit_val_batches": 2}),
             ]
         ]
 
-    (few,), (dropped,), (combined,), limited = on_ranks(work)[0]
-    assert "a rank would have no sample" in few
+    (dropped,), (combined,), limited = on_ranks(work)[0]
     assert "`drop_last` leaves out other samples" in dropped
     assert "not sequential" in combined
     assert limited == []
 
 
-@pytest.mark.parametrize("hook", ["at_end", "on_train_epoch_end"])
-def test_a_gather_that_no_search_finds_is_an_error_on_all_ranks_and_no_hang(hook):
-    class Hides(Means):
-        def in_step(self, batch):
-            self.seen = [*getattr(self, "seen", []), batch]
+class Hides(Means):
+    """No reading of this finds its gather."""
 
-    setattr(Hides, hook, lambda self: getattr(self, "all_" + "gather".lower())(self.seen))
-    outcomes = launch(lambda rank: evaluate("fit", DataLoader(ONE_IN_FIVE), ExactValidation(), model=Hides))
+    name_of_call = "all_gather"
+
+    def in_step(self, batch):
+        self.seen = [*getattr(self, "seen", []), batch]
+
+    def gather(self):
+        getattr(self, self.name_of_call)(self.seen)
+
+
+def test_a_gather_that_no_search_finds_is_seen_in_the_sanity_check():
+    model = type("AtEnd", (Hides,), {"at_end": Hides.gather})
+    (values, messages), _ = on_ranks(lambda rank: evaluate("fit", DataLoader(ONE_IN_FIVE), monitor(), model=model))
+    assert values["synced"] == pytest.approx(1 / 3)
+    assert [each.startswith(f"{KEEPS}`Hides.gather` gathers") for each in messages] == [True]
+
+
+def test_one_that_nothing_has_shown_is_an_error_on_all_ranks_and_no_hang():
+    model = type("Later", (Hides,), {"on_train_epoch_end": Hides.gather})
+    outcomes = launch(lambda rank: evaluate("fit", DataLoader(ONE_IN_FIVE), ExactValidation(), model=model))
     assert ["ExactValidation has given them uneven data" in str(each.error) for each in outcomes] == [True, True]
 
 
-def test_without_it_a_monitor_warns_once_of_more_than_one_sample_in_a_thousand():
-    def work(rank):
-        def run(samples, name="plain/dataloader_idx_1"):
-            monitors = [EarlyStopper(monitor=name, mode=mode) for mode in ("min", "max")]
-            return evaluate("fit", [DataLoader(torch.ones(each), 512) for each in (5, samples)], *monitors)[1]
+def monitor(name="synced"):
+    return EarlyStopper(monitor=name, mode="max")
 
-        return run(999), run(1001), run(6)
+
+def test_each_callback_with_a_monitor_brings_it_along_and_it_can_be_turned_off():
+    def work(rank):
+        watch = {"monitor": "plain", "mode": "max"}
+        best, tracker = BestCheckpoint("ckpts", **watch), BestStatsTracker(**watch)
+        export = SubmoduleSaver("exports", submodule="part", **watch)
+        runs = [evaluate("fit", DataLoader(ONE_IN_FIVE, 2), each) for each in (best, tracker, export, monitor())]
+        runs.append(evaluate("test", DataLoader(ONE_IN_FIVE, 2), best))
+        off = BestCheckpoint("off", **watch)
+        _, messages = evaluate("fit", DataLoader(ONE_IN_FIVE, 2), off, ExactValidation(enabled=False))
+        return runs, messages, [best.best_model_score.item(), tracker.best["plain"], off.best_model_score.item()]
+
+    assert on_ranks(work) == [([(expected_of(ONE_IN_FIVE), [])] * 5, [], pytest.approx([0.2, 0.2, 1 / 3]))] * 2
+
+
+def test_padding_that_stays_is_worth_a_monitors_warning_above_one_sample_in_a_thousand():
+    def work(rank):
+        return [evaluate("fit", DataLoader(torch.ones(n), 512), monitor(), model=EndGathers)[1] for n in (999, 1001, 6)]
 
     (warning,), *others = on_ranks(work)[0]
-    assert "it adds 1 to 999 samples. Add `ExactValidation()`" in warning
+    assert "which adds 1 to 999 samples" in warning
     assert others == [[], []]
+
+
+def test_fewer_samples_than_ranks():
+    class Classifies(Means):
+        def __init__(self):
+            super().__init__()
+            self.curve = BinaryAUROC()
+
+        def in_step(self, batch):
+            self.curve.update(batch.sigmoid(), (batch > 0).long())
+
+        def at_end(self):
+            assert self.curve.compute() == 1
+            self.curve.reset()
+            self.log("own", torch.cat(self.kept).mean())
+
+    def work(rank):
+        one, two = torch.tensor([3.0]), torch.tensor([3.0, -1])
+        values, messages = evaluate("fit", DataLoader(two, 4), monitor(), model=Classifies, devices=3)
+        several = evaluate("test", [DataLoader(each) for each in (one, ONE_IN_FIVE, two)], monitor(), devices=3)
+        return (values.pop("own"), values, messages) == (1, expected_of(two), []), several[0] == expected_of(
+            one, ONE_IN_FIVE, two
+        )
+
+    assert on_ranks(work, 3) == [(True, True)] * 3
+
+
+class Evaluator:
+    def __init__(self):
+        self.parts = []
+
+    def take(self, batch):
+        self.parts.append(batch)
+
+    def summarize_ranks(self):
+        own = torch.cat(self.parts)
+        everyones = [torch.empty_like(own) for _ in range(2)]
+        dist.all_gather(everyones, own)
+        return torch.stack(everyones, 1).flatten()[:5]
+
+
+class Interleaves(Means):
+    def at_end(self):
+        everyones = [None, None]
+        dist.all_gather_object(everyones, torch.cat(self.kept).tolist())
+        self.log("own", sum([value for pair in zip(*everyones, strict=False) for value in pair][:5]))
+
+
+class ThroughFiles(Means):
+    def at_end(self):
+        torch.save(torch.cat(self.kept), f"part-{self.global_rank}")
+        self.trainer.strategy.barrier()
+        self.log("own", torch.stack([torch.load(f"part-{rank}") for rank in (0, 1)], 1).flatten()[:5].sum())
+        self.trainer.strategy.barrier()
+
+
+class MakesEvaluators(Means):
+    """They are not there when the hooks are read, and the sanity check passes them by."""
+
+    def in_step(self, batch):
+        if not self.kept[1:]:
+            self.evaluators = {"all": globals()["Evaluator"]()}
+        self.evaluators["all"].take(batch)
+
+    def at_end(self):
+        if not self.trainer.sanity_checking:
+            self.log("own", self.evaluators["all"].summarize_ranks().sum())
+
+
+class Neighbours(Means):
+    """As lightly's KNNClassifier: a step of the second loader gathers the features of the first."""
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        if dataloader_idx == 0:
+            self.features = [*self.features, batch] if batch_idx else [batch]
+            return
+        if batch_idx == 0:
+            self.join_features()
+        self.log("own", self.bank.sum() + batch.mean(), sync_dist=True, add_dataloader_idx=False)
+
+    def join_features(self):
+        self.bank = self.all_gather(torch.cat(self.features))
+
+    def on_validation_epoch_end(self):
+        pass
+
+
+def test_code_that_gathers_for_itself_gets_what_stock_lightning_gives():
+    def work(rank):
+        results = []
+        for model in Interleaves, ThroughFiles, MakesEvaluators, Neighbours:
+            loaders = [DataLoader(torch.arange(1.0, 6), 2) for _ in range(1 + (model is Neighbours))]
+            for stage, options in ("fit", {}), ("fit", {"num_sanity_val_steps": 0}), ("validate", {}):
+                stock, ours = (evaluate(stage, loaders, *c, model=model, **options) for c in ([], [monitor("own")]))
+                results.append((model.__name__, stage, ours[0]["own"] == stock[0]["own"]))
+        return [each for each in results if not each[2]]
+
+    assert on_ranks(work, timeout=120) == [[], []]
+
+
+def test_a_doubt_ends_with_a_whole_pass_and_a_resume_knows_that():
+    class Shares(Means):
+        def in_step(self, batch):
+            if self.training:
+                self.all_gather(batch)
+
+    def work(rank):
+        def scores(epochs):
+            best = BestCheckpoint("ckpts", monitor="synced", mode="max", save_top_k=-1)
+            made = trainer(best, use_distributed_sampler=True, max_epochs=epochs)
+            made.fit(Shares(), batches(6), DataLoader(ONE_IN_FIVE, 2), ckpt_path="last")
+            return [each.item() for each in best.best_k_models.values()]
+
+        scores(1)
+        return scores(3)
+
+    assert on_ranks(work) == [pytest.approx([1 / 3, 0.2, 0.2])] * 2
+
+
+def test_a_step_that_fails_on_the_shorter_batch_gets_the_whole_one():
+    class Squeezes(Means):
+        def in_step(self, batch):
+            len(batch.squeeze())
+
+    results = on_ranks(lambda rank: evaluate("fit", DataLoader(torch.arange(7.0), 2), monitor(), model=Squeezes))
+    for values, _ in results:
+        assert [values[name] for name in ("plain", "synced", "object", "samples")] == pytest.approx([21 / 8] * 3 + [8])
+    assert ["so it gets the whole one" in each for _, messages in results for each in messages] == [True]
 
 
 def test_one_process_is_left_alone():

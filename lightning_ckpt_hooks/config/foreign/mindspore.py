@@ -9,10 +9,7 @@ from lightning_ckpt_hooks.callbacks.interval_checkpoint import IntervalCheckpoin
 from lightning_ckpt_hooks.callbacks.log_printer import LogPrinter
 from lightning_ckpt_hooks.callbacks.periodic_evaluation import PeriodicEvaluation
 from lightning_ckpt_hooks.policy import arguments
-
-
-def _call_with(function: Callable[[Any], Any], argument: Any, module: Any) -> Any:
-    return function(argument)
+from lightning_ckpt_hooks.policy.metric_names import direction_of
 
 
 def eval_callback(
@@ -26,13 +23,19 @@ def eval_callback(
     metrics_name: str = "acc",
 ) -> Any:
     evaluation = PeriodicEvaluation(
-        partial(_call_with, arguments.function("eval_function", eval_function), eval_param_dict),
+        partial(arguments.function("eval_function", eval_function), eval_param_dict),
         name=metrics_name,
         every_n_epochs=arguments.count("interval", interval, least=1),
         after_epochs=arguments.count("eval_start_epoch", eval_start_epoch),
     )
-    best = BestCheckpoint(ckpt_directory, monitor=metrics_name, mode="max", ties="last", filename=best_ckpt_name)
-    return [evaluation, best] if arguments.flag("save_best_ckpt", save_best_ckpt) else evaluation
+    evaluation._passes_module = False
+    if not arguments.flag("save_best_ckpt", save_best_ckpt):
+        return evaluation
+    mode = direction_of(metrics_name, "Choose another `metrics_name`.")
+    return [
+        evaluation,
+        BestCheckpoint(ckpt_directory, monitor=metrics_name, mode=mode, ties="last", filename=best_ckpt_name),
+    ]
 
 
 def model_checkpoint(prefix: str = "CKP", directory: str | None = None, keep_checkpoint_max: int = 5) -> Any:

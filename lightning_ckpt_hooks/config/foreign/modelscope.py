@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.callbacks.log_printer import LogPrinter
 from lightning_ckpt_hooks.callbacks.tensorboard_stats import TensorBoardStats
 from lightning_ckpt_hooks.config.foreign.notes import Note
 from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.policy.metric_names import direction_of
 
 PRIORITIES = {
     **{"HIGHEST": 0, "VERY_HIGH": 10, "HIGH": 30, "ABOVE_NORMAL": 40, "NORMAL": 50},
@@ -65,9 +66,13 @@ def checkpoint_hook(
     return [] if unit == "no" else [saver, *notes]
 
 
+def _mode(metric_key: str, rule: str | None) -> str:
+    return direction_of(metric_key, "Give `rule`.") if rule is None else arguments.choice("rule", rule, "max", "min")
+
+
 def best_ckpt_saver_hook(
     metric_key: str | None = None,
-    rule: str = "max",
+    rule: str | None = None,
     save_best: bool = True,
     restore_best: bool = False,
     interval: int = 0,
@@ -93,7 +98,7 @@ def best_ckpt_saver_hook(
     saver = BestCheckpoint(
         dirpath,
         monitor=arguments.text("metric_key", metric_key),
-        mode=arguments.choice("rule", rule, "max", "min"),
+        mode=_mode(metric_key, rule),
         save_top_k=-1 if keep is None else max(keep, 1),
         every_n_train_steps=steps if unit == "by_step" else None,
         save_optimizer=arguments.flag("save_trainer_state", save_trainer_state) and save_optimizer,
@@ -115,7 +120,7 @@ def load_checkpoint_hook(checkpoint_file: str | None = None, load_all_state: boo
 
 def early_stop_hook(
     metric_key: str,
-    rule: str = "max",
+    rule: str | None = None,
     patience: int = 3,
     min_delta: float = 0.0,
     check_finite: bool = True,
@@ -125,7 +130,7 @@ def early_stop_hook(
 ) -> Any:
     stopper = EarlyStopper(
         monitor=arguments.text("metric_key", metric_key),
-        mode=arguments.choice("rule", rule, "max", "min"),
+        mode=_mode(metric_key, rule),
         patience=patience,
         min_delta=min_delta,
         check_finite=check_finite,

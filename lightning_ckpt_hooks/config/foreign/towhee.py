@@ -9,12 +9,14 @@ from lightning_ckpt_hooks.callbacks.log_printer import LogPrinter
 from lightning_ckpt_hooks.callbacks.tensorboard_stats import TensorBoardStats
 from lightning_ckpt_hooks.config.foreign.notes import Note
 from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.policy.metric_names import direction_of
 
 
 def early_stopping_callback(
-    monitor: str, min_delta: float = 0, patience: int = 0, mode: str = "max", baseline: float | None = None
+    monitor: str, min_delta: float = 0, patience: int = 0, mode: str | None = None, baseline: float | None = None
 ) -> Any:
     min_delta = abs(arguments.number("min_delta", min_delta))
+    mode = direction_of(arguments.text("monitor", monitor), "Give `mode`.") if mode is None else mode
     return EarlyStopper(monitor=monitor, mode=mode, patience=patience, min_delta=min_delta, baseline=baseline)
 
 

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_ckpt_hooks.storage.formats.earlier_callbacks import PACKAGE, reading_earlier_callbacks
+
 _STANDARD = (
     *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
     *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, frozenset, slice),
@@ -38,13 +40,18 @@ def _inert_types() -> list[Any]:
         found += [Any, dict, list, int, str, float, bool, collections.defaultdict]
         for module, names in _OF_LOADED_MODULES.items():
             found += [getattr(sys.modules[module], n) for n in names.split() if hasattr(sys.modules[module], n)]
+    if "lightning" in sys.modules or "pytorch_lightning" in sys.modules:  # A callback of ours is its arguments.
+        found += [getattr(sys.modules[PACKAGE], name) for name in sys.modules[PACKAGE].__all__ if name[0].isupper()]
     return found
 
 
 @contextmanager
 def allowing_inert_types() -> Iterator[None]:
     allowed = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
-    with torch.serialization.safe_globals([each for each in _inert_types() if each not in allowed]):
+    with (
+        torch.serialization.safe_globals([each for each in _inert_types() if each not in allowed]),
+        reading_earlier_callbacks(),
+    ):
         yield
 
 

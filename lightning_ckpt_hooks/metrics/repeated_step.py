@@ -1,0 +1,70 @@
+"""Take an evaluation step back out of the logged values and the metric objects.
+
+With fewer samples than ranks, a rank has only a repeat. It must run that all the same: a rank that has logged nothing
+would miss the collectives at the end.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.metrics.recorder import Line, LogRecorder
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects
+
+
+class RepeatedStep:
+    def __init__(self, run: Run, recorder: LogRecorder) -> None:
+        self._module, self._recorder = run.trainer.lightning_module, recorder
+        self._before: list[tuple[Any, str, Any]] | None = None
+        recorder.on_logged.append(lambda line: None if self._before is None else self.take_back(line))
+        run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
+
+    def comes_next(self) -> None:
+        self._before = self._metric_states()
+
+    def take_back(self, line: Line) -> None:
+        """All that this rank has logged under one name. A repeat changes no minimum or maximum."""
+        line.weight = 0
+        if line.logged.is_tensor and line.logged.on_epoch and line.logged.op in ("mean", "sum"):
+            line.logged.clear()
+            line.samples = None if line.samples is None else line.logged.samples.clone()
+
+    def _end_step(self) -> None:
+        before, self._before = self._before, None
+        _restore(before or [])
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """For a step that will be run again."""
+        metrics = self._metric_states()
+        lines = {key: (line.samples, line.logged.totals()) for key, line in self._recorder.lines.items()}
+        try:
+            yield
+        except Exception:
+            _restore(metrics)
+            for key, line in self._recorder.lines.items():
+                if key in lines:
+                    line.samples = lines[key][0]
+                    line.logged.set_totals(lines[key][1])
+                else:
+                    self.take_back(line)
+            raise
+
+    def _metric_states(self) -> list[tuple[Any, str, Any]]:
+        """Of a list, its length."""
+        metrics = metric_objects(self._module).values()
+        states = ((metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults)
+        return [(metric, name, each.clone() if torch.is_tensor(each) else len(each)) for metric, name, each in states]
+
+
+def _restore(states: list[tuple[Any, str, Any]]) -> None:
+    for metric, name, before in states:
+        now = getattr(metric, name)
+        if torch.is_tensor(before):
+            setattr(metric, name, before)
+        elif isinstance(now, list):  # An empty part keeps the type and the shape that the other ranks have.
+            now[before:] = [torch.atleast_1d(each)[:0] if torch.is_tensor(each) else each for each in now[before:]]

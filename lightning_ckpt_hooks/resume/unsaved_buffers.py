@@ -1,0 +1,89 @@
+"""Buffers with `persistent=False` that training changes, such as a memory bank. No state dict holds them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.attributes import own_fields
+from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
+from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
+
+
+class UnsavedBuffers(ResumePart):
+    """Rank 0 keeps them, as it does the state dict. `ModuleState` keeps those in which another rank differs."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._module = run, run.trainer.lightning_module
+        self._first = digests(self._buffers()) if run.is_global_zero else {}
+        self._first_numbers = {path: _numbers_of(each) for path, each in self._owners()}
+
+    def _owners(self) -> Iterator[tuple[str, nn.Module]]:
+        modules = (each for each in self._module.named_modules() if each[1]._non_persistent_buffers_set)
+        yield from by_uncompiled_name(modules).items()
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{path}.{name}": buffer
+            for path, module in self._owners()
+            for name, buffer in module._buffers.items()
+            if name in module._non_persistent_buffers_set and buffer is not None and has_digest(buffer)
+        }
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        return {}
+
+    def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
+        """With the whole numbers beside them, such as a queue's position or a cache's length."""
+        numbers = {
+            path: dict(_numbers_of(each).items() - self._first_numbers.get(path, {}).items())
+            for path, each in self._owners()
+        }
+        buffers = self._buffers() if self._run.is_global_zero else {}
+        changed = {
+            name: buffers[name].detach() for name, now in digests(buffers).items() if now != self._first.get(name)
+        }
+        is_kept = sum(each.nbytes for each in changed.values()) <= MAX_BYTES
+        numbers = {path: each for path, each in numbers.items() if each}
+        return {"unsaved_buffers": changed if is_kept else None, "buffer_numbers": numbers}
+
+    def restore(self, saved: SavedState) -> None:
+        buffers, modules = (
+            saved.shared["ranks"][0].get("unsaved_buffers", {}),
+            by_uncompiled_name(self._module.named_modules()),
+        )
+        if buffers is None:
+            saved.reasons.append("the buffers with `persistent=False` were too large to keep. Make them persistent")
+            return
+        device, restored = self._run.trainer.strategy.root_device, set()
+        for key, buffer in buffers.items():
+            path, _, name = key.rpartition(".")
+            if path in modules and (name in modules[path]._buffers or not hasattr(modules[path], name)):
+                set_buffer(modules[path], name, buffer, device)
+                restored.add(path)
+        for path, numbers in saved.own.get("buffer_numbers", {}).items():
+            if path in restored:
+                vars(modules[path]).update(numbers)
+
+
+def set_buffer(module: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
+    """One that is filled lazily has no shape yet, or is not there at all."""
+    old = module._buffers.get(name)
+    if (
+        old is not None
+        and (old.shape, old.dtype) == (value.shape, value.dtype)
+        and not old.is_inference()
+        and old.is_contiguous()
+    ):
+        old.detach().copy_(value)
+    else:
+        is_persistent = name in module._buffers and name not in module._non_persistent_buffers_set
+        module.register_buffer(name, value.to(device if old is None else old.device, copy=True), is_persistent)
+
+
+def _numbers_of(module: nn.Module) -> dict[str, int]:
+    return {name: value for name, value in own_fields(module).items() if type(value) is int}

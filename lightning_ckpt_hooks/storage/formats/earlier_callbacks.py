@@ -1,0 +1,64 @@
+"""Releases before 0.3.0 pickled a callback with the private classes that it held. Such files must still open."""
+
+import copy
+import pickle
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+PACKAGE = "lightning_ckpt_hooks"
+EARLIER_DEFAULTS = {
+    "_save_frozen": True,
+    "_stop_after": None,
+    "_check_finite": False,
+    "_weights_only": True,
+    "_enabled": True,
+    "auto_insert_metric_name": True,
+    "verbose": False,
+}
+"""For the attributes that those releases lacked."""
+EARLIER_ATTRIBUTES = frozenset(
+    """
+    _arguments _best_epoch _best_path _board _candidate _clock _default_dirpath _due _epoch_due _epoch_start _farewell
+    _final_done _granted _handover _in_batch_end_hook _iterator_epoch _names_metrics _newest_score _owner _reported
+    _requested _resumer _scores _since _start _started_step _template _wanted _warned _window last_model_path
+    """.split()  # noqa: SIM905
+)
+"""What those releases kept on a callback, beside what a constructor sets today."""
+
+
+class _Fields:
+    """Stands in for any private class. It has the attributes that the object had."""
+
+    def __init__(self, *args: object) -> None:
+        pass
+
+
+class WithoutModule:
+    """Marks a `partial` whose arguments were a function and all that it takes."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if not module.startswith(f"{PACKAGE}."):
+            return super().find_class(module, name)
+        if module.startswith(f"{PACKAGE}.callbacks.") and name in super().find_class(PACKAGE, "__all__"):
+            return super().find_class(PACKAGE, name)
+        # The first stood for a method that we had wrapped, and the second for MindSpore's evaluation function.
+        return {"_unchanged": copy.copy, "_call_with": WithoutModule}.get(name, _Fields)
+
+
+@contextmanager
+def reading_earlier_callbacks() -> Iterator[None]:
+    """For any `torch.load` with `weights_only=False`. Strategies and plugins call it with no way to pass a module."""
+    serialization: Any = torch.serialization
+    own, ours = serialization.pickle, types.ModuleType("pickle")
+    vars(ours).update(vars(own), Unpickler=_Unpickler)
+    serialization.pickle = ours
+    try:
+        yield
+    finally:
+        serialization.pickle = own

@@ -1,0 +1,37 @@
+"""What some functions do with attributes, by name: read them, add to them, or set them anew."""
+
+from collections.abc import Iterable
+from types import FunctionType
+
+from lightning_ckpt_hooks.torch_state.code_search import instructions_of
+
+_LOADS = "LOAD_ATTR", "LOAD_METHOD"
+_ADDS = "append", "appendleft", "extend", "add", "update"
+
+
+class AttributeUse:
+    def __init__(self, functions: Iterable[FunctionType]) -> None:
+        self.read: set[str] = set()
+        self.added_to: set[str] = set()
+        """With `+=` or `append`, which alone is no reading."""
+        self.set_anew: set[str] = set()
+        """By a function that has not read them first."""
+        for function in functions:
+            self._see(function)
+
+    def _see(self, function: FunctionType) -> None:
+        steps = instructions_of(function)
+        loaded: set[str] = set()
+        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+            name = step.argval
+            if step.opname == "STORE_ATTR" and name not in loaded:
+                self.set_anew.add(name)
+            elif step.opname in _LOADS:
+                method = after.argval if after.opname in _LOADS else None
+                if method == "clear":
+                    self.set_anew.update({name} - loaded)
+                elif method in _ADDS or before.opname in ("COPY", "DUP_TOP"):
+                    self.added_to.add(name)
+                else:
+                    self.read.add(name)
+                loaded.add(name)

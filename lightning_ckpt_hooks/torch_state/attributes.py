@@ -1,0 +1,94 @@
+"""The objects that others hold, however indirectly, each by a path that is the same in every launch."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+LIBRARIES = {"torch", "torchdata", "torchmetrics", "numpy", "lightning", "pytorch_lightning", "lightning_fabric"}
+ATOMS = frozenset({type(None), bool, int, float, str})
+_NOT_USERS = LIBRARIES | {"lightning_ckpt_hooks"} | sys.stdlib_module_names
+_MOST_OBJECTS, _MOST_ITEMS = 2000, 32
+_CLOSED_CLASSES = {"Trainer", "Logger", "Optimizer", "Metric", "_BaseDataLoaderIter", "Thread", "BaseProcess"}
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+
+
+def is_users(thing: type | FunctionType) -> bool:
+    """Whether a class or function is from outside torch, Lightning and Python itself."""
+    return str(thing.__module__).partition(".")[0] not in _NOT_USERS
+
+
+def is_a(thing: Any, *class_names: str) -> bool:
+    return any(kind.__name__ in class_names for kind in type(thing).__mro__)
+
+
+def fields_of(thing: Any) -> Mapping[str, Any]:
+    """Its attributes, read without running any of its code."""
+    with suppress(AttributeError):
+        return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
+    fields = {}
+    for kind in filter(is_users, type(thing).__mro__):
+        for name, member in vars(kind).items():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    fields[name] = member.__get__(thing)
+    return fields
+
+
+def own_fields(thing: Any) -> dict[str, Any]:
+    """Without what torch keeps in every module and loader."""
+    fields = fields_of(thing).items()
+    if issubclass(type(thing), DataLoader):
+        return {name: value for name, value in fields if not name.startswith("_")}
+    hidden = _OF_ANY_MODULE if issubclass(type(thing), nn.Module) else ()
+    return {name: value for name, value in fields if name not in hidden}
+
+
+def holders(roots: Mapping[str, Any], enters: Callable[[Any], bool] = lambda _: True) -> dict[str, Any]:
+    """The roots and the objects with attributes inside them, nearest first. A Trainer is not entered."""
+    found, seen, queue = {}, set(), list(roots.items())
+    for path, thing in itertools.islice(queue, _MOST_OBJECTS + len(roots)):
+        if id(thing) in seen:
+            continue
+        seen.add(id(thing))
+        inside = _contents(thing)
+        if inside is None:
+            if is_a(thing, *_CLOSED_CLASSES) or not enters(thing) or not fields_of(thing):
+                continue
+            found[path], inside = thing, own_fields(thing).items()
+            if issubclass(type(thing), nn.Module) and not is_a(thing, "LightningModule"):  # It may be a transform.
+                inside = [*inside, *thing._modules.items()]
+        queue += ((f"{path}.{name}".lstrip("."), each) for name, each in inside if type(each) not in ATOMS)
+    return found
+
+
+def _contents(thing: Any) -> Iterable[tuple[Any, Any]] | None:
+    """None for an object that keeps them in attributes."""
+    kind = type(thing)
+    if kind in (list, tuple):
+        return enumerate(thing) if len(thing) <= _MOST_ITEMS or issubclass(type(thing[0]), Dataset) else ()
+    if kind is dict:
+        return [each for each in thing.items() if type(each[0]) in ATOMS] if len(thing) <= _MOST_ITEMS else ()
+    if kind is MethodType:
+        return [("__self__", thing.__self__)]
+    if kind is partial:
+        return [("func", thing.func), ("args", thing.args), ("keywords", thing.keywords)]
+    if kind is FunctionType:
+        return closure_of(thing).items()
+    return () if issubclass(kind, type | ModuleType | torch.Tensor | np.ndarray) else None
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is empty.
+            found[name] = cell.cell_contents
+    return found

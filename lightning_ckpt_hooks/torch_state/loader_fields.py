@@ -1,0 +1,253 @@
+"""The attributes that training changes in a loader's samplers and datasets, such as a count of epochs or a position.
+
+Each has a form that compares and can be stored: a number as it is, and all else as a tagged pair.
+"""
+
+import io
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_ckpt_hooks.torch_state.attributes import ATOMS, fields_of, holders, is_a, is_users, own_fields
+from lightning_ckpt_hooks.torch_state.fingerprints import fingerprint
+from lightning_ckpt_hooks.torch_state.loader_parts import is_from
+from lightning_ckpt_hooks.torch_state.packing import pack, unpack
+from lightning_ckpt_hooks.torch_state.random_state import is_generator
+from lightning_ckpt_hooks.torch_state.skipping import has_indices, index_sampler_of
+
+Forms = dict[str, Any]
+"""By path."""
+_ABSENT, _ITERATOR = ("absent", 0), ("iterator", 0)
+_CONTAINERS = list, tuple, dict, set, deque, np.ndarray, torch.Tensor
+_OWNERS = "LightningModule", "LightningDataModule", "Callback"
+_LONGEST_ORDER = 100_000
+
+
+class _Holder(NamedTuple):
+    thing: Any
+    role: str
+    """A "sampler", "stream" or "dataset" may be written to. An "other" object, such as an environment, is only read."""
+
+
+class LoaderFields:
+    """A checkpoint gets no sample from here: containers are kept for samplers, and of a stream's only the order."""
+
+    def __init__(self, loader: Any, *, epochs_only: bool) -> None:
+        """With `epochs_only`, the loader's own state has the rest."""
+        self._loader, self.epochs_only = loader, epochs_only
+        self._first_items: dict[str, list[Any]] = {}
+        self._first_objects: dict[str, Any] = {}
+        self.find_holders()
+        self._built = {path: self._form(path, role, value, is_new=True) for path, role, value in self._fields()}
+
+    def find_holders(self) -> None:
+        loader, found = self._loader, {}
+        if has_indices(loader):
+            own = holders({"sampler": index_sampler_of(loader)}, lambda each: each is not loader.dataset)
+            owned = tuple(f"{path}." for path, each in own.items() if is_a(each, *_OWNERS))
+            found = {p: _Holder(each, "other" if f"{p}.".startswith(owned) else "sampler") for p, each in own.items()}
+            datasets = holders({"dataset": loader.dataset}, lambda each: not is_a(each, *_OWNERS))
+            found |= {path: _Holder(each, "dataset") for path, each in datasets.items()}
+        else:
+            for path, each in holders({"loader": loader}).items():
+                is_stream = hasattr(type(each), "__iter__") and not is_a(each, *_OWNERS)
+                found[path] = _Holder(each, "stream" if is_stream else "other")
+        self._holders = {path: each for path, each in found.items() if not is_from(each.thing, "litdata")}
+
+    @property
+    def iterated(self) -> list[Any]:
+        """The samplers or streams."""
+        return [each.thing for each in self._holders.values() if each.role in ("sampler", "stream")]
+
+    def generator_ids(self) -> set[int]:
+        """Of those that may decide what comes next."""
+        self.find_holders()
+        return {id(value) for _, role, value in self._fields() if role != "dataset" and is_generator(value)}
+
+    def iterators(self) -> dict[str, Any]:
+        fields = ("loader", "stream", self._loader), *self._fields()
+        return {path: value for path, role, value in fields if role in ("sampler", "stream") and _is_iterator(value)}
+
+    def _fields(self) -> Iterator[tuple[str, str, Any]]:
+        dataset = fields_of(self._loader).get("dataset")
+        for path, (thing, role) in self._holders.items():
+            for name, value in own_fields(thing).items():
+                if (value is not dataset or value is None) and name != "_sampler_list":  # Lightning's copy of a pass.
+                    yield f"{path}.{name}", role, value
+
+    def _form(self, path: str, role: str, value: Any, *, is_new: bool = False) -> Any:
+        kind = type(value)
+        if kind in ATOMS and (kind is not str or role == "sampler"):
+            return ("nan", 0) if value != value else value
+        if kind is str:
+            return "opaque", fingerprint(value)
+        if issubclass(kind, np.number) or (torch.is_tensor(value) and not value.dim() and value.is_cpu):
+            return ("number", packed) if (packed := pack(value)) else ("object", 0)
+        if not issubclass(kind, _CONTAINERS):
+            return _ITERATOR if _is_iterator(value) else ("generator" if is_generator(value) else "object", 0)
+        if is_new:
+            self._first_objects[path] = value
+        place = "in place" if self._first_objects.get(path) is value else "new"
+        if role == "sampler" and (packed := pack(value)):
+            return f"packed {place}", packed
+        if role == "stream" and kind is list and len(value) <= _LONGEST_ORDER:
+            if is_new:
+                self._first_items[path] = list(value)
+            if order := _order_of(value, self._first_items.get(path, [])):
+                return f"order {place}", order
+        return f"opaque {place}", fingerprint(value)
+
+    def changed(self) -> Forms:
+        """Those that differ from what the loader was built with."""
+        forms = ((path, self._form(path, role, value)) for path, role, value in self._fields())
+        return {path: form for path, form in forms if form != self._built.get(path, _ABSENT)}
+
+    def stored(self, moments: Mapping[str, Forms]) -> dict[str, Any]:
+        """What `changed` gave at some moments, and all that a later launch needs to compare with."""
+        changed = dict.fromkeys(path for forms in moments.values() for path in forms)
+        built = {path: self._built.get(path, _ABSENT) for path in changed}
+        return {**moments, "built": built, "constants": self._constants(but=built)}
+
+    def _constants(self, but: Forms) -> dict[str, int]:
+        """Whole numbers that the user's sampler or stream was given. One may be the place to start from."""
+        return {
+            path: value
+            for path, role, value in self._fields()
+            if type(value) is int and path not in but and role in ("sampler", "stream") and "seed" not in path
+            if is_users(type(holder := self._holder_of(path))) and not isinstance(holder, DataLoader)
+        }
+
+    def _holder_of(self, path: str) -> Any:
+        return self._holders[path.rpartition(".")[0]].thing
+
+    def _present(self) -> Forms:
+        return {**self._built, **self.changed()}
+
+    def was_told_more(self, stored: dict[str, Any]) -> bool:
+        """Whether such a number is another in this launch."""
+        now = self._constants(but=stored["built"])
+        return any(now[path] != value for path, value in stored["constants"].items() if path in now)
+
+    def was_restored(self, stored: dict[str, Any], since: str) -> bool:
+        """Whether the user's code has brought back something that had changed from that moment to the save."""
+        present, earlier, saved = self._present(), _at(stored, since), _at(stored, "saved")
+        steering = (path for path in saved if self._role_of(path) not in (None, "dataset"))
+        return any(
+            _same(present.get(path), saved[path]) and not _same(saved[path], earlier[path], stored["built"][path])
+            for path in steering
+        )
+
+    def lost_order(self, stored: dict[str, Any]) -> list[str]:
+        """A sampler's containers that are changed in place, too large to keep, and not as they were at the save."""
+        present, saved = self._present(), stored["saved"]
+        lost = (path for path, form in saved.items() if _tag(form) == "opaque in place" and path.startswith("sampler."))
+        return [p for p in lost if p in present and not _same(present[p], saved[p]) and self._role_of(p) == "sampler"]
+
+    def _role_of(self, path: str) -> str | None:
+        holder = self._holders.get(path.rpartition(".")[0])
+        return holder and holder.role
+
+    def rewind(self, stored: dict[str, Any], moment: str, *, earlier: str = "saved") -> Forms:
+        """Set the fields as they were at a moment. Returns the forms that they had, for `write`.
+
+        One that is neither as built nor as at `earlier` is left to whoever has set it. An object is written to only if
+        all that had changed in it can be: a count without the cache that it describes would be wrong.
+        """
+        present, saved, before = self._present(), _at(stored, "saved"), _at(stored, earlier)
+        changes = (each for name in ("at_iter", "at_first", "saved") for each in stored.get(name, {}).items())
+        blocked = {path.rpartition(".")[0] for path, form in changes if _tag(form).startswith(("opaque", "object"))}
+        forms = {}
+        for path, form in _at(stored, moment).items():
+            holder, _, name = path.rpartition(".")
+            now, role = present.get(path, _ABSENT), self._role_of(path)
+            is_number = type(form) in (int, float) or _tag(form) == "number"
+            # A flag often says that something is open or loaded, which in this process it is not.
+            is_fit = is_number or (role != "dataset" and type(form) is not bool)
+            is_whole = is_fit and not (self.epochs_only or holder in blocked)
+            is_unset = _same(now, stored["built"][path], saved[path], before[path])
+            if role not in (None, "other") and is_unset and (is_whole or (is_number and "epoch" in name)):
+                forms[path] = form
+        return self.write(forms)
+
+    def write(self, forms: Forms) -> Forms:
+        """Returns the earlier forms of those that have changed."""
+        present, earlier = self._present(), {}
+        for path, form in forms.items():
+            tag = _tag(form)
+            if _same(present.get(path, _ABSENT), form) or not (
+                tag in ("", "number") or tag.startswith(("packed", "order"))
+            ):
+                continue
+            if tag.startswith("order"):
+                items, places = self._first_items.get(path, []), unpack(form[1])
+                if len(items) != len(places):
+                    continue
+                value = [items[place] for place in places]
+            else:
+                value = unpack(form[1]) if tag else form
+            earlier[path] = present.get(path, _ABSENT)
+            _assign(self._holder_of(path), path.rpartition(".")[2], value, in_place=not tag.endswith("new"))
+        return earlier
+
+    def snapshot(self) -> Forms:
+        """For `write`, which then undoes what has happened since."""
+        return {path: form for path, form in self._present().items() if self._role_of(path) == "sampler"}
+
+
+def epochs_in(stored: dict[str, Any]) -> dict[str, Any]:
+    """All that still holds for a loader with other batches."""
+    return {
+        name: {p: each for p, each in forms.items() if "epoch" in p.rpartition(".")[2]}
+        for name, forms in stored.items()
+    }
+
+
+def _is_iterator(value: Any) -> bool:
+    """One whose place nobody can read or set, such as a generator."""
+    kind = type(value)
+    is_opaque = not fields_of(value) or is_a(value, "_BaseDataLoaderIter") if hasattr(kind, "__next__") else False
+    return is_opaque and not issubclass(kind, io.IOBase)
+
+
+def _order_of(items: list[Any], first: list[Any]) -> str | None:
+    """If they are the same objects as at first, the place that each had."""
+    places = {id(each): place for place, each in enumerate(first)} if len(items) == len(first) else {}
+    order = [places.get(id(each)) for each in items] if places else [None]
+    return None if None in order else pack(order)
+
+
+def _at(stored: dict[str, Any], moment: str) -> Forms:
+    return {**stored["built"], **stored.get(moment, {})}
+
+
+def _tag(form: Any) -> str:
+    return str(form[0]) if type(form) is tuple else ""
+
+
+def _same(form: Any, *others: Any) -> bool:
+    """Whether it has the content of any of the others, in whatever object."""
+
+    def content(each: Any) -> Any:
+        return (_tag(each).partition(" ")[0], each[1]) if type(each) is tuple else each
+
+    return content(form) in map(content, others)
+
+
+def _assign(holder: Any, name: str, value: Any, *, in_place: bool) -> None:
+    """Others may hold the same container, or share a tensor's memory."""
+    old = fields_of(holder).get(name)
+    in_place = in_place and type(old) is type(value)
+    if in_place and isinstance(old, np.ndarray | torch.Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
+        old[...] = value
+    elif in_place and isinstance(old, list | deque):
+        old.clear()
+        old.extend(value)
+    elif in_place and isinstance(old, dict | set):
+        old.clear()
+        old.update(value)
+    else:
+        object.__setattr__(holder, name, value)
