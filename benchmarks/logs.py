@@ -9,6 +9,7 @@ from statistics import median
 
 import lightning.pytorch as L
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_ckpt_hooks as hooks
 from benchmarks.report import Figure, ms
@@ -74,6 +75,25 @@ def in_turns(count, **variants):
     return on_ranks(work, timeout=600)[0]
 
 
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(IMAGES)
+
+
+IMAGES = torch.ones(60 * 2 * 16, 3, 32, 32)
+DATA = {"shuffled": lambda: DataLoader(IMAGES, 16, shuffle=True), "stream": lambda: DataLoader(Stream(), 16)}
+
+
+def busy_step(make_loader, folder=None, steps=55):
+    """Of about 20 ms. Lightning reads a stream without a length ahead, which is exact resume's dearest case."""
+    model, savers = Logs(2, busy=0.015), []
+    if folder:
+        savers = hooks.IntervalCheckpoint(folder, keep_last=1), hooks.BestCheckpoint(folder, monitor="key0", mode="min")
+    made = trainer(*savers, logger=ListLogger(), max_steps=steps, use_distributed_sampler=True)
+    made.fit(model, make_loader())
+    return (model.starts[-1] - model.starts[3]) / (steps - 4)
+
+
 def figures(device):
     times = in_turns(
         7,
@@ -98,3 +118,8 @@ def figures(device):
             full=lambda: step_time(Logs(2, busy=0.015), *family(folder, "layer"), steps=55, log_every=50),
         ).values()
     yield Figure("Step with all 15 callbacks / with none", full / bare, f"{ms(full)} / {ms(bare)}", 1.03)
+
+    for data, make in DATA.items():
+        with tempfile.TemporaryDirectory() as folder:
+            bare, saved = in_turns(20, bare=partial(busy_step, make), saved=partial(busy_step, make, folder)).values()
+        yield Figure(f"Step with the two savers / with none: {data}", saved / bare, f"{ms(saved)} / {ms(bare)}", 1.02)

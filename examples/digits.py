@@ -14,15 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
-from lightning_ckpt_hooks import (
-    BestCheckpoint,
-    ExactResume,
-    ExactValidation,
-    IntervalCheckpoint,
-    LogReducer,
-    SamplerEpochSetter,
-    SubmoduleSaver,
-)
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint
 
 
 def make_encoder():
@@ -91,7 +83,7 @@ class Digits(L.LightningDataModule):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default="runs/digits", help="where to write")
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=12)
     options = parser.parse_args()
     folder = options.dir.absolute() / "checkpoints"
 
@@ -106,13 +98,8 @@ def main():
         log_every_n_steps=2,
         deterministic=True,  # On a GPU, a resume is bit for bit only with deterministic kernels.
         callbacks=[
-            IntervalCheckpoint(folder, every_n_train_steps=50, keep_last=2),
+            IntervalCheckpoint(folder, every_n_train_steps=33, keep_last=2),
             BestCheckpoint(folder, monitor="val/acc", mode="max"),
-            SubmoduleSaver(folder, submodule="vision_module.encoder", keep_last=1, monitor="val/acc", mode="max"),
-            SamplerEpochSetter(),
-            LogReducer(),
-            ExactValidation(),  # 287 images do not divide by two.
-            ExactResume(),
         ],
     )
     trainer.fit(model, datamodule=data, ckpt_path="last")
@@ -121,13 +108,8 @@ def main():
     if not trainer.is_global_zero:
         return
 
-    encoder = make_encoder()  # Plain PyTorch from here on.
-    encoder.load_state_dict(torch.load(folder / "vision_module.encoder-best.pt", weights_only=True), strict=True)
-    features = encoder(data.test.tensors[0])
-
     print(f"\nResumed from {resumed_from}" if resumed_from else "\nStarted afresh")
     print(f"Test accuracy of the best checkpoint: {result['test/acc']:.1%}")
-    print(f"The exported encoder turns {len(features)} images into {features.shape[1]} features each")
     print(f"The logs are in {options.dir.absolute() / 'lightning_logs'}, and these files are in {folder}:")
     for path in sorted(folder.glob("[!.]*")):
         print(f"  {path.name}")

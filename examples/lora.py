@@ -16,7 +16,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint, latest_checkpoint
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_checkpoint
 
 KILL_AT = 14
 
@@ -72,7 +72,6 @@ def train(name, root):
     callbacks = [
         IntervalCheckpoint(folder, every_n_train_steps=4, keep_last=2, save_frozen=False),
         BestCheckpoint(folder, monitor="val/loss", mode="min", save_frozen=False),
-        ExactResume(),
         Kill(),
     ]
     trainer = L.Trainer(devices=1, max_epochs=3, default_root_dir=root, log_every_n_steps=5, callbacks=callbacks)

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint, SubmoduleSaver
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver
 
 FOLDER = "runs/sharded"
 TOKENS, LENGTH, WIDTH = 10, 8, 64
@@ -66,7 +66,6 @@ def main():
             IntervalCheckpoint(FOLDER, every_n_train_steps=10, keep_last=2),
             BestCheckpoint(FOLDER, monitor="val_acc", mode="max", save_optimizer=False),
             SubmoduleSaver(FOLDER, submodule="encoder", every_n_epochs=0),
-            ExactResume(),
         ],
     )
     train, val = DataLoader(sequences[:1920], 32, shuffle=True), DataLoader(sequences[1920:], 32)

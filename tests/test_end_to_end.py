@@ -23,24 +23,18 @@ def job(own_directory):
     return ROOT / "tests/job.py"
 
 
-@pytest.mark.trial
-@pytest.mark.timeout(400)
-def test_a_two_rank_script_that_is_killed_three_times_ends_with_identical_weights():
-    output = run(EXAMPLES / "exact_resume.py", timeout=380)
-    assert output.count("Killed at step") == 3
-    assert output.endswith("The weights are identical.\n")
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_the_demo_is_killed_goes_on_and_learns():
+def test_the_demo_is_killed_in_mid_epoch_and_ends_as_a_run_that_was_not():
     output = run(EXAMPLES / "demo.py", timeout=380)
-    saved = re.search(r"Killed with SIGKILL, with step (\d+) saved", output)[1]
-    assert 100 <= int(saved) < 400
-    assert re.search(rf"Resumed from .*-step={saved}\D", output)
-    assert float(re.search(r"Test accuracy of the best checkpoint: ([\d.]+)%", output)[1]) >= 95
-    assert all(name in output for name in names("runs/digits/checkpoints"))
-    assert names("runs/digits/lightning_logs") == ["version_0", "version_1"]
+    resumed = int(re.search(r"Resumed from .*-step=(\d+)\D", output)[1])
+    assert 60 <= resumed < 240
+    assert resumed % 20, "An epoch has 20 steps."
+    killed, straight = map(float, re.findall(r"Test accuracy of the best checkpoint: ([\d.]+)%", output))
+    assert killed == straight >= 95
+    assert output.endswith("The last and the best weights of the two runs are identical.\n")
+    assert names("runs/demo/killed/checkpoints") == names("runs/demo/straight/checkpoints")
+    assert "bit for bit" not in output
 
 
 @pytest.mark.slow

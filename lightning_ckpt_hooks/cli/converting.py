@@ -108,13 +108,14 @@ def run_average(options: argparse.Namespace) -> int:
 
 def run_upgrade(options: argparse.Namespace) -> int:
     _require_free(options, ".ckpt")
-    from lightning_ckpt_hooks.storage.formats import weights
+    from lightning_ckpt_hooks.storage.formats import earlier_callbacks, weights
 
     if weights.is_sharded_folder(options.source):
         raise ValueError(f"{options.source} is a sharded folder. A resume takes it as it is.")
     checkpoint = weights.load(options.source, unpickle=options.unsafe_unpickle)
     if not isinstance(checkpoint, dict) or "global_step" not in checkpoint:
         raise ValueError(f"{options.source} is no Lightning checkpoint.")
+    earlier_callbacks.restore_hooks(checkpoint)
     resumable = "optimizer_states" in checkpoint
     _write(
         options.out, checkpoint, FileMetadata("", checkpoint["epoch"], checkpoint["global_step"], resumable=resumable)

@@ -62,6 +62,8 @@ class Cursor(Transient):
         self._follows_batches = self.is_stateful or not has_indices(loader)
         self._may_draw = not (self.order or getattr(loader, "num_workers", 0))
         self.current = Pass()
+        self.knows_its_place = False
+        """Whether a resume has shown that the user's code gives the loader its position."""
         self._first_trail: Trail | None = None
         """That of the run's first pass."""
         self._on_first_batch: Callable[[Trail], None] | None = None
@@ -175,6 +177,7 @@ class Cursor(Transient):
             "fields": self.fields.stored({**marked.fields, "saved": fields}),
             "kept": self.kept_iterators(),
             "length": marked.length,
+            "knows_its_place": self.knows_its_place,
         }
 
     def _seen(self, marked: Pass, count: int) -> dict[str, Any] | None:

@@ -39,6 +39,7 @@ class Return:
         self._mark, self._reasons, self._built_by_step = mark, reasons, built_by_step
         self._stored = mark.get("fields", _NO_FIELDS)
         self._fields.find_holders()
+        cursor.knows_its_place = mark.get("knows_its_place", False) or self._fields.was_told_more(self._stored)
         self._random = cursor.random_state()
         self.draws = DrawWatch()
         self.goes_by_itself = False
@@ -104,7 +105,7 @@ class Return:
     @cached_property
     def was_told_its_place(self) -> bool:
         """Whether the loader was built with other numbers than before, or reads how far the Trainer is."""
-        if self._built_by_step or self._fields.was_told_more(self._stored):
+        if self._built_by_step or self._cursor.knows_its_place:
             return True
         return bool(CodeSearch(self._fields.iterated, (), forwards=False).names & PROGRESS_NAMES)
 

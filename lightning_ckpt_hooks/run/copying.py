@@ -9,6 +9,7 @@ from lightning_ckpt_hooks.storage.formats.earlier_callbacks import (
     EARLIER_DEFAULTS,
     PACKAGE,
     WithoutModule,
+    is_hook,
 )
 
 _ARGUMENTS = "__arguments__"
@@ -54,9 +55,5 @@ class CopiedAsArguments:
         if getattr(arguments.get("fn"), "func", None) is WithoutModule:
             arguments["fn"], state = partial(*arguments["fn"].args), {**state, "_passes_module": False}
         own = {*vars(self._built_from(arguments)), *_OF_ANY_RUN, *EARLIER_ATTRIBUTES}
-        users = {name: value for name, value in state.items() if name not in own and not _is_hook(self, name)}
+        users = {name: value for name, value in state.items() if name not in own and not is_hook(self, name)}
         return {**users, _ARGUMENTS: arguments}
-
-
-def _is_hook(callback: object, name: str) -> bool:
-    return name == "teardown" or (name.startswith("on_") and hasattr(type(callback), name))

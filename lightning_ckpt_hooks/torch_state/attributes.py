@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -44,30 +44,39 @@ def fields_of(thing: Any) -> Mapping[str, Any]:
 
 
 def own_fields(thing: Any) -> dict[str, Any]:
-    """Without what torch keeps in every module and loader."""
+    """Without what torch keeps in every module and loader, and Lightning's record of a sampler's arguments."""
     fields = fields_of(thing).items()
     if issubclass(type(thing), DataLoader):
         return {name: value for name, value in fields if not name.startswith("_")}
     hidden = _OF_ANY_MODULE if issubclass(type(thing), nn.Module) else ()
-    return {name: value for name, value in fields if name not in hidden}
+    return {name: value for name, value in fields if name not in hidden and not name.startswith("__pl_")}
 
 
 def holders(roots: Mapping[str, Any], enters: Callable[[Any], bool] = lambda _: True) -> dict[str, Any]:
     """The roots and the objects with attributes inside them, nearest first. A Trainer is not entered."""
-    found, seen, queue = {}, set(), list(roots.items())
+    return {path: thing for path, thing, is_holder in reachable(roots, enters) if is_holder}
+
+
+def reachable(roots: Mapping[str, Any], enters: Callable[[Any], bool]) -> Iterator[tuple[str, Any, bool]]:
+    """Each object once, with whether its attributes were entered."""
+    seen, queue = set(), list(roots.items())
     for path, thing in itertools.islice(queue, _MOST_OBJECTS + len(roots)):
         if id(thing) in seen:
             continue
         seen.add(id(thing))
         inside = _contents(thing)
-        if inside is None:
-            if is_a(thing, *_CLOSED_CLASSES) or not enters(thing) or not fields_of(thing):
-                continue
-            found[path], inside = thing, own_fields(thing).items()
+        is_holder = inside is None and not is_closed(thing) and enters(thing) and bool(fields_of(thing))
+        yield path, thing, is_holder
+        if is_holder:
+            inside = own_fields(thing).items()
             if issubclass(type(thing), nn.Module) and not is_a(thing, "LightningModule"):  # It may be a transform.
                 inside = [*inside, *thing._modules.items()]
-        queue += ((f"{path}.{name}".lstrip("."), each) for name, each in inside if type(each) not in ATOMS)
-    return found
+        queue += ((f"{path}.{name}".lstrip("."), each) for name, each in inside or () if type(each) not in ATOMS)
+
+
+def is_closed(thing: Any) -> bool:
+    """Whether what changes in it is nothing to the object that holds it."""
+    return is_a(thing, *_CLOSED_CLASSES)
 
 
 def _contents(thing: Any) -> Iterable[tuple[Any, Any]] | None:

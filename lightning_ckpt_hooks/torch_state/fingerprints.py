@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_ckpt_hooks.torch_state.attributes import fields_of
+from lightning_ckpt_hooks.torch_state.attributes import fields_of, is_closed
 from lightning_ckpt_hooks.torch_state.digests import has_digest
 
 _ARRAYS, _NODES, _ITEMS, _ELEMENTS, _CHARACTERS = 4, 64, 12, 512, 256
@@ -37,7 +37,7 @@ def sample(value: Any) -> list[Any]:
             nodes += itertools.islice(reversed(items), min(max(len(items) - _ITEMS, 0), _ITEMS // 3))
         elif issubclass(kind, set):
             numbers.append(len(node))
-        else:
+        elif node is not None and not is_closed(node):
             nodes += itertools.islice(fields_of(node).values(), _ITEMS)
     # Beside arrays, a text is often a path or an id, which may differ from launch to launch.
     return [*arrays, numbers if arrays else numbers + texts]

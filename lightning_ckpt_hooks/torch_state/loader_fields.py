@@ -113,12 +113,13 @@ class LoaderFields:
         return {**moments, "built": built, "constants": self._constants(but=built)}
 
     def _constants(self, but: Forms) -> dict[str, int]:
-        """Whole numbers that the user's sampler or stream was given. One may be the place to start from."""
+        """Whole numbers in the user's sampler or stream, or a datamodule that it reads. One may be its place."""
         return {
             path: value
             for path, role, value in self._fields()
-            if type(value) is int and path not in but and role in ("sampler", "stream") and "seed" not in path
+            if type(value) is int and path not in but and "seed" not in path
             if is_users(type(holder := self._holder_of(path))) and not isinstance(holder, DataLoader)
+            if role in ("sampler", "stream") or is_a(holder, "LightningDataModule")
         }
 
     def _holder_of(self, path: str) -> Any:
@@ -128,9 +129,11 @@ class LoaderFields:
         return {**self._built, **self.changed()}
 
     def was_told_more(self, stored: dict[str, Any]) -> bool:
-        """Whether such a number is another in this launch."""
-        now = self._constants(but=stored["built"])
-        return any(now[path] != value for path, value in stored["constants"].items() if path in now)
+        """Whether such a number is one in this launch that it was neither at first nor at the save."""
+        now, saved = self._constants(but={}), _at(stored, "saved")
+        then = {**stored["constants"], **stored["built"]}
+        changed = (path for path in then.keys() & now.keys() if now[path] not in (then[path], saved.get(path)))
+        return any("epoch" not in path.rpartition(".")[2] for path in changed)
 
     def was_restored(self, stored: dict[str, Any], since: str) -> bool:
         """Whether the user's code has brought back something that had changed from that moment to the save."""

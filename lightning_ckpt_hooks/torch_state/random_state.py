@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
-from lightning_ckpt_hooks.torch_state.attributes import fields_of, holders, own_fields
+from lightning_ckpt_hooks.torch_state.attributes import fields_of, own_fields, reachable
 from lightning_ckpt_hooks.torch_state.data_libraries import counts_its_epochs
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from, parts
 
@@ -77,30 +77,35 @@ def _listed_before_0_3(loaders: list[Any]) -> list[Any]:
 
 
 class HeldGenerators:
-    """Those in attributes of the roots and of the objects inside them, by path."""
+    """Those in the roots and in the objects inside them, by path."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self._holders = holders(roots, lambda each: not is_from(each, "litdata"))  # Its state has them.
+        found = list(reachable(roots, lambda each: not is_from(each, "litdata")))  # Its state has them.
+        self._holders = {path: each for path, each, is_holder in found if is_holder}
         self._places = {
             f"{path}.{name}": (holder, name)
             for path, holder in self._holders.items()
             for name, value in own_fields(holder).items()
             if is_generator(value)
         }
+        self._loose = {path: each for path, each, _ in found if is_generator(each) and path not in self._places}
+        """In a container or a closure."""
 
     def get(self) -> dict[str, Any]:
-        now = {path: fields_of(holder).get(name) for path, (holder, name) in self._places.items()}
+        now = {path: fields_of(holder).get(name) for path, (holder, name) in self._places.items()} | self._loose
         return {path: (_kind(each), _get(each), _device_of(each)) for path, each in now.items() if is_generator(each)}
 
     def set(self, states: Mapping[str, Any], leave: Collection[int] = ()) -> None:
         for path, (kind, state, device) in states.items():
             holder_path, _, name = path.rpartition(".")
-            if (holder := self._holders.get(holder_path)) is None:
-                continue
-            if fields_of(holder).get(name) is None:  # A hook at the epoch's start has made it, and does not run again.
-                object.__setattr__(holder, name, _new(kind, state, device))
-                self._places[path] = holder, name
-            generator = fields_of(holder)[name]
+            generator = self._loose.get(path)
+            if generator is None:
+                if (holder := self._holders.get(holder_path)) is None:
+                    continue
+                if fields_of(holder).get(name) is None:  # A hook at the epoch's start made it, and does not run again.
+                    object.__setattr__(holder, name, _new(kind, state, device))
+                    self._places[path] = holder, name
+                generator = fields_of(holder)[name]
             if id(generator) not in leave and (_kind(generator), _device_of(generator)) == (kind, device):
                 _set(generator, state)
 

@@ -201,3 +201,33 @@ def test_no_hint_is_given_from_afar(name):
 @pytest.mark.parametrize("rest", [{"train": {"work_dir": "a"}}, {"train": {"epoch_num": 2}, "callback": None}])
 def test_our_own_entries_may_stand_in_a_foreign_file(rest):
     assert kinds(built({**rest, "callbacks": ["LogReducer"]})[0]) == ["LogReducer"]
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"callback": {"early_stopping": {"monitor": "val_loss", "patience": 2}}},
+        [{"type": "EarlyStoppingCallback", "monitor": "val_loss", "patience": 2}],
+        [{"type": "EarlyStopHook", "metric_key": "val_loss", "patience": 2}],
+    ],
+)
+def test_a_falling_loss_is_not_stopped_where_the_config_names_no_direction(entry):
+    assert fit(*build_callbacks(entry), model=Model([6, 5, 4, 3, 2, 1], "val_loss")).current_epoch == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("acc", "max"), ("eval_epoch_metric", "max"), ("glossary_hits", "max"), ("valLoss", "min"), ("dev/WER", "min")],
+)
+def test_the_direction_that_a_name_gives(name, mode):
+    hooks = [
+        {"type": "BestCkptSaverHook", "metric_key": name},
+        {"type": "EvalCallBack", "eval_function": len, "eval_param_dict": {}, "metrics_name": name},
+    ]
+    assert [each.mode for each in build_callbacks(hooks) if hasattr(each, "mode")] == [mode] * 2
+
+
+def test_a_name_that_points_both_ways_needs_a_direction():
+    with pytest.raises(ValueError, match=r"'neg_loss' does not tell.*`rule`"):
+        build_callbacks([{"type": "BestCkptSaverHook", "metric_key": "neg_loss"}])
+    assert build_callbacks([{"type": "BestCkptSaverHook", "metric_key": "loss", "rule": "max"}])[0].mode == "max"

@@ -1,4 +1,4 @@
-"""Files that 0.1.0 stored, with format version 1."""
+"""Files that 0.1.0 stored, with format version 1, and the sharded folders of each release."""
 
 import json
 import shutil
@@ -71,8 +71,9 @@ def test_savers_that_share_a_folder_know_their_files_again():
     ]
 
 
-def test_sharded_folders_resume_and_are_pruned():
-    shutil.copytree(STORED / "sharded", "ckpts", symlinks=True, copy_function=shutil.copy)
+@pytest.mark.parametrize("release", ["1", "0.2.0"])
+def test_sharded_folders_resume_and_are_pruned(release):
+    shutil.copytree(STORED.with_name(release) / "sharded", "ckpts", symlinks=True, copy_function=shutil.copy)
     assert main(["verify", "ckpts"]) == main(["export", "ckpts", "best.pt"]) == 0
     assert load("best.pt")["part.weight"].tolist() == [[1 + 1.5 + 1.75 + 1.875]] * 2
 

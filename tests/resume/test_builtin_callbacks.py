@@ -111,9 +111,15 @@ def test_spike_detection_keeps_its_window():
     assert window("straight") == window("resumed", ckpt_path="straight/epoch=1-step=4.ckpt")
 
 
-def test_the_masks_that_pruning_does_not_save_are_named():
-    wrong = inexact_steps(lambda: [stock.ModelPruning("l1_unstructured", parameter_names=["weight"])], max_epochs=2)
-    assert [["ModelPruning saves neither" in each for each in messages] for _, messages in wrong] == [[True]] * 5
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("l1_unstructured", {}),
+        ("random_unstructured", {"use_global_unstructured": False, "use_lottery_ticket_hypothesis": False}),
+    ],
+)
+def test_pruning_keeps_its_masks(method, options):
+    assert inexact_steps(lambda: [stock.ModelPruning(method, parameter_names=["weight"], amount=0.2, **options)]) == []
 
 
 @pytest.mark.parametrize("make", [with_("WeightAveraging")])

@@ -108,7 +108,8 @@ class Counts(Sized):
         self.given = 0
 
     def __iter__(self):
-        order = np.random.default_rng(self.given // 4).permutation(4).tolist()
+        epoch = self.given // 4
+        order = (4 * epoch + np.random.default_rng(epoch).permutation(4)).tolist()
         for index in order[self.given % 4 :]:
             self.given += 1
             yield index
@@ -281,8 +282,9 @@ class ShufflesFiles(IterableDataset):
 
     def __iter__(self):
         random.shuffle(self.files)
-        for self.open_file in self.files:
-            yield int(self.open_file[-1])
+        for name in self.files:
+            self.open_file = name
+            yield int(name[-1])
 
 
 class ShufflesShards(ShufflesFiles):

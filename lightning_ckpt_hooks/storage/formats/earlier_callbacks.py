@@ -62,3 +62,17 @@ def reading_earlier_callbacks() -> Iterator[None]:
         yield
     finally:
         serialization.pickle = own
+
+
+def restore_hooks(node: Any) -> None:
+    """In other people's callbacks, a hook that 0.1.0 had wrapped was pickled as None."""
+    if isinstance(node, dict | list | tuple):
+        for each in node.values() if isinstance(node, dict) else node:
+            restore_hooks(each)
+    elif hasattr(type(node), "on_train_epoch_end"):
+        for name in [name for name, value in vars(node).items() if value is None and is_hook(node, name)]:
+            del vars(node)[name]
+
+
+def is_hook(callback: object, name: str) -> bool:
+    return name == "teardown" or (name.startswith("on_") and hasattr(type(callback), name))

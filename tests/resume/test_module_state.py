@@ -1,0 +1,145 @@
+"""What a module keeps outside its state dict, with one saver alone and at every resume point."""
+
+from collections import deque
+
+import lightning.pytorch as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchmetrics import MaxMetric, MeanMetric, MetricCollection, MetricTracker
+
+from lightning_ckpt_hooks import BestCheckpoint, ExactResume, IntervalCheckpoint, list_checkpoints
+from tests.kit import Model, load, our_warnings, trainer
+from tests.ranks import on_ranks
+
+
+class Base(Model):
+    def result(self):
+        return self.count.item()
+
+
+class Tracks(Base):
+    def __init__(self):
+        super().__init__()
+        self.tracker = MetricTracker(MetricCollection([MeanMetric(), MaxMetric()]), maximize=[True, True])
+
+    def on_train_epoch_start(self):
+        self.tracker.increment()
+
+    def training_step(self, batch, batch_idx):
+        self.tracker.update(batch * torch.rand(()))
+        return -self.count
+
+    def result(self):
+        return {name: each.tolist() for name, each in self.tracker.compute_all().items()}
+
+
+class Bank(nn.Module):
+    """Filled at the first call, as lightly's is."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.empty(0), persistent=False)
+        self.place = 0
+
+    def forward(self, batch):
+        if not len(self.bank):
+            self.bank = torch.randn(5)
+        self.bank[self.place], self.place = batch.sum(), (self.place + 1) % 5
+        return self.bank.cumsum(0).sum()
+
+
+class Contrasts(Base):
+    def __init__(self):
+        super().__init__()
+        self.negatives = Bank()
+
+    def training_step(self, batch, batch_idx):
+        return self.count * self.negatives(batch)
+
+
+class CollectsOutputs(Base):
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def training_step(self, batch, batch_idx):
+        self.outputs.append(batch.sum() * torch.rand(()))
+        return -self.count
+
+    def on_train_epoch_end(self):
+        self.count.data += torch.stack(self.outputs).mean()
+        self.outputs.clear()
+
+
+class OwnsGenerator(Base):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(3)
+
+    def training_step(self, batch, batch_idx):
+        return self.count * torch.rand((), generator=self.generator)
+
+
+def run(kind, folder, *others, ckpt_path=None):
+    L.seed_everything(int(bool(ckpt_path)), verbose=False)
+    model = kind()
+    made = trainer(
+        IntervalCheckpoint(folder, every_n_train_steps=1), *others, max_epochs=2, use_distributed_sampler=True
+    )
+    with our_warnings() as messages:
+        made.fit(model, DataLoader(torch.arange(3.0 * made.world_size), shuffle=True), ckpt_path=ckpt_path)
+    return model.result(), messages
+
+
+def resumes(kind):
+    straight = run(kind, "straight")
+    return straight, [run(kind, f"from-{each.step}", ckpt_path=each.path) for each in list_checkpoints("straight")[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [(Tracks, 1), (Contrasts, 1), (Contrasts, 2), (CollectsOutputs, 1), (OwnsGenerator, 1)]
+)
+def test_it_goes_on_exactly(kind, size):
+    for straight, resumed in on_ranks(lambda rank: resumes(kind), size):
+        assert resumed == [(straight[0], [])] * 5
+        assert straight[1] == []
+
+
+class Remembers(Base):
+    def __init__(self):
+        super().__init__()
+        self.memory = deque(maxlen=4)
+
+    def training_step(self, batch, batch_idx):
+        self.memory.append(batch.item() + 1)
+        return self.count * sum(self.memory)
+
+
+class SavesItsMemory(Remembers):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["memory"] = list(self.memory)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.memory.extend(checkpoint["memory"])
+
+
+def test_a_replay_buffer_is_named_at_the_first_save_and_at_a_resume_and_the_cure_works():
+    straight, resumed = resumes(Remembers)
+    for _, messages in straight, *resumed:
+        assert ["'memory'" in each and "`on_save_checkpoint`" in each for each in messages] == [True]
+    assert straight[1][0].startswith("A resume from this run's checkpoints will not be")
+    saved = run(SavesItsMemory, "saved")
+    assert saved == run(SavesItsMemory, "resumed", ckpt_path="saved/epoch=1-step=4.ckpt") == (straight[0], [])
+
+
+def test_either_saver_brings_it_along_and_it_can_be_turned_off():
+    def is_exact(*callbacks):
+        trainer(*callbacks, max_epochs=1).fit(Model(), DataLoader(range(2)))
+        return "exact resume #1" in load(callbacks[0].best_model_path)["lightning_ckpt_hooks"]["callbacks"]
+
+    assert is_exact(IntervalCheckpoint("interval"))
+    assert is_exact(BestCheckpoint("best", monitor="step", mode="max"))
+    assert not is_exact(IntervalCheckpoint("off"), ExactResume(enabled=False))
+    assert run(Remembers, "quiet", ExactResume(enabled=False))[1] == []
