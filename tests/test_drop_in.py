@@ -216,7 +216,7 @@ def test_a_trainer_pickles_during_fit_and_is_left_as_it_was():
     made = fit(*callbacks, look, model=Model(SCORES))
     assert len(copies) == 16
     assert not {"on_advance_end", "advance"} & vars(made.fit_loop.epoch_loop).keys()
-    assert copy.deepcopy(callbacks)[1].best_model_path == callbacks[1].best_model_path
+    assert copy.deepcopy(callbacks)[1].monitor == callbacks[1].monitor
     reference = weakref.ref(made)
     for each in callbacks:
         del each.log, each.log_dict  # Lightning's own references.

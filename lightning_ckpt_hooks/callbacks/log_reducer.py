@@ -1,4 +1,4 @@
-from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingReducer
+from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingReducer, skip_needless_moves
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 
@@ -18,3 +18,4 @@ class LogReducer(RunCallback):
         run.use(EvaluationReducer)
         if run.is_fit:
             run.use(TrainingReducer)
+        skip_needless_moves(run)

@@ -17,7 +17,7 @@ def call(kind: str, factory: Callable[..., Any], given: Mapping[Any, Any]) -> An
     parameters = inspect.signature(factory).parameters.values()
     named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    ours = factory.__module__.startswith("lightning_ckpt_hooks.")
+    ours = factory.__module__.partition(".")[0] == "lightning_ckpt_hooks"
     values = {}
     for name, value in given.items():
         if name not in named:

@@ -24,15 +24,10 @@ class Overlay:
         self._readers = Readers(run.trainer)
         self._reduced: dict[bool, dict[Key, _Reduced]] = {True: {}, False: {}}
         """By whether they are step values."""
-        recorder.on_new_line.append(self._skip_needless_moves)
         recorder.on_logged.append(self._drop)
         recorder.on_reduced.append(self._take)
         run.on(Event.READ_VALUES, self._read)
         run.on(Event.RESET_VALUES, self._reset)
-
-    def _skip_needless_moves(self, line: Line) -> None:
-        if line.logged.is_tensor:
-            self._run.seams.extend(Event.MOVE_VALUE, line.logged.result)
 
     def _drop(self, line: Line) -> None:
         self._reduced[True].pop(line.step_key, None)

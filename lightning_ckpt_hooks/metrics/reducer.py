@@ -12,6 +12,7 @@ from lightning_ckpt_hooks.bridge.logging import Readers, move_if_needed
 from lightning_ckpt_hooks.bridge.progress import in_hook
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
 from lightning_ckpt_hooks.metrics.overlay import Overlay
+from lightning_ckpt_hooks.metrics.recorder import Line
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
 from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
@@ -25,7 +26,6 @@ class EvaluationReducer:
         recorder = run.use(EvalRounds).step_recorder = run.use(EvaluationValues).recorder
         Overlay(run, recorder)
         run.use(LazySyncs)
-        run.on(Event.MOVE_VALUE, move_if_needed)
 
 
 class TrainingReducer:
@@ -80,3 +80,16 @@ class TrainingReducer:
     def _before_epoch_hooks(self) -> None:
         self._training.settle_steps()
         self._training.recorder.reduce_epoch(complete=False)
+
+
+def skip_needless_moves(run: Run) -> None:
+    """At each `self.log`, Lightning walks the stored result to move it to the device that it is on."""
+
+    def extend(line: Line) -> None:
+        if line.logged.is_tensor:
+            run.seams.extend(Event.MOVE_VALUE, line.logged.result)
+
+    run.on(Event.MOVE_VALUE, move_if_needed)
+    run.use(EvaluationValues).recorder.on_new_line.append(extend)
+    if run.is_fit:
+        run.use(TrainingValues).recorder.on_new_line.append(extend)

@@ -35,4 +35,4 @@ def is_misspelt(name: str, logged: str) -> bool:
         return False
     short, long = sorted(differing[0], key=len)
     is_near = long.startswith(short) or difflib.SequenceMatcher(None, short, long).ratio() >= 0.75
-    return len(short) > 2 and (short + long).isalpha() and is_near
+    return len(short) > 1 and len(long) > 2 and (short + long).isalpha() and is_near

@@ -60,7 +60,7 @@ class Cursor(Transient):
         # With another sampler in the place of its own, a loader with a state would save another one.
         self.follows_indices = has_indices(loader) and not hasattr(loader, "state_dict")
         self._follows_batches = self.is_stateful or not has_indices(loader)
-        self._may_draw = not (self.order or getattr(loader, "num_workers", 0))
+        self._may_draw = not self.order and not getattr(loader, "num_workers", 0)
         self.current = Pass()
         self.knows_its_place = False
         """Whether a resume has shown that the user's code gives the loader its position."""

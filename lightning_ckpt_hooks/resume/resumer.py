@@ -198,7 +198,8 @@ class Resumer:
     def _is_validation_due(self, ask_lightning: Callable[[], bool]) -> bool:
         if self._finishing in (None, "batch_ending"):
             return ask_lightning()
-        return self._finishing == "validation_due"  # A validation by the clock would not be due now.
+        # A validation by the clock would not be due now. And this launch may have none.
+        return self._finishing == "validation_due" and self._trainer.enable_validation
 
     def _end_batch(self) -> None:
         if self._finishing == "validation_due":

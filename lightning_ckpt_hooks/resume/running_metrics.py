@@ -29,7 +29,8 @@ class RunningMetrics(ResumePart):
     def _holder(self) -> nn.Module:
         """A module with the submodules of the user's, under their names, and with the metrics that callbacks hold."""
         holder, trainer = nn.Module(), self._run.trainer
-        holder._modules.update(trainer.lightning_module._modules)
+        module: nn.Module = trainer.lightning_module
+        holder._modules.update(module._modules)  # `named_children` leaves out a second name for the same one.
         for callback in callbacks_of(trainer):
             fields = vars(callback).items() if is_users(type(callback)) else ()
             kinds = Metric, MetricCollection, MetricTracker

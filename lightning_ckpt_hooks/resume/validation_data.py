@@ -36,7 +36,7 @@ class ValidationData(ResumePart):
 
     def restore(self, saved: SavedState) -> None:
         loaders = self._run.loaders
-        if saved.own["validation_warm"] and not loaders.evaluation:
+        if saved.own["validation_warm"] and not loaders.evaluation and self._run.trainer.enable_validation:
             self._restart.make_validation_loaders()
         self._run.emit(Event.BEFORE_WORKERS, loaders.evaluation)
         for loader, warm in zip(loaders.evaluation, saved.own["validation_warm"], strict=False):

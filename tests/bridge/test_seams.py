@@ -5,6 +5,7 @@ import inspect
 import operator
 import re
 import textwrap
+from functools import partial
 
 import lightning
 import lightning.pytorch as L
@@ -58,7 +59,8 @@ def test_the_order_of_seams_and_hooks():
         on_train_batch_end BATCH_HOOKS_DONE BATCH_LOGGED
         BATCH_END SIGTERM_CHECK IS_VALIDATION_DUE
         BEFORE_VALIDATION EVALUATE SET_UP_VAL_DATA BEFORE_VAL_ITERATOR RESET_EVAL_LOOP on_validation_start
-        EVAL_BATCH_START SIGTERM_CHECK EVAL_STEP BATCH_SIZE_GIVEN VALUE_LOGGED on_validation_batch_end EVAL_BATCH_END
+        EVAL_BATCH_START RUN_EVAL_STEP SIGTERM_CHECK EVAL_STEP BATCH_SIZE_GIVEN VALUE_LOGGED
+        on_validation_batch_end EVAL_BATCH_END
         EVAL_LOADER_END EVAL_LOADERS_DONE on_validation_epoch_end EVAL_HOOKS_DONE
         VALIDATION_END on_validation_end VALIDATION_DONE UPDATE_SCHEDULERS BATCH_DONE
         BEFORE_EPOCH_HOOKS END_EPOCH SIGTERM_CHECK on_train_epoch_end module.on_train_epoch_end BEFORE_MONITORS
@@ -239,18 +241,19 @@ def wrapped_by(*callbacks):
             found.update(name for name, each in vars(owner).items() if "lightning_ckpt_hooks" in type(each).__module__)
 
     fit(*callbacks, at("on_train_epoch_end", look), model=Model([1]))
-    return found
+    return found - {"__reduce_ex__"}  # That keeps the wrappers out of a pickle.
 
 
 def test_a_callback_wraps_only_what_it_needs():
+    inexact = partial(hooks.ExactResume, enabled=False)
     assert wrapped_by(hooks.FunctionHook(lambda *_: None, position="after_iter"), hooks.LogReducer()) == set()
     assert wrapped_by(hooks.SamplerEpochSetter()) == {"_load_combined_loader_states", "reset"}
-    assert wrapped_by(hooks.IntervalCheckpoint("a", signals=())) == {
+    assert wrapped_by(hooks.IntervalCheckpoint("a", signals=()), inexact()) == {
         *("register_signal_handlers", "on_advance_end", "run", "_on_evaluation_end", "on_run_end"),
         *("_restore_modules_and_callbacks", "advance", "on_advance_start"),
         *("_evaluation_step", "on_batch_end", "_store_dataloader_outputs"),  # For `ckpt-hooks stop` in a validation.
     }
-    assert "update_metrics" not in wrapped_by(hooks.IntervalCheckpoint("b"))
+    assert "update_metrics" not in wrapped_by(hooks.IntervalCheckpoint("b"), inexact())
 
 
 def test_only_the_reducer_on_several_ranks_takes_the_shortcut_around_to():

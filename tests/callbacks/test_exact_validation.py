@@ -199,7 +199,7 @@ def test_where_uneven_ranks_could_hang_the_padding_stays_and_one_warning_says_wh
 
 def test_collectives_that_take_uneven_data_leave_the_result_exact():
     def work(rank):
-        cases = (EndReduces, 1), (StepLogs, 2)
+        cases = (EndReduces, 1), (StepLogs, 8)
         return [evaluate("fit", DataLoader(ONE_IN_FIVE, size), ExactValidation(), model=each) for each, size in cases]
 
     assert on_ranks(work) == [[(expected_of(ONE_IN_FIVE), [])] * 2] * 2

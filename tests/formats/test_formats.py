@@ -58,7 +58,7 @@ def test_savers_that_share_a_folder_know_their_files_again():
     shutil.copytree(STORED / "shared", "ckpts", copy_function=shutil.copy)
     with our_warnings() as messages:
         shared_folder_job("ckpts", 4)
-    assert messages == []
+    assert ["holds no ExactResume state" in each for each in messages] == [True]
     assert names() == [
         "best.ckpt",
         "epoch=3-step=16.ckpt",

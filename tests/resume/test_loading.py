@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveragin
 from torch import nn
 from torchmetrics import MeanMetric
 
-from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint
+from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint, list_checkpoints
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.policy.hyperparameters import differing
 from lightning_ckpt_hooks.resume.part import copied_to
@@ -193,3 +193,13 @@ def test_weights_of_64_bits_are_not_rounded():
 def test_a_float64_value_is_not_moved_to_mps_which_has_none():
     moved = copied_to({"score": torch.tensor(0.1, dtype=torch.float64)}, torch.device("mps"))["score"]
     assert (moved.device.type, moved.item()) == ("cpu", 0.1)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, None), (None, 1), ([batches(1)] * 2, 1)])
+def test_the_validation_may_be_another_in_the_next_launch(before, after):
+    options = {"max_epochs": 2, "val_check_interval": 2}
+    fit(IntervalCheckpoint("ckpts", every_n_train_steps=1), val=before, **options)
+    for point in list_checkpoints("ckpts"):
+        model = Model()
+        fit(IntervalCheckpoint(f"from-{point.step}"), model=model, val=after, ckpt_path=point.path, **options)
+        assert model.count == 8

@@ -70,7 +70,8 @@ def same(one, other):
 @pytest.mark.parametrize("background", [True, False])
 def test_the_file_follows_the_trainable_part_and_stock_lightning_opens_it(background):
     model = Tuned()
-    fit(slim(background=background), IntervalCheckpoint("whole"), model=model, max_epochs=1)
+    inexact = ExactResume(enabled=False)  # Its random states would outweigh so small a model.
+    fit(slim(background=background), IntervalCheckpoint("whole"), inexact, model=model, max_epochs=1)
     assert (keys_in(), keys_in("whole/last.ckpt")) == (TRAINED, BASE + TRAINED)
     assert os.path.getsize("ckpts/last.ckpt") < os.path.getsize("whole/last.ckpt") / 10
     assert sorted(load("ckpts/last.ckpt")["lightning_ckpt_hooks"]["frozen"]) == BASE

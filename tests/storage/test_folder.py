@@ -263,7 +263,8 @@ def test_a_project_switches_from_stock_lightning_in_mid_run():
     fit(ModelCheckpoint("ckpts", save_top_k=-1, save_last=True), max_epochs=3)
     os.utime("ckpts/epoch=0-step=4.ckpt", (2**32, 2**32))
     before = [data for data, _ in contents().values()]
-    assert job(5, keep_last=1) == (12, [])
+    start, messages = job(5, keep_last=1)
+    assert (start, ["as in stock Lightning" in each for each in messages]) == (12, [True])
     assert job(6, keep_last=1) == (20, [])
     assert set(before) <= {data for data, _ in contents().values()}
     assert count_in("ckpts/last.ckpt") == 24
