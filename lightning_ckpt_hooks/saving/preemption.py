@@ -37,7 +37,7 @@ class Preemption:
         self._under_submitit = self._was_ordered = False
         self._deadlines: list[Deadline] = []
         self._before_validation: Fingerprint | None = None
-        self._flags.add(lambda: self._received, self._agree_on_signal, first=True)
+        self._flags.add(self._own_signal, self._agree_on_signal, first=True)
         self._flags.add(lambda: self._requeue_received, self._agree_on_requeue, first=True)
         run.on(Event.RESTORED, self._install_handlers, Order.TRACK)
         run.on(Event.BEFORE_VALIDATION, self._watch_validation, Order.EXIT)
@@ -97,6 +97,11 @@ class Preemption:
                 _thread.start_new_thread(self._checkpointer.folders.hurry, ())
         for handler in handlers.users:
             handler(number, frame)
+
+    def _own_signal(self) -> int:
+        """Other code may set the Trainer's flag, as from a handler that has taken the place of ours."""
+        is_flagged = signal.SIGTERM in self._wanted and self._trainer.received_sigterm and not self._under_submitit
+        return self._received or (int(signal.SIGTERM) if is_flagged else 0)
 
     def _goes_on_after(self, number: int) -> bool:
         """submitit ignores SIGTERM, and waits for its own signal to requeue the job."""

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
+from tests.campaign.loaders import KEEP_A_STATE
 from tests.kit import LIGHTNING
 
 DATA = "shuffled", "in order", "workers", "weighted", "stream", "sized stream", "stateful", "two loaders"
@@ -35,6 +36,8 @@ class Draw:
     stock: dict
     kills: tuple
     sharded: bool = False
+    remembers: bool = False
+    """Whether the module has a memory bank and a `MetricTracker`."""
 
 
 class _Dice(random.Random):
@@ -46,6 +49,24 @@ class _Dice(random.Random):
 
 
 def draw(seed):
+    """The plain draw, of which some get a loader or a module with a state, or only the two savers."""
+    made, dice = plain_draw(seed), _Dice(f"more {seed}")
+    made = replace(made, remembers=dice.random() < 0.3)
+    if dice.random() < 0.4:
+        made = replace(made, data=dice.choice(list(KEEP_A_STATE)), samples=made.samples + 2 * made.ranks)
+    if not made.ours["ExactResume"]:
+        del made.ours["ExactResume"]  # The savers bring it along.
+    if dice.random() < 0.35:
+        every, best = dice.randint(1, 4), {"monitor": "val", "mode": "min"}
+        return replace(
+            made, ours={"IntervalCheckpoint": {"every_n_train_steps": every}, "BestCheckpoint": best}, stock={}
+        )
+    if dice.random() < 0.15 and not (made.sharded or made.swaps or any("Averaging" in name for name in made.stock)):
+        made.stock["ModelPruning"] = {"pruning_fn": "l1_unstructured", "amount": 0.2, "parameter_names": ["weight"]}
+    return made
+
+
+def plain_draw(seed):
     dice = _Dice(seed)
     ranks, data, manual = dice.one(1, 1, 1, 1, 2, 2, 2, 3), dice.choice(DATA), dice.random() < 0.15
     ranks = max(ranks, 2) if seed >= FIRST_SHARDED else ranks

@@ -12,11 +12,12 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, MetricTracker
 
 import lightning_ckpt_hooks as hooks
+from tests.campaign.loaders import KEEP_A_STATE
 from tests.kit import ListLogger
 
 
@@ -74,6 +75,8 @@ class Net(L.LightningModule):
         draw = self.draw
         samples = points(draw.samples) + self.current_epoch / 10
         own = samples[self.global_rank :: draw.ranks][: draw.samples // draw.ranks]
+        if draw.data in KEEP_A_STATE:
+            return KEEP_A_STATE[draw.data](self, own)
         return {
             "shuffled": lambda: DataLoader(samples, 2, shuffle=True),
             "in order": lambda: DataLoader(samples, 2),
@@ -86,7 +89,8 @@ class Net(L.LightningModule):
         }[draw.data]()
 
     def val_dataloader(self):
-        return DataLoader(points(7), 2)
+        own = DistributedSampler(range(7), self.draw.ranks, self.global_rank, shuffle=False)
+        return DataLoader(points(7), 2, sampler=own if self.draw.data in KEEP_A_STATE else None)
 
     def training_step(self, batch, batch_idx):
         batch = torch.cat(batch) if isinstance(batch, list) else batch
@@ -111,6 +115,51 @@ class Net(L.LightningModule):
         optimizer = torch.optim.Adam(self.parameters(), 0.05)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return [optimizer], [{"scheduler": scheduler, "interval": ["step", "epoch"][self.draw.seed % 2]}]
+
+
+class SavesItsPlace:
+    def __init__(self, draw):
+        super().__init__(draw)
+        self.done = self.time = 0
+
+    def training_step(self, batch, batch_idx):
+        self.done += 1
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        self.done = 0
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["place"] = self.done, self.time
+
+    def on_load_checkpoint(self, checkpoint):
+        self.done, self.time = checkpoint["place"]
+
+
+class Remembers:
+    def __init__(self, draw):
+        super().__init__(draw)
+        # A sync in `on_train_epoch_end` would cross the one that rank 0's progress bar starts, with us or without.
+        self.tracker = MetricTracker(MeanMetric(sync_on_compute=False), maximize=True)
+        self.register_buffer("bank", torch.zeros(3), persistent=False)
+
+    def on_train_epoch_start(self):
+        self.tracker.increment()
+
+    def training_step(self, batch, batch_idx):
+        batch = torch.cat(batch) if isinstance(batch, list) else batch
+        self.bank[self.global_step % 3] = batch.mean()
+        self.tracker.update(batch.mean())
+        return super().training_step(batch + self.bank.mean(), batch_idx)
+
+    def on_train_epoch_end(self):
+        self.log("tracked", self.tracker.compute_all().float().sum())
+
+
+def module_of(draw):
+    mixins = [SavesItsPlace] * (draw.data in ("restores itself", "environment")) + [Remembers] * draw.remembers
+    return type("Net", (*mixins, Net), {})(draw)
 
 
 class Swaps(L.Callback):
@@ -149,7 +198,7 @@ def stock_callback(name, arguments):
 def train(draw, *more_callbacks):
     """Starts or goes on, in the current folder."""
     L.seed_everything(draw.seed, workers=True, verbose=False)
-    model = Net(draw)
+    model = module_of(draw)
     ours = {name: our_callback(name, arguments) for name, arguments in draw.ours.items()}
     callbacks = [*ours.values(), *(stock_callback(*each) for each in draw.stock.items())]
     random.Random(draw.seed).shuffle(callbacks)
@@ -162,6 +211,7 @@ def train(draw, *more_callbacks):
         callbacks=[Witness(), *[Swaps()] * draw.swaps, *callbacks, *(each() for each in bars), *more_callbacks],
         enable_progress_bar=bool(bars),
         logger=[FileLogger(), *(each("logs") for each in loggers)],
+        use_distributed_sampler=draw.data not in KEEP_A_STATE,
         **draw.options,
     )
     torch.manual_seed(draw.seed + trainer.local_rank)

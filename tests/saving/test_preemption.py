@@ -218,3 +218,12 @@ def test_an_exception_class_that_takes_no_status(monkeypatch, number, options):
     )
     strike = at("on_train_batch_end", send(number), 2)
     assert exit_codes(lambda _: fit(saver(signals=[number]), strike, max_epochs=9, **options), 1) == [128 + number]
+
+
+def test_the_trainers_own_flag_counts_as_sigterm():
+    def work(rank):
+        flag = at("on_train_batch_end", lambda made: setattr(made._signal_connector, "received_sigterm", True), 2, 1)
+        fit(flag, IntervalCheckpoint("ckpts"), train=9, max_epochs=1)
+
+    assert [each.exit_code for each in launch(work)] == [143, 143]
+    assert count_in("ckpts/last.ckpt") == 3

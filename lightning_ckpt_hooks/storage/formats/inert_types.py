@@ -89,6 +89,8 @@ def why_unloadable(content: Any, *, weights_only: bool | None) -> str | None:
         except pickle.UnpicklingError as error:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(skeleton.getvalue()))
             return ", ".join(sorted(names)) or refusal_in(error)
+        except Exception:
+            return None  # This only looks ahead, and must end no run.
     return None
 
 
