@@ -7,6 +7,7 @@ import torch
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.resume.unsaved_buffers import unsaved_buffers_of
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
@@ -18,14 +19,16 @@ class Averaging(ResumePart):
         module = run.trainer.lightning_module
         rounds = run.state.source and run.trainer.precision == "64-true" and averaged_modules(run.trainer)
         weights = (*module.parameters(), *module.buffers()) if rounds else ()
-        self._unrounded = [(each, each.detach().clone()) for each in weights]
+        unsaved = set(map(id, unsaved_buffers_of(module).values()))
+        self._unrounded = [(each, each.detach().clone()) for each in weights if id(each) not in unsaved]
 
     def _buffers(self) -> list[dict[str, torch.Tensor]]:
-        """Each rank averages its own buffers, and the checkpoint has those of rank 0."""
+        """Each rank averages its own buffers, and the checkpoint has the persistent ones of rank 0."""
         averages = averaged_modules(self._trainer)
-        if not averages or self._trainer.is_global_zero:
-            return []
-        return [by_uncompiled_name(each.named_buffers()) for each in (self._trainer.lightning_module, *averages)]
+        if self._trainer.is_global_zero:
+            return [{}, *(unsaved_buffers_of(each) for each in averages)]
+        modules = (self._trainer.lightning_module, *averages) if averages else ()
+        return [by_uncompiled_name(each.named_buffers()) for each in modules]
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         buffers = self._buffers()
@@ -40,7 +43,8 @@ class Averaging(ResumePart):
             weight.data.copy_(loaded)
         for buffers, stored in zip(self._buffers(), saved.own.get("averaged_buffers", []), strict=False):
             for name in buffers.keys() & stored.keys():
-                buffers[name].copy_(stored[name])
+                if buffers[name].shape == stored[name].shape:
+                    buffers[name].copy_(stored[name])
         self.make_swa_scheduler()
         if not saved.after_epoch:
             self._start_swa_epoch()

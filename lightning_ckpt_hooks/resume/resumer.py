@@ -67,9 +67,9 @@ class Resumer:
         run = self._run
         self._buckets, self._averaging = Buckets(run), Averaging(run)
         # The weights and buffers come before the data, since a stream may run the model.
-        in_model = PlainAttributes(run), Pruning(run), UnsavedBuffers(run), ModuleState(run)
+        in_model = UnsavedBuffers(run), self._averaging, PlainAttributes(run), Pruning(run), ModuleState(run)
         of_training = self._buckets, self._metrics, SpikeWindows(run), PendingGradients(run)
-        self._parts = [self._averaging, *in_model, self._validation, self._data, *of_training, self._generators]
+        self._parts = [*in_model, self._validation, self._data, *of_training, self._generators]
         phase = self._saved.shared["phase"] if self._saved else None
         self._point.has_rest_to_run = phase in (*_BEFORE_BATCH_DONE, "epoch_ending")
         if phase in _BEFORE_BATCH_DONE:

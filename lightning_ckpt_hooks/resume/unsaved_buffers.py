@@ -1,6 +1,6 @@
 """Buffers with `persistent=False` that training changes, such as a memory bank. No state dict holds them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,20 +19,8 @@ class UnsavedBuffers(ResumePart):
 
     def __init__(self, run: Run) -> None:
         self._run, self._module = run, run.trainer.lightning_module
-        self._first = digests(self._buffers()) if run.is_global_zero else {}
-        self._first_numbers = {path: _numbers_of(each) for path, each in self._owners()}
-
-    def _owners(self) -> Iterator[tuple[str, nn.Module]]:
-        modules = (each for each in self._module.named_modules() if each[1]._non_persistent_buffers_set)
-        yield from by_uncompiled_name(modules).items()
-
-    def _buffers(self) -> dict[str, torch.Tensor]:
-        return {
-            f"{path}.{name}": buffer
-            for path, module in self._owners()
-            for name, buffer in module._buffers.items()
-            if name in module._non_persistent_buffers_set and buffer is not None and has_digest(buffer)
-        }
+        self._first = digests(unsaved_buffers_of(self._module)) if run.is_global_zero else {}
+        self._first_numbers = {path: _numbers_of(each) for path, each in _owners(self._module)}
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         return {}
@@ -41,9 +29,9 @@ class UnsavedBuffers(ResumePart):
         """With the whole numbers beside them, such as a queue's position or a cache's length."""
         numbers = {
             path: dict(_numbers_of(each).items() - self._first_numbers.get(path, {}).items())
-            for path, each in self._owners()
+            for path, each in _owners(self._module)
         }
-        buffers = self._buffers() if self._run.is_global_zero else {}
+        buffers = unsaved_buffers_of(self._module) if self._run.is_global_zero else {}
         changed = {
             name: buffers[name].detach() for name, now in digests(buffers).items() if now != self._first.get(name)
         }
@@ -68,6 +56,19 @@ class UnsavedBuffers(ResumePart):
         for path, numbers in saved.own.get("buffer_numbers", {}).items():
             if path in restored:
                 vars(modules[path]).update(numbers)
+
+
+def _owners(root: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    return by_uncompiled_name(each for each in root.named_modules() if each[1]._non_persistent_buffers_set).items()
+
+
+def unsaved_buffers_of(root: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{path}.{name}": buffer
+        for path, module in _owners(root)
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set and buffer is not None and has_digest(buffer)
+    }
 
 
 def set_buffer(module: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:

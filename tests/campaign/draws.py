@@ -61,7 +61,8 @@ def draw(seed):
         return replace(
             made, ours={"IntervalCheckpoint": {"every_n_train_steps": every}, "BestCheckpoint": best}, stock={}
         )
-    if dice.random() < 0.15 and not (made.sharded or made.swaps or any("Averaging" in name for name in made.stock)):
+    is_unfit = made.sharded or made.swaps or made.options.get("precision") == "64-true"  # Without us too.
+    if dice.random() < 0.15 and not is_unfit and not any("Averaging" in name for name in made.stock):
         made.stock["ModelPruning"] = {"pruning_fn": "l1_unstructured", "amount": 0.2, "parameter_names": ["weight"]}
     return made
 
