@@ -55,8 +55,9 @@ test-data: .venv/has-dev .venv/data/has-it
 test-sharded: .venv/has-dev .venv/deepspeed/has-it
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest -q -n 2 -m sharded $(PYTEST_ARGS)
 
-# Many more ordinary projects than the suite draws.
+# The long tests, and many more ordinary projects than the suite draws.
 test-trials: .venv/has-dev
+	$(BIN)/pytest -q -m trial
 	PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
 
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.

@@ -232,7 +232,8 @@ class UnpaddedEvaluation:
             steps[step] = max(steps[step], 0)
 
     def _keep(self, padding: Padding, reason: str) -> None:
-        if self.is_asked_for or padding.repeats > _NOTICEABLE * padding.samples:
+        if "keeps" not in self._warned and (self.is_asked_for or padding.repeats > _NOTICEABLE * padding.samples):
+            self._warned.add("keeps")
             adds = f"adds {padding.repeats} to {padding.samples} samples"
             self._warn(f"ExactValidation keeps the sampler's padding, which {adds}: {reason}.")
 

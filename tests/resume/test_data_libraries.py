@@ -28,7 +28,7 @@ def run(loader, folder, *others, replay=False, **options):
     L.seed_everything(0, verbose=False)
     model, saver = Reads(), IntervalCheckpoint(folder, every_n_train_steps=1)
     with our_warnings() as messages:
-        fit(saver, ExactResume(replay=replay), *others, model=model, train=loader(), max_epochs=3, **options)
+        fit(saver, *[ExactResume(replay=True)] * replay, *others, model=model, train=loader(), max_epochs=3, **options)
     return model.read, messages
 
 
@@ -90,7 +90,7 @@ def hugging_face():
 @pytest.mark.parametrize(("workers", "sets_epoch"), [(0, True), (0, False), (2, True)])
 def test_a_shuffled_hugging_face_stream_is_replayed_exactly(hugging_face, workers, sets_epoch):
     others = [SamplerEpochSetter()] * sets_epoch
-    assert inexact_steps(lambda: hugging_face(num_workers=workers), *others, replay=True) == (96, [])
+    assert inexact_steps(lambda: hugging_face(num_workers=workers), *others) == (96, [])
 
 
 @pytest.mark.parametrize("sets_epoch", [True, False])
@@ -98,10 +98,12 @@ def test_an_unshuffled_one_goes_on_from_its_own_state(hugging_face, sets_epoch):
     assert inexact_steps(lambda: hugging_face(shuffled=False), *[SamplerEpochSetter()] * sets_epoch) == (96, [])
 
 
-def test_without_replay_the_lost_shuffle_buffer_is_named(hugging_face):
-    run(hugging_face, "straight")
-    _, messages = run(hugging_face, "resumed", ckpt_path="straight/epoch=0-step=3.ckpt")
-    assert ["leaves its buffer out" in each and "replay=True" in each for each in messages] == [True]
+def test_a_shuffled_one_in_a_plain_loader(hugging_face):
+    def loader():
+        stateful = hugging_face()
+        return DataLoader(stateful.dataset, 4, collate_fn=stateful.collate_fn)
+
+    assert inexact_steps(loader) == (96, [])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
