@@ -74,14 +74,19 @@ class PlainAttributes(ResumePart):
         if self._batches >= 0:
             return
         self._batches = 0
-        streams = parts(*(each for each in self._run.loaders.train if not has_indices(each)))
-        in_step, at_end = self._use("training_step forward", *streams), self._use("on_train_epoch_end")
+        in_step, at_end = self._use("training_step forward"), self._use("on_train_epoch_end")
         before, after = self._use("on_train_batch_start"), self._use("on_train_batch_end")
-        read = in_step.read - in_step.set_anew - before.set_anew
+        set_anew = in_step.set_anew | before.set_anew
         added_to = ((in_step.added_to | after.added_to) - in_step.read - after.read) & at_end.read
         self._set_by_epoch = self._use("on_train_epoch_start").set_anew
-        for path, holder, name in self._attributes(read | added_to):
-            (self._read if name in read else self._added_to)[path] = _Watched.of(holder, name)
+        streams = [each for each in self._run.loaders.train if not has_indices(each)]
+        in_streams, held = self._use("", *parts(*streams)), set(map(id, holders({"streams": streams}).values()))
+        streamed = in_streams.read - in_streams.set_anew - set_anew
+        for path, holder, name in self._attributes(in_step.read | streamed | added_to):
+            if name in in_step.read - set_anew or (name in streamed and id(holder) in held):
+                self._read[path] = _Watched.of(holder, name)
+            elif name in added_to:
+                self._added_to[path] = _Watched.of(holder, name)
 
     def _attributes(self, names: set[str]) -> Iterator[tuple[str, Any, str]]:
         for path, holder in holders(owners_of(self._run), _may_hold_state).items():
