@@ -38,6 +38,7 @@ class LoggedValue:
         self.local = self.is_tensor and (not meta.sync.should or meta.sync.rank_zero_only)
         self.double = self.is_tensor and result.value.dtype == torch.float64
         self.per_batch = "epoch" not in meta.fx
+        self.at_start = meta.fx == "on_train_start"
 
     @property
     def is_live(self) -> bool:

@@ -1,7 +1,8 @@
 """Store the state of Lightning's loops, and put them back at a point that its own restart cannot reach."""
 
+import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
@@ -171,21 +172,25 @@ class Restart:
             }
         return results
 
-    def restore_result(self, key: str, saved: dict[str, Any], objects: Mapping[str, Any], *, regrouped: bool) -> bool:
-        """False for a metric object that the module no longer has."""
-        meta, sync_class = self._classes._Metadata(**saved["meta"]), self._classes._Sync
-
-        def take_new_sync(_: object, new: object) -> bool:
-            meta.sync = new
-            return True
-
-        if regrouped:
-            # On one device Lightning drops `sync_dist`, and it refuses a value that is logged again in another way.
-            sync_class = type("_Sync", (sync_class,), {"__eq__": take_new_sync})
-        meta.sync = sync_class(fn=self._trainer.strategy.reduce, **saved["sync"])
+    def restore_result(
+        self, key: str, saved: dict[str, Any], objects: Mapping[str, Any], on_change: Callable[[], object]
+    ) -> bool:
+        """False for a metric object that the module no longer has. `on_change` hears of other arguments to `log`."""
+        meta, results = self._classes._Metadata(**saved["meta"]), self._loop._results
+        meta.sync = self._classes._Sync(fn=self._trainer.strategy.reduce, **saved["sync"])
         if not saved["is_tensor"] and meta.metric_attribute not in objects:
             return False
-        result = self._loop._results[key] = self._classes._ResultMetric(meta, saved["is_tensor"])
+
+        def take(new: Any) -> None:
+            is_tensor = new.metric_attribute is None
+            if (new.on_epoch, new.reduce_fx, is_tensor) != (meta.on_epoch, meta.reduce_fx, saved["is_tensor"]):
+                results[key] = self._classes._ResultMetric(new, is_tensor)
+            results[key].meta = new
+            if new != meta:
+                on_change()
+
+        result = results[key] = self._classes._ResultMetric(meta, saved["is_tensor"])
+        result.meta = _StoredMetadata(meta, take)
         vars(result).update(saved["fields"])
         if not saved["is_tensor"]:
             result.value = objects[meta.metric_attribute]
@@ -202,6 +207,23 @@ class Restart:
     def restore_logger_state(self, state: dict[str, Any]) -> None:
         vars(self._connector).update(state["connector"])
         self._loop.val_loop._seen_batches_per_dataloader.update(state["validation_steps"])
+
+
+class _StoredMetadata:
+    """Lightning refuses a name that is logged again in another way. This gives way to the first call of a launch."""
+
+    def __init__(self, stored: Any, take: Callable[[Any], None]) -> None:
+        self._stored, self._take = stored, take
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stored, name)
+
+    def __ne__(self, new: object) -> bool:
+        self._take(new)
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self._stored,)
 
 
 def _fields(target: Any, names: str) -> dict[str, Any]:

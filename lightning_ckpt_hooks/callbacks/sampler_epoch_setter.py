@@ -44,7 +44,7 @@ class SamplerEpochSetter(RunCallback):
             self._set(self._run, self._run.loaders.train, trainer.current_epoch)
 
     def _set(self, run: Run, loaders: list[Any], epoch: int) -> None:
-        for part in parts(*loaders):
+        for part in parts(*loaders, most=None):
             if takes_epoch(part):
                 part.set_epoch(epoch)
             if has_persistent_workers(part) and not self._warned and run.is_global_zero:

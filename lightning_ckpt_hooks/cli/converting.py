@@ -110,6 +110,9 @@ def run_upgrade(options: argparse.Namespace) -> int:
     _require_free(options, ".ckpt")
     from lightning_ckpt_hooks.storage.formats import earlier_callbacks, weights
 
+    (store, name), (other_store, other_name) = split(options.source), split(options.out)
+    if store.path(name) == other_store.path(other_name):
+        raise ValueError("OUT must be another file, since the copy has no score and no place in the folder's ranking.")
     if weights.is_sharded_folder(options.source):
         raise ValueError(f"{options.source} is a sharded folder. A resume takes it as it is.")
     checkpoint = weights.load(options.source, unpickle=options.unsafe_unpickle)

@@ -26,7 +26,7 @@ class DirectValues:
         wanted = sorted(set(names) - self.not_direct)
         if not wanted:
             return {}
-        logged = {name for each in self._recorders for name in each.names() if name in wanted}
+        logged = {name for each in self._recorders for name in each.names(placeholders=False) if name in wanted}
         own = {name: self._take(name) for name in wanted if name not in logged and self.is_fresh(name)}
         everyones = self._ranks.gather((logged, own))
         self.not_direct.update(*(names for names, _ in everyones))

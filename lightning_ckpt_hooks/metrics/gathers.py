@@ -13,13 +13,21 @@ from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.distributed import ranks
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
-from lightning_ckpt_hooks.torch_state.attributes import LIBRARIES, is_users
+from lightning_ckpt_hooks.torch_state import batch_reliance
+from lightning_ckpt_hooks.torch_state.attributes import LIBRARIES, is_installed, is_users
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
-from lightning_ckpt_hooks.torch_state.gather_search import gathering_function, gathers, unreadable_function
+from lightning_ckpt_hooks.torch_state.gather_search import (
+    gathering_function,
+    gathers,
+    may_know_of_ranks,
+    unreadable_function,
+)
 from lightning_ckpt_hooks.torch_state.metric_objects import syncs_item_by_item
+from lightning_ckpt_hooks.torch_state.padding import Padding
 
 _STEP_HOOKS = "{0}_step", "on_{0}_batch_start", "on_{0}_batch_end"
 _END_HOOKS = "on_{0}_epoch_end", "on_{0}_end"
+_LAST_HOOKS = "on_train_end", "on_fit_end"
 _BETWEEN = LIBRARIES | {"lightning_utilities", "lightning_ckpt_hooks", "contextlib"}
 """The packages whose frames lie between a collective and the user's code."""
 _PASS, _EPOCH_END = "pass", "epoch end"
@@ -81,6 +89,7 @@ class Gathers:
         doubts = (found[each] for each in (_PASS, _EPOCH_END) if each not in self._shown)
         return (
             found["sure"]
+            or found["ranks"]
             or self.seen
             or next(filter(None, doubts), None)
             or (found["forward"] if steps_are_unseen else None)
@@ -94,7 +103,7 @@ class Gathers:
 
     def _read(self) -> dict[str, str | None]:
         later = ("on_train_epoch_end",) if self._run.is_fit else ()
-        at_end = self._search(*_END_HOOKS, *later)
+        at_end = self._search(*_END_HOOKS, *later, *_LAST_HOOKS if self._run.is_fit else ())
         steps = (getattr(each, "__func__", each) for each in self._hooks(_STEP_HOOKS))
         in_step = next(
             (each.__qualname__ for each in steps if hasattr(each, "__code__") and is_users(each) and gathers(each)),
@@ -109,11 +118,38 @@ class Gathers:
             "forward": gathering_function(self._search(*_STEP_HOOKS, "forward", forwards=True)),
         }
         return {
+            **self._read_reliance(),
             "sure": (sure and _GATHERS.format(sure))
             or (metric is not None and _UNEVEN_UPDATES.format(type(metric).__name__))
             or None,
             **{kind: name and _MAY_GATHER.format(name) for kind, name in names.items()},
         }
+
+    def _read_reliance(self) -> dict[str, str | None]:
+        given = self._trainer, self._trainer.lightning_module
+        steps, end = (
+            CodeSearch(self._hooks(hooks), given, forwards=False, reads=lambda e: is_users(e) and not is_installed(e))
+            for hooks in ((*_STEP_HOOKS, "forward"), _END_HOOKS)
+        )
+        found = {
+            "ranks": (batch_reliance.counts_ranks(end), "computes with the number of ranks"),
+            "outputs": (batch_reliance.keeps_outputs(steps, end), "keeps results that your script may gather"),
+            "squeeze": (batch_reliance.squeezes(steps), "squeezes, and would get a batch of one sample"),
+            "stack": (batch_reliance.stacks_outputs(steps, end), "may need batches of one size"),
+            "batches": (batch_reliance.counts_batches(steps, end), "goes by the number of batches"),
+        }
+        return {kind: name and f"`{name}` {does}" for kind, (name, does) in found.items()}
+
+    def reliance_on(self, padding: Padding, *, is_asked_for: bool) -> str | None:
+        """What would go wrong with this loader's last batch. And what follows a `validate` or `test` we cannot see."""
+        size, is_full = padding.last_batch_size, padding.last_batch_size == padding.batch_size
+        applies = {
+            "outputs": not (self._run.is_fit or is_asked_for),
+            "squeeze": size == 2,
+            "stack": size > 1 and is_full and padding.samples > size * self._run.ranks.size,
+            "batches": size == 1 and padding.samples >= self._run.ranks.size,
+        }
+        return next(filter(None, (self._found[kind] for kind, does in applies.items() if does)), None)
 
     def _guess(self, hooks: tuple[str, ...]) -> str | None:
         search = self._search(*hooks, forwards=True, guesses=True)
@@ -125,7 +161,7 @@ class Gathers:
 
     def _search(self, *hooks: str, forwards: bool = False, guesses: bool = False) -> CodeSearch:
         given = self._trainer, self._trainer.lightning_module
-        return CodeSearch(self._hooks(hooks), given, forwards=forwards, guesses=guesses)
+        return CodeSearch(self._hooks(hooks), given, forwards=forwards, guesses=guesses, reads=may_know_of_ranks)
 
 
 def _package_of(frame: FrameType) -> str:

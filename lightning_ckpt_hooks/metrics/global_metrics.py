@@ -38,6 +38,8 @@ class GlobalMetrics:
         """The hooks at an epoch's end have begun, and its values have yet to be observed."""
         self._observers: list[Callable[[Observation], None]] = []
         self._validated: set[str] = set()
+        self._direct_names: set[str] = set()
+        """Of those that are assigned, and at most logged as a placeholder."""
         self._reported: dict[str, float] = {}
         self._batches_at_start = 0
         run.state.set_metric_fields(Part(self._capture, self._restore))
@@ -111,7 +113,9 @@ class GlobalMetrics:
         self._require(self.monitors)
 
     def _take_direct(self) -> dict[str, float]:
-        return self.direct.take(each.name for _, each in self.monitors)
+        values = self.direct.take(each.name for _, each in self.monitors)
+        self._direct_names.update(values)
+        return values
 
     def _begin_epoch_end(self) -> None:
         self.epoch_unjudged = True
@@ -120,7 +124,10 @@ class GlobalMetrics:
         if self.epoch_unjudged:
             reported, self._reported, self.epoch_unjudged = self._reported, {}, False
             self.latest.update(self._step_values(this_batch=False))
-            self._observe("epoch", {**self._take_direct(), **self._epoch.values, **reported})
+            direct = self._take_direct()
+            assigned = self._direct_names - self.direct.not_direct
+            logged = {name: each for name, each in self._epoch.values.items() if name not in assigned}
+            self._observe("epoch", {**direct, **logged, **reported})
 
     def _observe(self, kind: Kind, values: dict[str, float]) -> None:
         trainer, step_values = self._trainer, partial(self._step_values, this_batch=kind == "batch")

@@ -106,10 +106,12 @@ class LogRecorder:
     def _live(self) -> Iterator[Line]:
         return (line for line in self.lines.values() if line.logged.is_live)
 
-    def names(self) -> set[str]:
-        """What a monitor could name, so far, on this rank."""
+    def names(self, *, placeholders: bool = True) -> set[str]:
+        """What a monitor could name, so far, on this rank. A placeholder is logged in `on_train_start`."""
         found = set()
         for line in self.lines.values():
+            if line.logged.at_start and not placeholders:
+                continue
             if line.logged.on_epoch:
                 found |= {line.use.name, line.epoch_key.label}
             if line.logged.on_step and self.results.training:

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
+from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.metrics.recorder import Line, LogRecorder
 from lightning_ckpt_hooks.run.run import Run
@@ -18,7 +20,7 @@ from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects
 
 class RepeatedStep:
     def __init__(self, run: Run, recorder: LogRecorder) -> None:
-        self._module, self._recorder = run.trainer.lightning_module, recorder
+        self._trainer, self._recorder = run.trainer, recorder
         self._before: list[tuple[Any, str, Any]] | None = None
         recorder.on_logged.append(lambda line: None if self._before is None else self.take_back(line))
         run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
@@ -56,7 +58,11 @@ class RepeatedStep:
 
     def _metric_states(self) -> list[tuple[Any, str, Any]]:
         """Of a list, its length."""
-        metrics = metric_objects(self._module).values()
+        held = (each for callback in callbacks_of(self._trainer) for each in vars(callback).values())
+        holder = nn.ModuleList(
+            [self._trainer.lightning_module, *(each for each in held if isinstance(each, nn.Module))]
+        )
+        metrics = metric_objects(holder).values()
         states = ((metric, name, getattr(metric, name)) for metric in metrics for name in metric._defaults)
         return [(metric, name, each.clone() if torch.is_tensor(each) else len(each)) for metric, name, each in states]
 

@@ -214,6 +214,8 @@ class UnpaddedEvaluation:
         steps, loaders = self._gathers.steps, range(index, len(self._run.loaders.evaluation))
         if reason := self._gathers.obstacle(steps_are_unseen=final and not steps.keys() >= set(loaders)):
             return reason
+        if reason := self._gathers.reliance_on(padding, is_asked_for=self.is_asked_for):
+            return reason
         loses_a_batch = padding.last_batch_size == 1 and padding.samples >= self._ranks.size
         if steps.get(index, -1) > (-1 if loses_a_batch else 1):  # One number is the same size for any batch.
             return f"there is a collective in each {self._stage} step"

@@ -4,8 +4,8 @@ import difflib
 import re
 
 _LOWER_IS_BETTER = re.compile(
-    r"\w*loss(es)?|err(or)?s?|cost|perplexity|ppl|r?mse|rmsle|mae|s?mape|[wcet]er|nll|bp[bcd]|kld?|fid|lpips|ece|brier"
-    r"|distance|xent|crossentropy"
+    r"\w*loss(es)?|loss\w+|err(or)?s?|cost|perplexity|ppl|r?mse|rmsle|mae|s?mape|[wcet]er|nll|bp[bcd]|kld?|fid|lpips|ece|brier"
+    r"|distance|xent|crossentropy|b?ce|l[12]|crps|mase|mpjpe|epe|hd|ade|fde|nme|msle|huber|divergence|regret"
 )
 _HIGHER_IS_BETTER = re.compile(r"acc(uracy)?|f1|auc|auroc|precision|recall|m?iou|dice|map|bleu|rouge|psnr|ssim|reward")
 _INVERTS = {"neg", "negative", "minus", "inv", "inverse"}
@@ -18,7 +18,7 @@ def _words(name: str) -> list[str]:
 def direction_of(name: str, cure: str) -> str:
     """For a foreign hook that maximizes unless it is told otherwise: "min" where the name speaks against that."""
     words = _words(name)
-    if not any(_LOWER_IS_BETTER.fullmatch(each.rstrip("0123456789")) for each in words):
+    if not any(_LOWER_IS_BETTER.fullmatch(form) for each in words for form in (each, each.rstrip("0123456789"))):
         return "max"
     if _INVERTS & set(words) or any(map(_HIGHER_IS_BETTER.fullmatch, words)):
         raise ValueError(f"The name {name!r} does not tell whether more is better. {cure}")

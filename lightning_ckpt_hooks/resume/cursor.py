@@ -1,6 +1,7 @@
 """How far one train loader has got in this epoch. `returning.py` has the way back to that point."""
 
 import copy
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -16,9 +17,16 @@ from lightning_ckpt_hooks.torch_state import random_state
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring
 from lightning_ckpt_hooks.torch_state.global_order import GlobalOrder
 from lightning_ckpt_hooks.torch_state.loader_fields import Forms, LoaderFields
-from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, parts
+from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, parts
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices
+
+
+@dataclass
+class _OwnState:
+    count: int
+    pickled: bytes
+    """That is many times quicker than `deepcopy`, and most of these copies are never read."""
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Pass:
     exhausted: bool = False
     length: int | None = None
     """As Lightning was told. We never ask by ourselves, since a sampler may shuffle to find it."""
+    own: _OwnState | None = None
     own_before: Any = None
     """The loader's own state at the end of the pass before."""
     shift: dict[str, Any] | None = None
@@ -44,6 +53,7 @@ class Pass:
     before_last: dict[str, Any] | None = None
     """The global random state in which the latest batch was made. The model draws between batches, and a skip not."""
     is_from_own_state: bool = False
+    is_second_try: bool = False
     older_iterators: dict[str, Any] = field(default_factory=dict)
     """Those that the loader's parts held before this pass."""
 
@@ -55,6 +65,8 @@ class Cursor(Transient):
         self.loader, self._device, self._parked = loader, device, parked
         self.order = GlobalOrder.of(loader, world_size)
         self.is_stateful = _is_stateful(loader)
+        # A Hugging Face stream takes milliseconds to tell its state, and reading a few batches again does no harm.
+        self._batches_per_state = 64 if any(is_from(each, "datasets") for each in parts(loader)) else 1
         self.fields = LoaderFields(loader, epochs_only=self.is_stateful)
         self.tap = IndexTap(loader, self._see_draw)
         # With another sampler in the place of its own, a loader with a state would save another one.
@@ -105,6 +117,8 @@ class Cursor(Transient):
         try:
             batch = next(now.iterator)
         except StopIteration:
+            if self._on_first_batch and not now.count and not now.is_second_try:
+                return self._try_again()
             now.exhausted = True
             raise
         now.count += 1
@@ -114,6 +128,14 @@ class Cursor(Transient):
         if now.count == 1:
             self._after_first_batch()
         return batch
+
+    def _try_again(self) -> Any:
+        """A loader that restores its position, saved on an epoch's last batch, has just ended that epoch."""
+        start = self.current.start
+        self._random.set(start["at_iter"])
+        iter(self).current.is_second_try = True
+        self._random.set_global(start["at_first"])
+        return next(self)
 
     def _after_first_batch(self) -> None:
         self.fields.find_holders()
@@ -150,16 +172,17 @@ class Cursor(Transient):
         older = self.current.older_iterators
         return [path for path, each in self.fields.iterators().items() if older.get(path) is each] if older else []
 
-    def mark(self) -> dict[str, Any]:
-        """This may come before each batch, so work that only a save needs belongs in `stored`."""
+    def mark(self, *, for_each_batch: bool) -> dict[str, Any]:
+        """Work that only a save needs belongs in `stored`."""
         now = self.current
-        own = copy.deepcopy(self.loader.state_dict()) if self.is_stateful else None
+        if not (for_each_batch and now.own and now.count - now.own.count < self._batches_per_state):
+            now.own = _OwnState(now.count, pickle.dumps(self.loader.state_dict() if self.is_stateful else None))
         return {
             "pass": now,
             "start": {**now.start, "before_last": now.before_last},
             "count": now.count,
             "exhausted": now.exhausted,
-            "own": own,
+            "own": now.own,
         }
 
     def stored(self, mark: dict[str, Any], fields: Forms) -> dict[str, Any]:
@@ -168,6 +191,8 @@ class Cursor(Transient):
         marked: Pass = own.pop("pass")
         return {
             **own,
+            "own": pickle.loads(mark["own"].pickled),
+            "own_count": mark["own"].count,
             "start": random_state.encode(mark["start"]),
             "own_before": marked.own_before,
             "shift": marked.shift,

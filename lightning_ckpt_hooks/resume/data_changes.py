@@ -37,11 +37,14 @@ class DataChanges:
         subsets = (each for each in parts(*self._loaders.train) if isinstance(each, Subset))
         return [fingerprint(vars(each).get("indices")) for each in subsets]
 
-    def have_come(self, saved: SavedState, marks: Marks) -> bool:
-        """On any rank. A collective."""
+    def has_other_subsets(self, saved: SavedState) -> bool:
+        return saved.own.get("subsets") not in (None, self._subsets())
+
+    def have_come(self, saved: SavedState, marks: Marks, *, may_be_cut: bool) -> bool:
+        """On any rank. A collective. `may_be_cut` is whether the user's code may have left out the finished samples."""
         changes = self._changes(saved, marks)
         saved.reasons[:0] = changes
-        if not (changes or self._makes_new_loaders(saved)) and saved.own.get("subsets") not in (None, self._subsets()):
+        if not (changes or may_be_cut or self._makes_new_loaders(saved)) and self.has_other_subsets(saved):
             saved.reasons.append(_OTHER_SPLIT)
         return self._run.ranks.any(bool(changes))
 

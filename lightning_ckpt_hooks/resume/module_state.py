@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
@@ -13,6 +14,8 @@ from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
 _LARGE_BYTES = 1 << 16
+_RATES = "p", "momentum", "drop_prob"
+"""Of dropout, BatchNorm and stochastic depth, which schedules change."""
 
 
 class ModuleState(ResumePart):
@@ -20,20 +23,35 @@ class ModuleState(ResumePart):
 
     def __init__(self, run: Run) -> None:
         self._trainer, self._module, self._progress = run.trainer, run.trainer.lightning_module, run.progress
-        # Only changes are kept, so that a user can still freeze other parts from one launch to the next.
-        self._weights = [(name, each, each.requires_grad) for name, each in self._module.named_parameters()]
-        self._modules = [(name, each, each.training) for name, each in self._module.named_modules()]
+        self._weights: list[tuple[str, Any, bool]] = []
+        self._modules: list[tuple[str, Any, bool]] = []
+        self._rates: list[tuple[str, Any, str, Any]] = []
+        run.on(Event.EPOCH_START, self._start, Order.TRACK)
         self._large: dict[str, str] = {}
         """The digests of rank 0's large buffers. Most are constants, which no other rank needs to keep."""
         if is_sharded(run.trainer):
             large = {name: each for name, each in self._plain_buffers().items() if each.nbytes > _LARGE_BYTES}
             self._large = run.ranks.broadcast(digests(large))
 
+    def _start(self) -> None:
+        """Only what changes after `on_train_start` is kept, so that the next launch can freeze other parts."""
+        if self._modules:
+            return
+        self._weights = [(name, each, each.requires_grad) for name, each in self._module.named_parameters()]
+        self._modules = [(name, each, each.training) for name, each in self._module.named_modules()]
+        rates = ((name, each, rate, vars(each).get(rate)) for name, each, _ in self._modules for rate in _RATES)
+        self._rates = [each for each in rates if type(each[-1]) in (int, float)]
+
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         modules = [] if phase == "validation_ending" else self._modules  # There, all are in eval mode.
         state: dict[str, Any] = {
             "requires_grad": {name: not was for name, each, was in self._weights if each.requires_grad != was},
             "training": {name: not was for name, each, was in modules if each.training != was},
+            "rates": {
+                f"{name}.{rate}": now
+                for name, each, rate, was in self._rates
+                if type(now := vars(each)[rate]) in (int, float) and now != was
+            },
             "buffers": {},
             "syncs_buffers": True,
         }
@@ -67,6 +85,7 @@ class ModuleState(ResumePart):
         return {"module": copied_to(captured["module"], "cpu")}
 
     def restore(self, saved: SavedState) -> None:
+        self._start()
         state = saved.own["module"]
         trainable, modes, buffers = (
             by_uncompiled_name(state[k].items()) for k in ("requires_grad", "training", "buffers")
@@ -75,6 +94,9 @@ class ModuleState(ResumePart):
             weight.requires_grad = trainable.get(uncompiled(name), weight.requires_grad)
         for name, module, _ in self._modules:
             module.training = modes.get(uncompiled(name), module.training)
+        rates = by_uncompiled_name(state.get("rates", {}).items())
+        for name, module, rate, _ in self._rates:
+            vars(module)[rate] = rates.get(uncompiled(f"{name}.{rate}"), vars(module)[rate])
         owners = by_uncompiled_name(self._module.named_modules())
         for key, buffer in buffers.items():
             path, _, name = key.rpartition(".")

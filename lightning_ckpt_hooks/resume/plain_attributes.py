@@ -4,7 +4,6 @@ What training reads back, such as a replay buffer, is the user's to save: we can
 we warn. What training only adds to, for the hook at the epoch's end, cannot steer it, and so we keep that.
 """
 
-import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,13 +20,27 @@ from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, owners_of
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
-from lightning_ckpt_hooks.torch_state.attributes import ATOMS, fields_of, holders, is_a, is_users, own_fields
+from lightning_ckpt_hooks.torch_state.attributes import (
+    ATOMS,
+    fields_of,
+    holders,
+    is_a,
+    is_installed,
+    is_users,
+    own_fields,
+)
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 from lightning_ckpt_hooks.torch_state.fingerprints import fingerprint
+from lightning_ckpt_hooks.torch_state.loader_fields import is_iterator
 from lightning_ckpt_hooks.torch_state.loader_parts import parts
 from lightning_ckpt_hooks.torch_state.packing import pack, unpack
 from lightning_ckpt_hooks.torch_state.skipping import has_indices
 
+_STEP_HOOKS = """
+    training_step forward backward optimizer_step configure_gradient_clipping on_before_batch_transfer
+    on_after_batch_transfer
+"""
+_VALIDATION_HOOKS = "on_validation_start on_validation_epoch_start validation_step on_validation_epoch_end"
 _CONTAINERS = list, dict, set, deque, np.ndarray, torch.Tensor
 _LOST = (
     "training changes {}, which no checkpoint holds. Save it in `on_save_checkpoint` and put it back in "
@@ -52,6 +65,8 @@ class _Watched(NamedTuple):
 
     def has_changed(self) -> bool:
         value = self.value
+        if is_iterator(value):  # Nobody can read its place.
+            return True
         return (value is not self.first or type(value) not in ATOMS) and _mark(value) != self.mark
 
 
@@ -74,7 +89,7 @@ class PlainAttributes(ResumePart):
         if self._batches >= 0:
             return
         self._batches = 0
-        in_step, at_end = self._use("training_step forward"), self._use("on_train_epoch_end")
+        in_step, at_end = self._use(_STEP_HOOKS), self._use("on_train_epoch_end")
         before, after = self._use("on_train_batch_start"), self._use("on_train_batch_end")
         set_anew = in_step.set_anew | before.set_anew
         added_to = ((in_step.added_to | after.added_to) - in_step.read - after.read) & at_end.read
@@ -82,8 +97,11 @@ class PlainAttributes(ResumePart):
         streams = [each for each in self._run.loaders.train if not has_indices(each)]
         in_streams, held = self._use("", *parts(*streams)), set(map(id, holders({"streams": streams}).values()))
         streamed = in_streams.read - in_streams.set_anew - set_anew
-        for path, holder, name in self._attributes(in_step.read | streamed | added_to):
-            if name in in_step.read - set_anew or (name in streamed and id(holder) in held):
+        read = (in_step.read | (after.read & self._use(_VALIDATION_HOOKS).read)) - set_anew
+        for path, holder, name in self._attributes(read | streamed | added_to):
+            if _describes_a_cache(holder, name, in_step):
+                continue
+            if name in read or (name in streamed and id(holder) in held):
                 self._read[path] = _Watched.of(holder, name)
             elif name in added_to:
                 self._added_to[path] = _Watched.of(holder, name)
@@ -114,13 +132,13 @@ class PlainAttributes(ResumePart):
         )
         packed = {path: _packed(value) for path, value in added_to.items()}
         lost = {**read, **{path: added_to[path] for path in packed if packed[path] is None}}
-        prints = {path: fingerprint(value) for path, value in lost.items()}
+        prints = {path: None if is_iterator(value) else fingerprint(value) for path, value in lost.items()}
         return {"attributes": {"prints": prints, "sums": {path: each for path, each in packed.items() if each}}}
 
     def foresee(self, stored: dict[str, Any]) -> list[str]:
         """A number may only count what is printed, so that waits until a resume has lost it."""
-        changed = (path for path in stored["attributes"]["prints"] if path in self._read)
-        lost = [path for path in changed if isinstance(self._read[path].value, _CONTAINERS)]
+        changed = ((path, mark) for path, mark in stored["attributes"]["prints"].items() if path in self._read)
+        lost = [path for path, mark in changed if mark is None or isinstance(self._read[path].value, _CONTAINERS)]
         return [_LOST.format(listed(lost, limit=3))] if lost and not may_save_state(self._run.trainer) else []
 
     def restore(self, saved: SavedState) -> None:
@@ -133,7 +151,8 @@ class PlainAttributes(ResumePart):
                     each.value.extend(value.unbind() if is_stacked else value)
                 else:
                     object.__setattr__(each.holder, each.name, value)
-        prints = stored["prints"].items()
+        may_be_saved = may_save_state(self._run.trainer)
+        prints = [(path, then) for path, then in stored["prints"].items() if then is not None or not may_be_saved]
         if lost := [path for path, then in prints if path in watched and fingerprint(watched[path].value) != then]:
             saved.reasons.append(_LOST.format(listed(lost, limit=3)))
 
@@ -143,13 +162,20 @@ def _may_hold_state(thing: Any) -> bool:
     kind = type(thing)
     if issubclass(kind, DataLoader | Dataset | Sampler) or is_a(thing, "Callback") or not is_users(kind):
         return False
-    is_installed = "-packages" in str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
     return (
-        not is_installed
+        not is_installed(kind)
         or issubclass(kind, nn.Module)
         or hasattr(kind, "__len__")
         or is_a(thing, "LightningDataModule")
     )
+
+
+def _describes_a_cache(holder: Any, name: str, use: AttributeUse) -> bool:
+    """Such as the length of a table that a layer makes anew when it needs a longer one."""
+    fields = own_fields(holder)
+    if is_a(holder, "LightningModule") or type(fields[name]) is not int or name not in use.assigned - use.added_to:
+        return False
+    return any(fields[each] is None or torch.is_tensor(fields[each]) for each in use.assigned & fields.keys())
 
 
 def _goes_with_buffers(holder: Any, name: str) -> bool:

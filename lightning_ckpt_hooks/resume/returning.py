@@ -49,8 +49,6 @@ class Return:
         cursor, loader, mark = self._cursor, self._loader, self._mark
         cursor.go_on_with(Pass(start=mark["start"], own_before=mark["own"]), mark.get("origin"), self._see_next_epoch)
         self.finish()
-        if lost := self._fields.lost_order(self._stored):
-            self._reasons.append(f"the sampler's {listed(lost)} is too large to keep. Make it anew in each epoch")
         with self.draws.watching(loader, warm):
             self._end_epoch_with(mark["own"])
             if not cursor.is_stateful and is_from(loader, "torchdata") and hasattr(loader, "state_dict"):
@@ -102,6 +100,13 @@ class Return:
             self._fields.find_holders()
             self._fields.rewind(self._stored, "saved", earlier="at_first")
 
+    def name_what_is_lost(self, by_hooks: set[str], *, after_epoch: bool) -> None:
+        if not self.goes_by_itself and (lost := self._fields.lost(self._stored, by_hooks, after_epoch=after_epoch)):
+            self._reasons.append(
+                f"training has changed {listed(lost, limit=3)} in the train loader, which no checkpoint holds. Make it "
+                "anew from the epoch's number, or save it in the datamodule's `state_dict`"
+            )
+
     @cached_property
     def was_told_its_place(self) -> bool:
         """Whether the loader was built with other numbers than before, or reads how far the Trainer is."""
@@ -133,6 +138,8 @@ class Return:
         starts_late = mark["count"] and isinstance(loader, DataLoader) and inspect.isgenerator(iterator)
         self._pass.iterator = self._starting_late(iterator) if starts_late else iterator
         self._pass.is_from_own_state = True
+        for _ in range(mark.get("own_count", mark["count"]), mark["count"]):
+            next(self._pass.iterator, END)
 
     def _starting_late(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """A loader whose `__iter__` is a generator draws its workers' seed only now. It drew it before the save."""

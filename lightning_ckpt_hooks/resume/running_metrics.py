@@ -1,5 +1,6 @@
 """The logged values and the metric objects of an unfinished epoch."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,8 @@ class RunningMetrics(ResumePart):
         for key, result in copied_to(results, device).items():
             if attribute := result["meta"]["metric_attribute"]:
                 result["meta"]["metric_attribute"] = names.get(uncompiled(attribute))
-            if self._restart.restore_result(key, result, objects, regrouped=regrouped) and training:
+            forget_line = partial(training.recorder.lines.pop if training else {}.pop, key, None)
+            if self._restart.restore_result(key, result, objects, forget_line) and training:
                 line = training.recorder.add_line(key)
                 for name, value in (result["line"] or {"value": line.logged.step_value}).items():
                     setattr(line, name, value)

@@ -7,20 +7,24 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lightning_ckpt_hooks.bridge.callbacks import may_save_state
+from lightning_ckpt_hooks.bridge.callbacks import callbacks_of, may_save_state
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase, Restart
 from lightning_ckpt_hooks.resume.cursor import Cursor
 from lightning_ckpt_hooks.resume.data_changes import DataChanges
 from lightning_ckpt_hooks.resume.generators import random_state_of
-from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, owners_of
 from lightning_ckpt_hooks.resume.returning import PROGRESS_NAMES, SHARED_STREAM, Return
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state import random_state
+from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
+from lightning_ckpt_hooks.torch_state.attributes import holders, is_a, own_fields
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
+from lightning_ckpt_hooks.torch_state.loader_fields import epochs_in
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
+from lightning_ckpt_hooks.torch_state.skipping import has_indices
 
 
 class TrainData(ResumePart):
@@ -36,11 +40,23 @@ class TrainData(ResumePart):
         self._built_in = 0
         self._before_fetch: dict[str, Any] = {}
         run.loaders.stand_ins = self._cursors_for
+        self._user_restored = False
+        """Whether the user's own hooks have brought back a whole number, which may be a position."""
+        run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
         run.on(Event.SET_UP_TRAIN_DATA, self._set_up)
         run.on(Event.TRAIN_LOADERS_RESTORED, self._show_new_cursors)
         run.on(Event.START_EPOCH_LOOP, self._start_epoch, Order.TRACK)
         run.on(Event.BATCH_START, self._before_batch, Order.TRACK)
         run.on_close(self._release)
+
+    def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
+        before = self._users_numbers()
+        load()
+        self._user_restored = before != self._users_numbers()
+
+    def _users_numbers(self) -> dict[str, int]:
+        owners = holders(owners_of(self._run)).items()
+        return {f"{path}.{n}": each for path, one in owners for n, each in own_fields(one).items() if type(each) is int}
 
     def park(self, saved: SavedState) -> None:
         """A resume is coming, so Lightning's first iterator must load nothing."""
@@ -91,8 +107,11 @@ class TrainData(ResumePart):
         self._cursors_for(self._loaders.train)
         marks = [{**each, "start": random_state.decode(each["start"])} for each in own["data"]["cursors"]]
         data, marks = own["data"], [marks[min(index, len(marks) - 1)] for index in range(len(self.cursors))]
+        may_be_cut = self._user_restored or self._is_built_by_step
+        if not own["data_over"]:
+            marks = [self._left_alone(*each, saved, may_be_cut) for each in zip(self.cursors, marks, strict=True)]
         ways = self._ways_to(marks, saved)
-        if self._changes.have_come(saved, marks):
+        if self._changes.have_come(saved, marks, may_be_cut=may_be_cut):
             knowing = [each.was_restored() or each.was_told_its_place for each in ways]
             data, marks = self._changes.rescaled(saved, self.cursors, marks, knowing)
             ways = self._ways_to(marks, saved)
@@ -100,7 +119,7 @@ class TrainData(ResumePart):
         if own["data_over"]:
             for index, way in enumerate(ways):
                 way.to_epoch_end(warm=any(own["warm"][index : index + 1]))
-            return
+            return self._name_what_is_lost(ways, saved)
         is_shown = self._run.is_global_zero and self._trainer.progress_bar_callback is not None
         at_save = random_state.decode(own["random"])
         with tqdm(
@@ -114,6 +133,37 @@ class TrainData(ResumePart):
                 self._read_ahead(random_state.decode(data["random"]), saved)
         for way in ways:
             way.finish()
+        return self._name_what_is_lost(ways, saved)
+
+    def _left_alone(self, cursor: Cursor, mark: dict[str, Any], saved: SavedState, may_be_cut: bool) -> dict[str, Any]:
+        """Two loaders must not be skipped although they begin as before: a dataset that is cut or shifted to the saved
+        position has the same indices, and a queue that the steps fill would never give the skipped batches."""
+        if "fields" not in mark:
+            return mark
+        if has_indices(cursor.loader):
+            stays = may_be_cut and (
+                cursor.fields.has_other_dataset(mark["fields"]) or self._changes.has_other_subsets(saved)
+            )
+        else:
+            module = self._trainer.lightning_module
+            searches = [module.training_step, module.on_train_batch_end], cursor.fields.iterated
+            found = (CodeSearch(each, (), forwards=False).things for each in searches)
+            stays = bool(set.intersection(*({id(each) for each in things if is_a(each, "Queue")} for things in found)))
+            saved.reasons += ["the train loader reads a queue that training fills, so no batch was skipped"] * stays
+        return {**mark, "stays": True, "fields": epochs_in(mark["fields"])} if stays else mark
+
+    def _name_what_is_lost(self, ways: list[Return], saved: SavedState) -> None:
+        owners = self._trainer.lightning_module, *callbacks_of(self._trainer)
+        given = [self._trainer, *(each for cursor in self.cursors for each in cursor.fields.datasets)]
+        at_start, at_end = (
+            AttributeUse(CodeSearch([getattr(each, hook) for each in owners], given, forwards=False).functions)
+            for hook in ("on_train_epoch_start", "on_train_epoch_end")
+        )
+        by_hooks = {name for use in (at_start, at_end) for name in use.read | use.assigned | use.added_to}
+        if saved.own["data_over"]:
+            by_hooks -= at_start.set_anew
+        for way in ways:
+            way.name_what_is_lost(by_hooks, after_epoch=saved.own["data_over"])
 
     def _ways_to(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Return]:
         pairs = zip(self.cursors, marks, strict=True)
@@ -166,4 +216,8 @@ class TrainData(ResumePart):
             cursor.release()
 
     def _mark(self, random: Any = None) -> dict[str, Any]:
-        return {"cursors": [each.mark() for each in self.cursors], **self._loaders.iterator_state(), "random": random}
+        return {
+            "cursors": [each.mark(for_each_batch=random is not None) for each in self.cursors],
+            **self._loaders.iterator_state(),
+            "random": random,
+        }

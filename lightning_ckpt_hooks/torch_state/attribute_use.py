@@ -6,6 +6,7 @@ from types import FunctionType
 from lightning_ckpt_hooks.torch_state.code_search import instructions_of
 
 _LOADS = "LOAD_ATTR", "LOAD_METHOD"
+_CLOCKS = "time", "perf_counter", "monotonic", "now"
 _ADDS = "append", "appendleft", "extend", "add", "update"
 
 
@@ -15,17 +16,25 @@ class AttributeUse:
         self.added_to: set[str] = set()
         """With `+=` or `append`, which alone is no reading."""
         self.set_anew: set[str] = set()
-        """By a function that has not read them first."""
+        """By a function that has not read them first, or from a clock."""
+        self.assigned: set[str] = set()
         for function in functions:
             self._see(function)
 
     def _see(self, function: FunctionType) -> None:
         steps = instructions_of(function)
         loaded: set[str] = set()
-        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        for place, (before, step, after) in enumerate(zip(steps, steps[1:], steps[2:], strict=False), start=1):
             name = step.argval
-            if step.opname == "STORE_ATTR" and name not in loaded:
-                self.set_anew.add(name)
+            if step.opname == "STORE_ATTR":
+                self.assigned.add(name)
+                is_a_time = any(
+                    each.argval in _CLOCKS
+                    for each in steps[max(place - 4, 0) : place]
+                    if each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST"
+                )
+                if name not in loaded or is_a_time:
+                    self.set_anew.add(name)
             elif step.opname in _LOADS:
                 method = after.argval if after.opname in _LOADS else None
                 if method == "clear":

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 LIBRARIES = {"torch", "torchdata", "torchmetrics", "numpy", "lightning", "pytorch_lightning", "lightning_fabric"}
 ATOMS = frozenset({type(None), bool, int, float, str})
 _NOT_USERS = LIBRARIES | {"lightning_ckpt_hooks"} | sys.stdlib_module_names
-_MOST_OBJECTS, _MOST_ITEMS = 2000, 32
+_MOST_OBJECTS, _MOST_ITEMS, _MOST_DATASETS = 2000, 32, 256
 _CLOSED_CLASSES = {"Trainer", "Logger", "Optimizer", "Metric", "_BaseDataLoaderIter", "Thread", "BaseProcess"}
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
@@ -24,6 +24,11 @@ _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 def is_users(thing: type | FunctionType) -> bool:
     """Whether a class or function is from outside torch, Lightning and Python itself."""
     return str(thing.__module__).partition(".")[0] not in _NOT_USERS
+
+
+def is_installed(thing: type | FunctionType) -> bool:
+    """Whether a class or function is from a package that pip has put in place, and not from the user's project."""
+    return "-packages" in str(getattr(sys.modules.get(thing.__module__), "__file__", ""))
 
 
 def is_a(thing: Any, *class_names: str) -> bool:
@@ -83,7 +88,8 @@ def _contents(thing: Any) -> Iterable[tuple[Any, Any]] | None:
     """None for an object that keeps them in attributes."""
     kind = type(thing)
     if kind in (list, tuple):
-        return enumerate(thing) if len(thing) <= _MOST_ITEMS or issubclass(type(thing[0]), Dataset) else ()
+        is_entered = len(thing) <= _MOST_ITEMS or issubclass(type(thing[0]), Dataset)
+        return enumerate(thing[:_MOST_DATASETS]) if is_entered else ()
     if kind is dict:
         return [each for each in thing.items() if type(each[0]) in ATOMS] if len(thing) <= _MOST_ITEMS else ()
     if kind is MethodType:

@@ -4,7 +4,7 @@ import dis
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,8 +26,17 @@ class CodeSearch:
     method that no object here has from every class that has it: the object may be made later.
     """
 
-    def __init__(self, roots: Iterable[Any], given: Iterable[Any], *, forwards: bool, guesses: bool = False) -> None:
-        """`given` is what the roots get as arguments."""
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        given: Iterable[Any],
+        *,
+        forwards: bool,
+        guesses: bool = False,
+        reads: Callable[[Any], bool] = is_users,
+    ) -> None:
+        """`given` is what the roots get as arguments. `reads` chooses among the functions and classes."""
+        self._reads = reads
         self.functions: list[FunctionType] = []
         self.names: set[str] = set()
         self._things: dict[int, Any] = {id(each): each for each in given}
@@ -66,7 +75,7 @@ class CodeSearch:
         return [each for _, each in _members(thing, {"__call__", "__iter__", "__next__", "__getitem__", "__len__"})]
 
     def _read_functions(self) -> bool:
-        new = [each for each in self._calls if type(each) is FunctionType and is_users(each)]
+        new = [each for each in self._calls if type(each) is FunctionType and self._reads(each)]
         new = new[len(self.functions) : _MOST_FUNCTIONS]
         for function in new:
             self.functions.append(function)
@@ -109,7 +118,7 @@ class CodeSearch:
             new = [each for each in type.__subclasses__(kind) if id(each) not in seen]
             seen.update(map(id, new))
             kinds += new
-        return [each for each in kinds if "__module__" in vars(each) and is_users(each)]
+        return [each for each in kinds if "__module__" in vars(each) and self._reads(each)]
 
     @property
     def things(self) -> list[Any]:

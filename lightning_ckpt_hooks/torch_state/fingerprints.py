@@ -31,10 +31,12 @@ def sample(value: Any) -> list[Any]:
             if len(arrays) == _ARRAYS:
                 break
         elif issubclass(kind, list | tuple | deque | dict):
-            items = node.values() if issubclass(kind, dict) else node
+            items: Any = dict.values(node) if issubclass(kind, dict) else node
             numbers.append(len(items))
             nodes += itertools.islice(items, _ITEMS)
             nodes += itertools.islice(reversed(items), min(max(len(items) - _ITEMS, 0), _ITEMS // 3))
+        elif kind is range:
+            numbers += node.start, node.stop, node.step
         elif issubclass(kind, set):
             numbers.append(len(node))
         elif node is not None and not is_closed(node):

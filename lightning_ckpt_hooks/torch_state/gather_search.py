@@ -2,8 +2,10 @@
 
 import itertools
 import sys
-from types import FunctionType
+from functools import cache
+from types import FunctionType, ModuleType
 
+from lightning_ckpt_hooks.torch_state.attributes import fields_of, is_installed, is_users
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch, imports_of, instructions_of, names_in
 
 _GATHERS = {
@@ -12,6 +14,27 @@ _GATHERS = {
 }
 _DIST_GATHER = ("dist", "gather"), ("distributed", "gather")
 _READS_FILES = {"open", "load", "loadtxt", "read_csv", "read_parquet", "read_text", "read_bytes", "glob", "listdir"}
+
+
+def may_know_of_ranks(thing: type | FunctionType) -> bool:
+    """Not so code of a package that does not use torch, such as scikit-learn or matplotlib."""
+    package = str(thing.__module__).partition(".")[0]
+    return is_users(thing) and (not is_installed(thing) or _uses_torch(package))
+
+
+@cache
+def _uses_torch(package: str) -> bool:
+    """Going by the modules that are loaded, apart from those that adapt it to torch."""
+    modules = (
+        each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package and "compat" not in name
+    )
+    values = (value for each in modules for value in list(fields_of(each).values()))
+    names = (
+        each.__name__ if type(each) is ModuleType else each.__module__
+        for each in values
+        if type(each) in (ModuleType, type)
+    )
+    return any(str(name).partition(".")[0] in ("torch", "lightning", "pytorch_lightning") for name in names)
 
 
 def gathering_function(search: CodeSearch) -> str | None:
@@ -36,7 +59,8 @@ def unreadable_function(search: CodeSearch) -> str | None:
     for function in search.functions:
         texts = (each for each in function.__code__.co_consts if isinstance(each, str) and each.isidentifier())
         builds_name = "getattr" in names_in(function) and any("gather" in each for each in texts)
-        if builds_name or any(each not in sys.modules and _may_gather(each) for each in imports_of(function)):
+        imports = () if is_installed(function) else imports_of(function)  # Packages put off many an import.
+        if builds_name or any(each not in sys.modules and _may_gather(each) for each in imports):
             return function.__qualname__
     return None
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from lightning_ckpt_hooks.torch_state.loader_parts import length_of
 from lightning_ckpt_hooks.torch_state.skipping import has_indices
 
 
@@ -31,9 +32,13 @@ class GlobalOrder:
         sampler: Any = batcher.sampler
         kind = type(sampler)
         if kind is DistributedSampler:
-            return cls(loader)
+            return cls(loader) if length_of(sampler.dataset) is not None else None
         each_once = kind is SequentialSampler or (kind is RandomSampler and not sampler.replacement)
-        return cls(loader) if each_once and world_size == 1 and len(sampler) == len(loader.dataset) else None
+        return (
+            cls(loader)
+            if each_once and world_size == 1 and length_of(sampler) == length_of(loader.dataset) is not None
+            else None
+        )
 
     def recipe(self, start: dict[str, Any]) -> dict[str, Any] | None:
         """Plain data from which any loader can make this epoch's order. `start` has the random states at its start."""

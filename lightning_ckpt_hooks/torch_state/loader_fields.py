@@ -4,15 +4,20 @@ Each has a form that compares and can be stored: a number as it is, and all else
 """
 
 import io
+import re
+import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
 from lightning_ckpt_hooks.torch_state.attributes import ATOMS, fields_of, holders, is_a, is_users, own_fields
+from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 from lightning_ckpt_hooks.torch_state.fingerprints import fingerprint
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from
 from lightning_ckpt_hooks.torch_state.packing import pack, unpack
@@ -23,8 +28,9 @@ Forms = dict[str, Any]
 """By path."""
 _ABSENT, _ITERATOR = ("absent", 0), ("iterator", 0)
 _CONTAINERS = list, tuple, dict, set, deque, np.ndarray, torch.Tensor
+_SHUFFLES = {"shuffle", "randperm", "permutation", "sample"}
 _OWNERS = "LightningModule", "LightningDataModule", "Callback"
-_LONGEST_ORDER = 100_000
+_LONGEST_ORDER, _SHORT = 100_000, 256
 
 
 class _Holder(NamedTuple):
@@ -41,8 +47,15 @@ class LoaderFields:
         self._loader, self.epochs_only = loader, epochs_only
         self._first_items: dict[str, list[Any]] = {}
         self._first_objects: dict[str, Any] = {}
+        self._too_large: dict[str, int] = {}
+        """The lengths of the containers that could not be packed."""
         self.find_holders()
         self._built = {path: self._form(path, role, value, is_new=True) for path, role, value in self._fields()}
+        self._settings = {
+            path: zlib.crc32(ascii(form).encode())
+            for path, form in self._built.items()
+            if self._role_of(path) == "sampler" and not re.search("seed|epoch|rank", path.rpartition(".")[2])
+        }
 
     def find_holders(self) -> None:
         loader, found = self._loader, {}
@@ -50,7 +63,9 @@ class LoaderFields:
             own = holders({"sampler": index_sampler_of(loader)}, lambda each: each is not loader.dataset)
             owned = tuple(f"{path}." for path, each in own.items() if is_a(each, *_OWNERS))
             found = {p: _Holder(each, "other" if f"{p}.".startswith(owned) else "sampler") for p, each in own.items()}
-            datasets = holders({"dataset": loader.dataset}, lambda each: not is_a(each, *_OWNERS))
+            datasets = holders(
+                {"dataset": loader.dataset, "collate": loader.collate_fn}, lambda each: not is_a(each, *_OWNERS)
+            )
             found |= {path: _Holder(each, "dataset") for path, each in datasets.items()}
         else:
             for path, each in holders({"loader": loader}).items():
@@ -61,7 +76,9 @@ class LoaderFields:
     @property
     def iterated(self) -> list[Any]:
         """The samplers or streams."""
-        return [each.thing for each in self._holders.values() if each.role in ("sampler", "stream")]
+        found = [each.thing for each in self._holders.values() if each.role in ("sampler", "stream")]
+        # One without attributes is no holder.
+        return found if has_indices(self._loader) else [*found, fields_of(self._loader).get("dataset", self._loader)]
 
     def generator_ids(self) -> set[int]:
         """Of those that may decide what comes next."""
@@ -70,7 +87,7 @@ class LoaderFields:
 
     def iterators(self) -> dict[str, Any]:
         fields = ("loader", "stream", self._loader), *self._fields()
-        return {path: value for path, role, value in fields if role in ("sampler", "stream") and _is_iterator(value)}
+        return {path: value for path, role, value in fields if role in ("sampler", "stream") and is_iterator(value)}
 
     def _fields(self) -> Iterator[tuple[str, str, Any]]:
         dataset = fields_of(self._loader).get("dataset")
@@ -87,13 +104,23 @@ class LoaderFields:
             return "opaque", fingerprint(value)
         if issubclass(kind, np.number) or (torch.is_tensor(value) and not value.dim() and value.is_cpu):
             return ("number", packed) if (packed := pack(value)) else ("object", 0)
-        if not issubclass(kind, _CONTAINERS):
-            return _ITERATOR if _is_iterator(value) else ("generator" if is_generator(value) else "object", 0)
         if is_new:
             self._first_objects[path] = value
         place = "in place" if self._first_objects.get(path) is value else "new"
-        if role == "sampler" and (packed := pack(value)):
-            return f"packed {place}", packed
+        if not issubclass(kind, _CONTAINERS):
+            is_swapped = role == "dataset" and place == "new"  # As a shard's open file is.
+            return (
+                _ITERATOR
+                if is_iterator(value)
+                else ("generator", 0)
+                if is_generator(value)
+                else ("object", int(is_swapped))
+            )
+        size = len(value) if getattr(value, "ndim", 1) else 0
+        if role == "sampler" and size < self._too_large.get(path, size + 1):
+            if packed := pack(value):
+                return f"packed {place}", packed
+            self._too_large.update({path: size} if size > _SHORT else {})
         if role == "stream" and kind is list and len(value) <= _LONGEST_ORDER:
             if is_new:
                 self._first_items[path] = list(value)
@@ -110,7 +137,18 @@ class LoaderFields:
         """What `changed` gave at some moments, and all that a later launch needs to compare with."""
         changed = dict.fromkeys(path for forms in moments.values() for path in forms)
         built = {path: self._built.get(path, _ABSENT) for path in changed}
-        return {**moments, "built": built, "constants": self._constants(but=built)}
+        settings = {path: each for path, each in self._settings.items() if path not in built}
+        numbers = {"constants": self._constants(but=built), "dataset": self._dataset_numbers(but=built)}
+        return {**moments, "built": built, "settings": settings, **numbers}
+
+    def _dataset_numbers(self, but: Forms) -> dict[str, int]:
+        fields = (each for each in self._fields() if each[1] == "dataset" and each[0] not in but)
+        return {path: value for path, _, value in fields if type(value) is int and not re.search("seed|epoch", path)}
+
+    def has_other_dataset(self, stored: dict[str, Any]) -> bool:
+        """Whether a whole number in a map-style dataset, which may be an offset, is another in this launch."""
+        now = self._dataset_numbers(but={})
+        return any(now.get(path, then) != then for path, then in stored.get("dataset", {}).items())
 
     def _constants(self, but: Forms) -> dict[str, int]:
         """Whole numbers in the user's sampler or stream, or a datamodule that it reads. One may be its place."""
@@ -144,11 +182,28 @@ class LoaderFields:
             for path in steering
         )
 
-    def lost_order(self, stored: dict[str, Any]) -> list[str]:
-        """A sampler's containers that are changed in place, too large to keep, and not as they were at the save."""
+    def lost(self, stored: dict[str, Any], by_hooks: set[str], *, after_epoch: bool) -> list[str]:
+        """Containers that are not as they were at the save, and that we have not kept.
+
+        In a dataset, those with a name in `by_hooks`: the others are caches. In a sampler or stream, an order that the
+        next epoch shuffles again.
+        """
         present, saved = self._present(), stored["saved"]
-        lost = (path for path, form in saved.items() if _tag(form) == "opaque in place" and path.startswith("sampler."))
-        return [p for p in lost if p in present and not _same(present[p], saved[p]) and self._role_of(p) == "sampler"]
+        opaque = (path for path, form in saved.items() if _tag(form) in ("opaque in place", "opaque new"))
+        differing = [path for path in opaque if path in present and not _same(present[path], saved[path])]
+        if not differing:
+            return []
+        search = CodeSearch(self.iterated, (), forwards=False)
+        use = AttributeUse(search.functions)
+        orders = use.read - use.set_anew if after_epoch and search.names & _SHUFFLES else set()
+        by_role = {"dataset": by_hooks, "sampler": orders, "stream": orders}
+        names = ((path, path.rpartition(".")[2]) for path in differing if not re.search("(?i)cache|state_dict", path))
+        return [path for path, name in names if name in by_role.get(self._role_of(path) or "", ())]
+
+    @property
+    def datasets(self) -> list[Any]:
+        """The map-style ones, with their helpers."""
+        return [each.thing for path, each in self._holders.items() if path.startswith("dataset")]
 
     def _role_of(self, path: str) -> str | None:
         holder = self._holders.get(path.rpartition(".")[0])
@@ -163,18 +218,27 @@ class LoaderFields:
         present, saved, before = self._present(), _at(stored, "saved"), _at(stored, earlier)
         changes = (each for name in ("at_iter", "at_first", "saved") for each in stored.get(name, {}).items())
         blocked = {path.rpartition(".")[0] for path, form in changes if _tag(form).startswith(("opaque", "object"))}
+        # A sampler may have worked its order out from settings that the user has since changed.
+        is_stale = any(self._settings.get(path, then) != then for path, then in stored.get("settings", {}).items())
         forms = {}
         for path, form in _at(stored, moment).items():
             holder, _, name = path.rpartition(".")
             now, role = present.get(path, _ABSENT), self._role_of(path)
             is_number = type(form) in (int, float) or _tag(form) == "number"
-            # A flag often says that something is open or loaded, which in this process it is not.
-            is_fit = is_number or (role != "dataset" and type(form) is not bool)
+            if path.startswith("dataset."):  # What it assigns as it loads says which shard is open, or the like.
+                is_fit = (is_number or type(form) is bool) and name not in self._assigned_in_loading
+            else:  # And so does a flag.
+                is_fit = is_number or not (role == "dataset" or type(form) is bool or is_stale)
             is_whole = is_fit and not (self.epochs_only or holder in blocked)
             is_unset = _same(now, stored["built"][path], saved[path], before[path])
             if role not in (None, "other") and is_unset and (is_whole or (is_number and "epoch" in name)):
                 forms[path] = form
         return self.write(forms)
+
+    @cached_property
+    def _assigned_in_loading(self) -> set[str]:
+        use = AttributeUse(CodeSearch([self._loader.dataset], (), forwards=False).functions)
+        return use.assigned - use.added_to
 
     def write(self, forms: Forms) -> Forms:
         """Returns the earlier forms of those that have changed."""
@@ -209,7 +273,7 @@ def epochs_in(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _is_iterator(value: Any) -> bool:
+def is_iterator(value: Any) -> bool:
     """One whose place nobody can read or set, such as a generator."""
     kind = type(value)
     is_opaque = not fields_of(value) or is_a(value, "_BaseDataLoaderIter") if hasattr(kind, "__next__") else False

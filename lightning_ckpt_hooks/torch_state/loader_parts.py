@@ -15,12 +15,14 @@ _LONGEST_LIST = 256
 """A longer list is taken to hold samples, unless it starts with a dataset."""
 
 
-def parts(*roots: Any) -> list[Any]:
-    """The roots and all loaders, samplers and datasets inside them, outermost first."""
+def parts(*roots: Any, most: int | None = 500) -> list[Any]:
+    """The roots and the loaders, samplers and datasets inside them, outermost first. A save looks at `most`."""
     found = {id(root): root for root in roots}
     queue = list(found.values())
     for part in queue:
         for child in _children(part):
+            if most is not None and len(queue) >= most:
+                return queue
             if id(child) not in found:
                 found[id(child)] = child
                 queue.append(child)

@@ -36,8 +36,11 @@ def state_of(metric: Metric) -> dict[str, Any]:
 
 
 def set_state(metric: Metric, state: dict[str, Any]) -> bool:
-    """False if the state is that of another class or version. The metric then stays as it is."""
-    if metric._defaults.keys() - state.keys():
+    """False if the state is that of another class, version or size. The metric then stays as it is."""
+    built = {**state_of(metric), **metric._defaults}
+    sized = {name: each for name, each in built.items() if torch.is_tensor(each) and each.numel() > 1}  # Scalars grow.
+    is_resized = any(getattr(state.get(name), "shape", each.shape) != each.shape for name, each in sized.items())
+    if is_resized or metric._defaults.keys() - state.keys():
         return False
     for name, value in state.items():
         setattr(metric, name, value)

@@ -54,9 +54,12 @@ class Padding:
         return bool(evaluated != self.samples // size * size and (size > 1 or evaluated < self.samples))
 
     @property
+    def batch_size(self) -> int:
+        return 1 if self.loader.batch_sampler is None else int(self.loader.batch_sampler.batch_size)
+
+    @property
     def last_batch_size(self) -> int:
-        batcher = self.loader.batch_sampler
-        return 1 if batcher is None else int((len(self.sampler) - 1) % batcher.batch_size + 1)
+        return (len(self.sampler) - 1) % self.batch_size + 1
 
     def why_it_stays(self) -> str | None:
         """The same on all ranks."""

@@ -64,13 +64,13 @@ class RandomState:
 
 def _is_seeded(part: Any) -> bool:
     """Lightning seeds a `DistributedSampler` from the environment."""
-    return isinstance(part, DistributedSampler) or counts_its_epochs(part)
+    return (isinstance(part, DistributedSampler) and "seed" in fields_of(part)) or counts_its_epochs(part)
 
 
 def _listed_before_0_3(loaders: list[Any]) -> list[Any]:
     """Those files have the generators of the loaders' own parts, by their place in this list."""
     found: dict[int, Any] = {}
-    for part in parts(*loaders):
+    for part in parts(*loaders, most=None):
         fields = () if is_from(part, "litdata") else fields_of(part).values()
         found.update((id(each), each) for each in (*[part] * _is_seeded(part), *filter(is_generator, fields)))
     return list(found.values())
@@ -103,7 +103,7 @@ class HeldGenerators:
                 if (holder := self._holders.get(holder_path)) is None:
                     continue
                 if fields_of(holder).get(name) is None:  # A hook at the epoch's start made it, and does not run again.
-                    object.__setattr__(holder, name, _new(kind, state, device))
+                    object.__setattr__(holder, name, _new(state, device))
                     self._places[path] = holder, name
                 generator = fields_of(holder)[name]
             if id(generator) not in leave and (_kind(generator), _device_of(generator)) == (kind, device):
@@ -125,13 +125,13 @@ def _device_of(generator: Any) -> str | None:
     return generator.device.type if isinstance(generator, torch.Generator) else None
 
 
-def _new(kind: str, state: Any, device: str | None) -> Any:
+def _new(state: Any, device: str | None) -> Any:
     if device:
         return torch.Generator(device)
     if isinstance(state, dict):
         (bits,) = (each for each in np.random.BitGenerator.__subclasses__() if each.__name__ == state["bit_generator"])
-        return np.random.Generator(bits())
-    return random.Random() if kind == "random" else np.random.RandomState()
+        return np.random.RandomState(bits()) if "has_gauss" in state else np.random.Generator(bits())
+    return random.Random()
 
 
 def _kind(generator: Any) -> str:
@@ -145,6 +145,8 @@ def _get(generator: Any) -> Any:
         return generator.epoch
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 

@@ -425,3 +425,63 @@ def test_a_mean_at_the_end_counts_for_its_ranks_samples():
 
     fifth = pytest.approx(0.2)
     assert on_ranks(work) == [(fifth, fifth, [], [True]), (fifth, fifth, [], [])]
+
+
+class Squeezes(Means):
+    def at_end(self):
+        torch.cat(self.squeezed)
+
+    def in_step(self, batch):
+        self.squeezed = [*getattr(self, "squeezed", []), batch.squeeze()]
+
+
+class Stacks(Means):
+    def at_end(self):
+        torch.stack(self.kept)
+
+
+class SyncsLast(Means):
+    def validation_step(self, batch, index):
+        super().validation_step(batch, index)
+        if index == len(self.trainer.val_dataloaders) - 1:
+            self.log("last", 1.0, sync_dist=True)
+
+
+class Interleaves(Means):
+    def on_validation_epoch_end(self):
+        self.samples.compute().view(self.trainer.world_size, -1)
+        super().on_validation_epoch_end()
+
+
+class GathersAtTheEnd(Means):
+    def at_end(self):
+        self.outputs = torch.cat(self.kept)
+
+    def on_train_end(self):
+        self.all_gather(self.outputs)
+
+
+def test_code_that_relies_on_the_padded_batches_keeps_them():
+    cases = [
+        (Squeezes, "fit", 2, "squeezes"),
+        (Stacks, "fit", 2, "one size"),
+        (SyncsLast, "fit", 1, "number of batches"),
+        (Interleaves, "fit", 3, "number of ranks"),
+        (GathersAtTheEnd, "fit", 3, "gathers"),
+        (Means, "test", 8, "your script may gather"),
+    ]
+    samples = torch.tensor([1.0, *[0] * 6])
+    results = on_ranks(lambda rank: [evaluate(s, DataLoader(samples, n), monitor(), model=m) for m, s, n, _ in cases])
+    for (values, messages), (*_, words) in zip(results[0], cases, strict=True):
+        assert (values["synced"], [words in each for each in messages]) == (2 / 8, [True])
+
+
+def test_a_library_that_knows_no_torch_raises_no_doubt():
+    mean_absolute_error = pytest.importorskip("sklearn.metrics").mean_absolute_error
+
+    class Scores(Means):
+        def at_end(self):
+            mean_absolute_error(torch.cat(self.kept), torch.cat(self.kept))
+
+    first, _ = on_ranks(lambda rank: evaluate("fit", DataLoader(ONE_IN_FIVE, 8), monitor(), model=Scores))
+    assert first == (expected_of(ONE_IN_FIVE), [])

@@ -43,6 +43,13 @@ def test_such_a_value_is_the_mean_over_the_ranks_and_is_judged_once():
     assert on_ranks(work) == [(12, 1.5)] * 2
 
 
+def test_also_after_a_placeholder_that_was_logged_at_the_start():
+    saver, model = BestCheckpoint("ckpts", monitor="score", mode="min"), Model()
+    model.on_train_start = lambda: model.log("score", 0.0)
+    fit(puts("on_validation_end", lambda made: 9 - SCORES[made.current_epoch]), saver, model=model, val=1, max_epochs=3)
+    assert saver.best_model_score == 4
+
+
 class WarmsUp(Model):
     def training_step(self, batch, batch_idx):
         self.log("train_loss", 1.0)

@@ -217,7 +217,14 @@ def test_a_falling_loss_is_not_stopped_where_the_config_names_no_direction(entry
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("acc", "max"), ("eval_epoch_metric", "max"), ("glossary_hits", "max"), ("valLoss", "min"), ("dev/WER", "min")],
+    [
+        ("acc", "max"),
+        ("eval_epoch_metric", "max"),
+        ("glossary_hits", "max"),
+        ("valLoss", "min"),
+        ("dev/WER", "min"),
+        ("val_L1", "min"),
+    ],
 )
 def test_the_direction_that_a_name_gives(name, mode):
     hooks = [

@@ -65,6 +65,7 @@ def test_the_commands():
 def test_an_upgraded_file_gives_a_model_whose_callbacks_train_again(capsys):
     assert main(["upgrade", "ckpts/best.ckpt", "new.ckpt"]) == 1
     assert "--unsafe-unpickle" in capsys.readouterr().err
+    assert main(["upgrade", "ckpts/best.ckpt", "./ckpts/best.ckpt", "--unsafe-unpickle", "--force"]) == 2
     assert main(["upgrade", "ckpts/best.ckpt", "new.ckpt", "--unsafe-unpickle"]) == 0
     assert modules_in("new.ckpt") == {"lightning_ckpt_hooks"}
     model = KeepsCallbacks.load_from_checkpoint("new.ckpt", **TRUSTED)

@@ -3,13 +3,15 @@
 import itertools
 import os
 import random
+import shutil
 from collections import deque
+from queue import Queue
 
 import lightning.pytorch as L
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, random_split
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, Subset, random_split
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, SamplerEpochSetter, list_checkpoints
 from tests.kit import Model, load, our_warnings, trainer
@@ -404,3 +406,116 @@ def test_a_stream_that_samples_a_replay_buffer_is_named_at_the_first_save():
         lambda: Data(lambda data: DataLoader(Recalls(data.trainer.model))), "ckpts", model=Learns, max_steps=1
     )
     assert ["'memory'" in each and "on_save_checkpoint" in each for each in messages] == [True]
+
+
+class Shifted:
+    def __init__(self, offset):
+        self.offset = offset
+
+    def __len__(self):
+        return 99
+
+    def __getitem__(self, index):
+        return self.offset + index
+
+
+@pytest.mark.parametrize("dataset", [Shifted, lambda done: Subset(range(99), range(done, 99))])
+def test_a_dataset_that_starts_at_the_saved_position_is_not_skipped_again(dataset):
+    assert faults(lambda: CountsBatches(lambda data: DataLoader(dataset(data.done))), max_steps=6) == []
+    shutil.rmtree("straight")
+    assert faults(lambda: Data(lambda data: DataLoader(dataset(data.trainer.global_step))), max_steps=6) == []
+
+
+class OpensShards(Sized):
+    def __init__(self):
+        self.shard, self.is_noisy = -1, True
+        self.open = []  # It stands for what no attribute shows.
+        self.read = lambda index: self.open[-1] + index % 2
+
+    def __getitem__(self, index):
+        if index // 2 != self.shard:
+            self.shard = index // 2
+            self.open.append(2 * self.shard)
+        return self.read(index) + self.is_noisy / 2
+
+
+class EndsNoise(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            trainer.train_dataloader.dataset.is_noisy = False
+
+
+def test_a_dataset_gets_back_what_hooks_have_set_and_not_what_it_has_cached():
+    assert faults(lambda: Data(lambda _: DataLoader(OpensShards())), EndsNoise()) == []
+
+
+def test_a_dataset_that_a_hook_shuffles_is_named():
+    class Shuffles(L.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            random.shuffle(trainer.train_dataloader.dataset.indices)
+
+    def data():
+        return Data(lambda _: DataLoader(Shuffled()))
+
+    class Shuffled(Sized):
+        def __init__(self):
+            self.indices = list(range(9))
+
+        def __getitem__(self, index):
+            return self.indices[index]
+
+    run(data, "straight", Shuffles())
+    _, messages = run(data, "resumed", Shuffles(), ckpt_path="straight/epoch=0-step=4.ckpt")
+    assert ["'dataset.indices'" in each for each in messages] == [True]
+
+
+def test_an_order_that_a_sampler_has_cached_follows_its_new_settings():
+    class Leaves(Sized):
+        def __init__(self, bad):
+            self.bad, self.order = [bad], None
+
+        def __iter__(self):
+            self.order = self.order or [each for each in range(5) if each not in self.bad]
+            return iter(self.order)
+
+    run(lambda: Data(lambda _: by(Leaves(0))), "straight")
+    read, _ = run(lambda: Data(lambda _: by(Leaves(1))), "resumed", ckpt_path="straight/epoch=0-step=4.ckpt")
+    assert [batch for _, (batch,), *_ in read] == [0, 2, 3, 4] * 2
+
+
+def test_loaders_that_lack_what_torchs_have():
+    class NoSeed(Sized, DistributedSampler):
+        def __init__(self):
+            pass
+
+        def __iter__(self):
+            return iter(range(4))
+
+    class NoLength:
+        def __getitem__(self, index):
+            return index
+
+    for sampler in NoSeed(), SequentialSampler(range(4)):
+        assert faults(lambda each=sampler: Data(lambda _: DataLoader(NoLength(), sampler=each)), max_epochs=2) == []
+        shutil.rmtree("straight")
+
+
+def test_a_queue_that_the_steps_fill_is_not_waited_for():
+    queue = Queue()
+
+    class Fills(Reads):
+        def training_step(self, batch, batch_idx):
+            queue.put(1)
+            return super().training_step(batch, batch_idx)
+
+    class Takes(Sized, IterableDataset):
+        def __iter__(self):
+            while True:
+                yield queue.get(timeout=5)
+
+    queue.put(1)
+    run(lambda: Data(lambda _: DataLoader(Takes())), "straight", model=Fills)
+    read, messages = run(
+        lambda: Data(lambda _: DataLoader(Takes())), "resumed", model=Fills, ckpt_path="straight/epoch=0-step=3.ckpt"
+    )
+    assert (len(read), ["reads a queue" in each for each in messages]) == (9, [True])

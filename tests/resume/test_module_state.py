@@ -143,3 +143,35 @@ def test_either_saver_brings_it_along_and_it_can_be_turned_off():
     assert is_exact(BestCheckpoint("best", monitor="step", mode="max"))
     assert not is_exact(IntervalCheckpoint("off"), ExactResume(enabled=False))
     assert run(Remembers, "quiet", ExactResume(enabled=False))[1] == []
+
+
+class Configured(Base):
+    """`setting` differs between the launches."""
+
+    def __init__(self, setting):
+        super().__init__()
+        self.setting, self.dropout, self.mean = setting, nn.Dropout(0.0), MeanMetric()
+        self.register_buffer("weight", torch.zeros(()), persistent=False)
+        self.register_buffer("table", None, persistent=False)
+
+    def on_train_start(self):
+        self.weight.fill_(self.setting)
+        self.part.requires_grad_(self.setting == 1)
+
+    def training_step(self, batch, batch_idx):
+        self.table = torch.tensor(self.setting) if self.table is None else self.table
+        self.dropout.p += 0.125
+        self.mean.update(batch)
+        self.log("kept", batch.sum(), on_step=False, on_epoch=True, prog_bar=self.setting == 1)
+        self.log("anew", batch.sum() if self.setting == 1 else self.mean, on_step=False, on_epoch=True)
+        return -self.count
+
+
+def test_the_next_launch_follows_its_own_settings():
+    for setting in 1, 2:
+        model, made = Configured(setting), trainer(IntervalCheckpoint("ckpts"), max_steps=2 * setting)
+        with our_warnings() as messages:
+            made.fit(model, DataLoader(torch.arange(4.0)), ckpt_path="last")
+    assert (model.weight, model.table, model.part[0].weight.requires_grad, model.dropout.p) == (2, 2, False, 0.5)
+    assert (made.callback_metrics["kept"], made.callback_metrics["anew"]) == (1.5, 1.5)
+    assert ["'table' is made anew, since 'setting' has changed" in each for each in messages] == [True]
