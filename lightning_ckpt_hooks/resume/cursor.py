@@ -15,8 +15,9 @@ from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.resume.trail import Trail
 from lightning_ckpt_hooks.torch_state import random_state
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring
+from lightning_ckpt_hooks.torch_state.field_forms import Forms
 from lightning_ckpt_hooks.torch_state.global_order import GlobalOrder
-from lightning_ckpt_hooks.torch_state.loader_fields import Forms, LoaderFields
+from lightning_ckpt_hooks.torch_state.loader_fields import LoaderFields
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, parts
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices

@@ -9,8 +9,8 @@ from lightning_ckpt_hooks.bridge.restart import Restart
 from lightning_ckpt_hooks.resume.cursor import Cursor
 from lightning_ckpt_hooks.resume.part import SavedState
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.field_forms import epochs_in
 from lightning_ckpt_hooks.torch_state.fingerprints import fingerprint
-from lightning_ckpt_hooks.torch_state.loader_fields import epochs_in
 from lightning_ckpt_hooks.torch_state.loader_parts import length_of, parts
 
 Marks = list[dict[str, Any]]

@@ -30,8 +30,8 @@ from lightning_ckpt_hooks.torch_state.attributes import (
     own_fields,
 )
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
+from lightning_ckpt_hooks.torch_state.field_forms import is_iterator
 from lightning_ckpt_hooks.torch_state.fingerprints import fingerprint
-from lightning_ckpt_hooks.torch_state.loader_fields import is_iterator
 from lightning_ckpt_hooks.torch_state.loader_parts import parts
 from lightning_ckpt_hooks.torch_state.packing import pack, unpack
 from lightning_ckpt_hooks.torch_state.skipping import has_indices

@@ -103,11 +103,14 @@ class RunningMetrics(ResumePart):
         for key, result in copied_to(results, device).items():
             if attribute := result["meta"]["metric_attribute"]:
                 result["meta"]["metric_attribute"] = names.get(uncompiled(attribute))
-            forget_line = partial(training.recorder.lines.pop if training else {}.pop, key, None)
-            if self._restart.restore_result(key, result, objects, forget_line) and training:
+            if self._restart.restore_result(key, result, objects, partial(self._forget_line, key)) and training:
                 line = training.recorder.add_line(key)
                 for name, value in (result["line"] or {"value": line.logged.step_value}).items():
                     setattr(line, name, value)
+
+    def _forget_line(self, key: str) -> None:
+        if training := self._run.find(TrainingValues):
+            training.recorder.lines.pop(key, None)
 
 
 def _plain_values(values: Any) -> Any:

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any
 
 from tqdm import tqdm
 
-from lightning_ckpt_hooks.bridge.callbacks import callbacks_of, may_save_state
+from lightning_ckpt_hooks.bridge.callbacks import may_save_state
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase, Restart
 from lightning_ckpt_hooks.resume.cursor import Cursor
 from lightning_ckpt_hooks.resume.data_changes import DataChanges
 from lightning_ckpt_hooks.resume.generators import random_state_of
-from lightning_ckpt_hooks.resume.part import ResumePart, SavedState, owners_of
+from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
 from lightning_ckpt_hooks.resume.returning import PROGRESS_NAMES, SHARED_STREAM, Return
+from lightning_ckpt_hooks.resume.users_code import UsersCode
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state import random_state
-from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
-from lightning_ckpt_hooks.torch_state.attributes import holders, is_a, own_fields
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
-from lightning_ckpt_hooks.torch_state.loader_fields import epochs_in
+from lightning_ckpt_hooks.torch_state.field_forms import epochs_in
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import has_indices
@@ -40,23 +38,12 @@ class TrainData(ResumePart):
         self._built_in = 0
         self._before_fetch: dict[str, Any] = {}
         run.loaders.stand_ins = self._cursors_for
-        self._user_restored = False
-        """Whether the user's own hooks have brought back a whole number, which may be a position."""
-        run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
+        self._users = UsersCode(run)
         run.on(Event.SET_UP_TRAIN_DATA, self._set_up)
         run.on(Event.TRAIN_LOADERS_RESTORED, self._show_new_cursors)
         run.on(Event.START_EPOCH_LOOP, self._start_epoch, Order.TRACK)
         run.on(Event.BATCH_START, self._before_batch, Order.TRACK)
         run.on_close(self._release)
-
-    def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
-        before = self._users_numbers()
-        load()
-        self._user_restored = before != self._users_numbers()
-
-    def _users_numbers(self) -> dict[str, int]:
-        owners = holders(owners_of(self._run)).items()
-        return {f"{path}.{n}": each for path, one in owners for n, each in own_fields(one).items() if type(each) is int}
 
     def park(self, saved: SavedState) -> None:
         """A resume is coming, so Lightning's first iterator must load nothing."""
@@ -87,13 +74,11 @@ class TrainData(ResumePart):
         if not is_shared or not (stored["data_over"] or trainer.current_epoch) or self._run.progress.finished:
             return []
         iterated = [each for cursor in self.cursors for each in cursor.fields.iterated]
-        may_find_its_place = self._is_built_by_step or CodeSearch(iterated, (), forwards=False).names & PROGRESS_NAMES
+        may_find_its_place = (
+            self._users.builds_by_step or CodeSearch(iterated, (), forwards=False).names & PROGRESS_NAMES
+        )
         has_state = may_save_state(trainer) or any(each.is_stateful for each in self.cursors)
         return [] if may_find_its_place or has_state else [SHARED_STREAM]
-
-    @cached_property
-    def _is_built_by_step(self) -> bool:
-        return bool(CodeSearch([self._loaders.train_hook], (), forwards=False).names & PROGRESS_NAMES)
 
     def restore(self, saved: SavedState) -> None:
         random = random_state_of(self._run)
@@ -107,7 +92,7 @@ class TrainData(ResumePart):
         self._cursors_for(self._loaders.train)
         marks = [{**each, "start": random_state.decode(each["start"])} for each in own["data"]["cursors"]]
         data, marks = own["data"], [marks[min(index, len(marks) - 1)] for index in range(len(self.cursors))]
-        may_be_cut = self._user_restored or self._is_built_by_step
+        may_be_cut = self._users.has_restored_a_number or self._users.builds_by_step
         if not own["data_over"]:
             marks = [self._left_alone(*each, saved, may_be_cut) for each in zip(self.cursors, marks, strict=True)]
         ways = self._ways_to(marks, saved)
@@ -145,29 +130,19 @@ class TrainData(ResumePart):
                 cursor.fields.has_other_dataset(mark["fields"]) or self._changes.has_other_subsets(saved)
             )
         else:
-            module = self._trainer.lightning_module
-            searches = [module.training_step, module.on_train_batch_end], cursor.fields.iterated
-            found = (CodeSearch(each, (), forwards=False).things for each in searches)
-            stays = bool(set.intersection(*({id(each) for each in things if is_a(each, "Queue")} for things in found)))
+            stays = self._users.fills_a_queue_of(cursor.fields.iterated)
             saved.reasons += ["the train loader reads a queue that training fills, so no batch was skipped"] * stays
         return {**mark, "stays": True, "fields": epochs_in(mark["fields"])} if stays else mark
 
     def _name_what_is_lost(self, ways: list[Return], saved: SavedState) -> None:
-        owners = self._trainer.lightning_module, *callbacks_of(self._trainer)
-        given = [self._trainer, *(each for cursor in self.cursors for each in cursor.fields.datasets)]
-        at_start, at_end = (
-            AttributeUse(CodeSearch([getattr(each, hook) for each in owners], given, forwards=False).functions)
-            for hook in ("on_train_epoch_start", "on_train_epoch_end")
-        )
-        by_hooks = {name for use in (at_start, at_end) for name in use.read | use.assigned | use.added_to}
-        if saved.own["data_over"]:
-            by_hooks -= at_start.set_anew
+        datasets = [each for cursor in self.cursors for each in cursor.fields.datasets]
+        by_hooks = self._users.names_in_epoch_hooks(datasets, after_epoch=saved.own["data_over"])
         for way in ways:
             way.name_what_is_lost(by_hooks, after_epoch=saved.own["data_over"])
 
     def _ways_to(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Return]:
         pairs = zip(self.cursors, marks, strict=True)
-        return [Return(cursor, mark, saved.reasons, built_by_step=self._is_built_by_step) for cursor, mark in pairs]
+        return [Return(cursor, mark, saved.reasons, built_by_step=self._users.builds_by_step) for cursor, mark in pairs]
 
     def _read_ahead(self, random: dict[str, Any] | None, saved: SavedState) -> None:
         self._random = random_state_of(self._run)
@@ -182,7 +157,7 @@ class TrainData(ResumePart):
         if self._parked and self._built:
             random.set(random_state.decode(self._built))
         before = random.get()
-        as_then = self._parked and not self._is_built_by_step  # Code that finds its own place needs the true epoch.
+        as_then = self._parked and not self._users.builds_by_step  # Code that finds its own place needs the true epoch.
         try:
             with self._run.progress.as_epoch(self._built_in) if as_then else nullcontext():
                 set_up()

@@ -18,6 +18,8 @@ class AttributeUse:
         self.set_anew: set[str] = set()
         """By a function that has not read them first, or from a clock."""
         self.assigned: set[str] = set()
+        """Or cleared."""
+        self.appended: set[str] = set()
         for function in functions:
             self._see(function)
 
@@ -37,7 +39,10 @@ class AttributeUse:
                     self.set_anew.add(name)
             elif step.opname in _LOADS:
                 method = after.argval if after.opname in _LOADS else None
+                if method in ("append", "extend"):
+                    self.appended.add(name)
                 if method == "clear":
+                    self.assigned.add(name)
                     self.set_anew.update({name} - loaded)
                 elif method in _ADDS or before.opname in ("COPY", "DUP_TOP"):
                     self.added_to.add(name)

@@ -2,6 +2,7 @@
 
 from types import FunctionType
 
+from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch, instructions_of, names_in
 
 _COLLECTS = {"append", "extend"}
@@ -16,8 +17,10 @@ def _naming(search: CodeSearch, names: set[str]) -> str | None:
 
 
 def keeps_outputs(steps: CodeSearch, end: CodeSearch) -> str | None:
-    """Each of these gives the name of a function that does so. Here, in a list or a file."""
-    return _naming(steps, _COLLECTS | _WRITES) or _naming(end, _WRITES)
+    """Each of these gives the name of a function that does so. Here, in a file, or in a list that outlives the pass."""
+    lists = AttributeUse(steps.functions).appended
+    are_used_up = bool(lists) and lists == AttributeUse(end.functions).assigned
+    return _naming(steps, _WRITES if are_used_up else _COLLECTS | _WRITES) or _naming(end, _WRITES)
 
 
 def squeezes(steps: CodeSearch) -> str | None:

@@ -1,9 +1,5 @@
-"""The attributes that training changes in a loader's samplers and datasets, such as a count of epochs or a position.
+"""The attributes that training changes in a loader's samplers and datasets, such as a count of epochs or a position."""
 
-Each has a form that compares and can be stored: a number as it is, and all else as a tagged pair.
-"""
-
-import io
 import re
 import zlib
 from collections import deque
@@ -18,14 +14,13 @@ from torch.utils.data import DataLoader
 from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
 from lightning_ckpt_hooks.torch_state.attributes import ATOMS, fields_of, holders, is_a, is_users, own_fields
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
+from lightning_ckpt_hooks.torch_state.field_forms import Forms, assign, forms_at, is_iterator, order_of, same, tag_of
 from lightning_ckpt_hooks.torch_state.fingerprints import fingerprint
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from
 from lightning_ckpt_hooks.torch_state.packing import pack, unpack
 from lightning_ckpt_hooks.torch_state.random_state import is_generator
 from lightning_ckpt_hooks.torch_state.skipping import has_indices, index_sampler_of
 
-Forms = dict[str, Any]
-"""By path."""
 _ABSENT, _ITERATOR = ("absent", 0), ("iterator", 0)
 _CONTAINERS = list, tuple, dict, set, deque, np.ndarray, torch.Tensor
 _SHUFFLES = {"shuffle", "randperm", "permutation", "sample"}
@@ -124,7 +119,7 @@ class LoaderFields:
         if role == "stream" and kind is list and len(value) <= _LONGEST_ORDER:
             if is_new:
                 self._first_items[path] = list(value)
-            if order := _order_of(value, self._first_items.get(path, [])):
+            if order := order_of(value, self._first_items.get(path, [])):
                 return f"order {place}", order
         return f"opaque {place}", fingerprint(value)
 
@@ -168,17 +163,17 @@ class LoaderFields:
 
     def was_told_more(self, stored: dict[str, Any]) -> bool:
         """Whether such a number is one in this launch that it was neither at first nor at the save."""
-        now, saved = self._constants(but={}), _at(stored, "saved")
+        now, saved = self._constants(but={}), forms_at(stored, "saved")
         then = {**stored["constants"], **stored["built"]}
         changed = (path for path in then.keys() & now.keys() if now[path] not in (then[path], saved.get(path)))
         return any("epoch" not in path.rpartition(".")[2] for path in changed)
 
     def was_restored(self, stored: dict[str, Any], since: str) -> bool:
         """Whether the user's code has brought back something that had changed from that moment to the save."""
-        present, earlier, saved = self._present(), _at(stored, since), _at(stored, "saved")
+        present, earlier, saved = self._present(), forms_at(stored, since), forms_at(stored, "saved")
         steering = (path for path in saved if self._role_of(path) not in (None, "dataset"))
         return any(
-            _same(present.get(path), saved[path]) and not _same(saved[path], earlier[path], stored["built"][path])
+            same(present.get(path), saved[path]) and not same(saved[path], earlier[path], stored["built"][path])
             for path in steering
         )
 
@@ -189,8 +184,9 @@ class LoaderFields:
         next epoch shuffles again.
         """
         present, saved = self._present(), stored["saved"]
-        opaque = (path for path, form in saved.items() if _tag(form) in ("opaque in place", "opaque new"))
-        differing = [path for path in opaque if path in present and not _same(present[path], saved[path])]
+        opaque = (path for path, form in saved.items() if tag_of(form) in ("opaque in place", "opaque new"))
+        differing = [path for path in opaque if path in present and not same(present[path], saved[path])]
+        differing = [path for path in differing if not is_from(self._holder_of(path), "datasets")]  # It seeds by epoch.
         if not differing:
             return []
         search = CodeSearch(self.iterated, (), forwards=False)
@@ -215,37 +211,49 @@ class LoaderFields:
         One that is neither as built nor as at `earlier` is left to whoever has set it. An object is written to only if
         all that had changed in it can be: a count without the cache that it describes would be wrong.
         """
-        present, saved, before = self._present(), _at(stored, "saved"), _at(stored, earlier)
+        present, saved, before = self._present(), forms_at(stored, "saved"), forms_at(stored, earlier)
         changes = (each for name in ("at_iter", "at_first", "saved") for each in stored.get(name, {}).items())
-        blocked = {path.rpartition(".")[0] for path, form in changes if _tag(form).startswith(("opaque", "object"))}
+        unkept = [path for path, form in changes if tag_of(form).startswith(("opaque", "object"))]
+        blocked = {path.rpartition(".")[0] for path in unkept}
+        blocked_for_hooks = {path.rpartition(".")[0] for path in unkept if not self._changes_in_loading(path)}
         # A sampler may have worked its order out from settings that the user has since changed.
         is_stale = any(self._settings.get(path, then) != then for path, then in stored.get("settings", {}).items())
         forms = {}
-        for path, form in _at(stored, moment).items():
+        for path, form in forms_at(stored, moment).items():
             holder, _, name = path.rpartition(".")
             now, role = present.get(path, _ABSENT), self._role_of(path)
-            is_number = type(form) in (int, float) or _tag(form) == "number"
-            if path.startswith("dataset."):  # What it assigns as it loads says which shard is open, or the like.
-                is_fit = (is_number or type(form) is bool) and name not in self._assigned_in_loading
-            else:  # And so does a flag.
-                is_fit = is_number or not (role == "dataset" or type(form) is bool or is_stale)
-            is_whole = is_fit and not (self.epochs_only or holder in blocked)
-            is_unset = _same(now, stored["built"][path], saved[path], before[path])
+            is_number = type(form) in (int, float) or tag_of(form) == "number"
+            if not path.startswith("dataset."):  # A flag often says that something is open, which here it is not.
+                is_fit = holder not in blocked and (
+                    is_number or not (role == "dataset" or type(form) is bool or is_stale)
+                )
+            elif self._changes_in_loading(path):  # Unless it is a count, it says which shard is open, or the like.
+                is_fit = holder not in blocked and is_number and name in self._loading.added_to
+            else:
+                is_fit = holder not in blocked_for_hooks and (is_number or type(form) is bool)
+            is_whole = is_fit and not self.epochs_only
+            is_unset = same(now, stored["built"][path], saved[path], before[path])
             if role not in (None, "other") and is_unset and (is_whole or (is_number and "epoch" in name)):
                 forms[path] = form
         return self.write(forms)
 
     @cached_property
-    def _assigned_in_loading(self) -> set[str]:
-        use = AttributeUse(CodeSearch([self._loader.dataset], (), forwards=False).functions)
-        return use.assigned - use.added_to
+    def _loading(self) -> AttributeUse:
+        return AttributeUse(CodeSearch([self._loader.dataset], (), forwards=False).functions)
+
+    def _changes_in_loading(self, path: str) -> bool:
+        """Whether a map-style dataset changes this itself. Otherwise a hook does."""
+        name = path.rpartition(".")[2]
+        return path.startswith("dataset.") and (
+            "cache" in name or name in self._loading.assigned | self._loading.added_to
+        )
 
     def write(self, forms: Forms) -> Forms:
         """Returns the earlier forms of those that have changed."""
         present, earlier = self._present(), {}
         for path, form in forms.items():
-            tag = _tag(form)
-            if _same(present.get(path, _ABSENT), form) or not (
+            tag = tag_of(form)
+            if same(present.get(path, _ABSENT), form) or not (
                 tag in ("", "number") or tag.startswith(("packed", "order"))
             ):
                 continue
@@ -257,64 +265,9 @@ class LoaderFields:
             else:
                 value = unpack(form[1]) if tag else form
             earlier[path] = present.get(path, _ABSENT)
-            _assign(self._holder_of(path), path.rpartition(".")[2], value, in_place=not tag.endswith("new"))
+            assign(self._holder_of(path), path.rpartition(".")[2], value, in_place=not tag.endswith("new"))
         return earlier
 
     def snapshot(self) -> Forms:
         """For `write`, which then undoes what has happened since."""
         return {path: form for path, form in self._present().items() if self._role_of(path) == "sampler"}
-
-
-def epochs_in(stored: dict[str, Any]) -> dict[str, Any]:
-    """All that still holds for a loader with other batches."""
-    return {
-        name: {p: each for p, each in forms.items() if "epoch" in p.rpartition(".")[2]}
-        for name, forms in stored.items()
-    }
-
-
-def is_iterator(value: Any) -> bool:
-    """One whose place nobody can read or set, such as a generator."""
-    kind = type(value)
-    is_opaque = not fields_of(value) or is_a(value, "_BaseDataLoaderIter") if hasattr(kind, "__next__") else False
-    return is_opaque and not issubclass(kind, io.IOBase)
-
-
-def _order_of(items: list[Any], first: list[Any]) -> str | None:
-    """If they are the same objects as at first, the place that each had."""
-    places = {id(each): place for place, each in enumerate(first)} if len(items) == len(first) else {}
-    order = [places.get(id(each)) for each in items] if places else [None]
-    return None if None in order else pack(order)
-
-
-def _at(stored: dict[str, Any], moment: str) -> Forms:
-    return {**stored["built"], **stored.get(moment, {})}
-
-
-def _tag(form: Any) -> str:
-    return str(form[0]) if type(form) is tuple else ""
-
-
-def _same(form: Any, *others: Any) -> bool:
-    """Whether it has the content of any of the others, in whatever object."""
-
-    def content(each: Any) -> Any:
-        return (_tag(each).partition(" ")[0], each[1]) if type(each) is tuple else each
-
-    return content(form) in map(content, others)
-
-
-def _assign(holder: Any, name: str, value: Any, *, in_place: bool) -> None:
-    """Others may hold the same container, or share a tensor's memory."""
-    old = fields_of(holder).get(name)
-    in_place = in_place and type(old) is type(value)
-    if in_place and isinstance(old, np.ndarray | torch.Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
-        old[...] = value
-    elif in_place and isinstance(old, list | deque):
-        old.clear()
-        old.extend(value)
-    elif in_place and isinstance(old, dict | set):
-        old.clear()
-        old.update(value)
-    else:
-        object.__setattr__(holder, name, value)

@@ -396,11 +396,11 @@ def test_a_doubt_ends_with_a_whole_pass_and_a_resume_knows_that():
 
 
 def test_a_step_that_fails_on_the_shorter_batch_gets_the_whole_one():
-    class Squeezes(Means):
+    class Views(Means):
         def in_step(self, batch):
-            len(batch.squeeze())
+            batch.view(2, -1)
 
-    results = on_ranks(lambda rank: evaluate("fit", DataLoader(torch.arange(7.0), 2), monitor(), model=Squeezes))
+    results = on_ranks(lambda rank: evaluate("fit", DataLoader(torch.arange(7.0), 2), monitor(), model=Views))
     for values, _ in results:
         assert [values[name] for name in ("plain", "synced", "object", "samples")] == pytest.approx([21 / 8] * 3 + [8])
     assert ["so it gets the whole one" in each for _, messages in results for each in messages] == [True]
@@ -447,16 +447,18 @@ class SyncsLast(Means):
             self.log("last", 1.0, sync_dist=True)
 
 
-class Interleaves(Means):
+class Reshapes(Means):
     def on_validation_epoch_end(self):
         self.samples.compute().view(self.trainer.world_size, -1)
         super().on_validation_epoch_end()
 
 
-class GathersAtTheEnd(Means):
+class KeepsOutputs(Means):
     def at_end(self):
         self.outputs = torch.cat(self.kept)
 
+
+class GathersAtTheEnd(KeepsOutputs):
     def on_train_end(self):
         self.all_gather(self.outputs)
 
@@ -466,9 +468,9 @@ def test_code_that_relies_on_the_padded_batches_keeps_them():
         (Squeezes, "fit", 2, "squeezes"),
         (Stacks, "fit", 2, "one size"),
         (SyncsLast, "fit", 1, "number of batches"),
-        (Interleaves, "fit", 3, "number of ranks"),
+        (Reshapes, "fit", 3, "number of ranks"),
         (GathersAtTheEnd, "fit", 3, "gathers"),
-        (Means, "test", 8, "your script may gather"),
+        (KeepsOutputs, "test", 8, "your script may gather"),
     ]
     samples = torch.tensor([1.0, *[0] * 6])
     results = on_ranks(lambda rank: [evaluate(s, DataLoader(samples, n), monitor(), model=m) for m, s, n, _ in cases])
