@@ -22,6 +22,8 @@ from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, part
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices
 
+_LOOKS = 8
+
 
 @dataclass
 class _OwnState:
@@ -73,7 +75,9 @@ class Cursor(Transient):
         # With another sampler in the place of its own, a loader with a state would save another one.
         self.follows_indices = has_indices(loader) and not hasattr(loader, "state_dict")
         self._follows_batches = self.is_stateful or not has_indices(loader)
-        self._may_draw = not self.order and not getattr(loader, "num_workers", 0)
+        self._draws = False
+        """Whether making a batch has drawn from a global generator. Reading their states is too dear to do in vain."""
+        self._looks_left = 0 if self.order or getattr(loader, "num_workers", 0) else _LOOKS
         self.current = Pass()
         self.knows_its_place = False
         """Whether a resume has shown that the user's code gives the loader its position."""
@@ -113,8 +117,8 @@ class Cursor(Transient):
         if now.count == 0:
             now.start = {**now.start, "at_first": self._random.get()}
             now.fields["at_first"] = self.fields.changed()
-        elif self._may_draw:
-            now.before_last = self._random.get_global()
+        else:
+            now.before_last = self._random.get_global() if self._draws or self._looks_left else None
         try:
             batch = next(now.iterator)
         except StopIteration:
@@ -122,6 +126,9 @@ class Cursor(Transient):
                 return self._try_again()
             now.exhausted = True
             raise
+        if now.count and self._looks_left:
+            self._draws = random_state.encode(now.before_last) != random_state.encode(self._random.get_global())
+            self._looks_left = 0 if self._draws else self._looks_left - 1
         now.count += 1
         if self._follows_batches:
             now.trail.add(batch)
