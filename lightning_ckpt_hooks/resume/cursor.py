@@ -170,10 +170,9 @@ class Cursor(Transient):
         self._random = self.random_state()
 
     def release(self) -> None:
-        """Let the iterator's workers stop."""
-        self.current.iterator = iter(())
-        if has_indices(self.loader):
-            self.tap.remove()
+        """Let the iterator's workers stop. Persistent ones do when their loader is freed, so no cycle may hold it."""
+        self.current.iterator, self._on_first_batch = iter(()), None
+        self.tap.remove()
 
     def kept_iterators(self) -> list[str]:
         """Where the loader holds one that is older than this pass, and so goes on from one epoch into the next."""

@@ -167,12 +167,14 @@ class TrainData(ResumePart):
             self._built = random_state.encode(before)
 
     def _show_new_cursors(self) -> None:
+        self._release()
         self.cursors = []
         self._loaders.show_stand_ins()
 
     def _cursors_for(self, loaders: list[Any]) -> list[Any]:
         """The Tuner makes the loaders anew while our seams stand aside."""
         if [id(cursor.loader) for cursor in self.cursors] != list(map(id, loaders)):
+            self._release()
             device = self._trainer.strategy.root_device
             self.cursors = [Cursor(loader, device, self._trainer.world_size, parked=self._parked) for loader in loaders]
         return self.cursors

@@ -57,8 +57,9 @@ class IndexTap:
             yield
 
     def remove(self) -> None:
-        give_persistent_workers(self._loader, index_sampler_of(self._loader))
-        self._draws = iter(())
+        if has_indices(self._loader):
+            give_persistent_workers(self._loader, index_sampler_of(self._loader))
+        self._draws, self._on_draw, self.detour = iter(()), lambda _: None, None
 
     def __len__(self) -> int:
         return len(self._sampler)

@@ -55,7 +55,7 @@ def content(path):
         return digest(dict(sorted(safetensors.torch.load_file(path).items())))
     loaded = torch.load(path, weights_only=True)
     kept = "global_step", "state_dict", "optimizer_states", "lr_schedulers"
-    return digest([loaded.get(key) for key in kept] if path.suffix == ".ckpt" else loaded)
+    return digest([loaded.get(key) for key in kept] if path.suffix == ".ckpt" else in_key_order(loaded))
 
 
 def in_key_order(node):

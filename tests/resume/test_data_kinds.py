@@ -1,10 +1,13 @@
 """Loaders that keep a state, with the savers alone: exact where that can be, and never silently inexact."""
 
+import gc
 import itertools
+import multiprocessing
 import os
 import random
 import shutil
 from collections import deque
+from functools import partial
 from queue import Queue
 
 import lightning.pytorch as L
@@ -14,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, Subset, random_split
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, SamplerEpochSetter, list_checkpoints
-from tests.kit import Model, load, our_warnings, trainer
+from tests.kit import Model, at, load, our_warnings, trainer
 from tests.ranks import on_ranks
 
 
@@ -519,3 +522,20 @@ def test_a_queue_that_the_steps_fill_is_not_waited_for():
         lambda: Data(lambda _: DataLoader(Takes())), "resumed", model=Fills, ckpt_path="straight/epoch=0-step=3.ckpt"
     )
     assert (len(read), ["reads a queue" in each for each in messages]) == (9, [True])
+
+
+def test_the_workers_of_a_reloaded_loader_stop_when_they_do_in_stock_lightning():
+    def workers(*savers, **options):
+        counts = []
+        count = at("on_train_batch_end", lambda _: counts.append(len(multiprocessing.active_children())))
+        made = trainer(count, *savers, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+        made.fit(Model(), Data(lambda _: DataLoader(range(2), num_workers=1, persistent_workers=True)), **options)
+        return counts
+
+    def work(rank):
+        gc.disable()
+        saver = partial(IntervalCheckpoint, "ckpts", every_n_train_steps=1)
+        runs = workers(), workers(saver()), workers(saver(), ckpt_path="ckpts/epoch=0-step=1.ckpt")
+        return [each[-1] - each[0] for each in runs]
+
+    assert on_ranks(work, size=1) == [[0, 0, 0]]
