@@ -195,6 +195,7 @@ class Return:
                 self._pass.trail.forget_up_to(number)
                 on_skipped()
         self.goes_by_itself = is_moved or catch_up.goes_by_itself or bool(self._mark.get("stays"))
+        cursor.knows_its_place |= self.goes_by_itself and catch_up.knows_its_place
 
     def _undo(self, fields: dict[str, Any], random: dict[str, Any]) -> None:
         self._fields.write(fields)
