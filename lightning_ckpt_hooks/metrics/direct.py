@@ -37,6 +37,11 @@ class DirectValues:
         value = self._readers.callback_metrics.get(name)
         if not (is_scalar(value) or isinstance(value, numbers.Real)):
             return False
+        lines = (line for each in self._recorders for line in each.lines.values() if line.logged.at_start)
+        if any(
+            line.use.name == name and is_scalar(line.value) and _number(line.value) == _number(value) for line in lines
+        ):
+            return False  # It is still the placeholder.
         taken, number = self._taken.get(name, (None, ""))
         return value is not taken or repr(_number(value)) != number
 
