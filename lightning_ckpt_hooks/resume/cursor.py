@@ -77,7 +77,7 @@ class Cursor(Transient):
         self._follows_batches = self.is_stateful or not has_indices(loader)
         self._draws = False
         """Whether making a batch has drawn from a global generator. Reading their states is too dear to do in vain."""
-        self._looks_left = 0 if self.order or getattr(loader, "num_workers", 0) else _LOOKS
+        self._looks_left = _LOOKS if not self.order and not getattr(loader, "num_workers", 0) else 0
         self.current = Pass()
         self.knows_its_place = False
         """Whether a resume has shown that the user's code gives the loader its position."""

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.cli import main
 from tests.formats.jobs import KeepsCallbacks, kept_callbacks
 from tests.kit import LIGHTNING, ROOT, Model, batches, fit, load, names, trainer
 
-TRUSTED = {"weights_only": False} if LIGHTNING >= (2, 6) else {}
+pytestmark = pytest.mark.skipif(LIGHTNING < (2, 6), reason="the files hold an EarlyStopping of Lightning 2.6")
 
 
 def modules_in(path):
@@ -42,7 +42,9 @@ def stored(request, monkeypatch):
 
 def test_last_goes_on():
     model = KeepsCallbacks(kept_callbacks())
-    trainer(*model.hparams.callbacks, max_epochs=4).fit(model, batches(4), batches(1), ckpt_path="last", **TRUSTED)
+    trainer(*model.hparams.callbacks, max_epochs=4).fit(
+        model, batches(4), batches(1), ckpt_path="last", weights_only=False
+    )
     assert model.count.item() == 16
     assert names() == ["best.ckpt", "epoch=3-step=16.ckpt", "last.ckpt", "part-final.safetensors"]
     assert modules_in("ckpts/last.ckpt") == {"lightning_ckpt_hooks"}
@@ -68,7 +70,7 @@ def test_an_upgraded_file_gives_a_model_whose_callbacks_train_again(capsys):
     assert main(["upgrade", "ckpts/best.ckpt", "./ckpts/best.ckpt", "--unsafe-unpickle", "--force"]) == 2
     assert main(["upgrade", "ckpts/best.ckpt", "new.ckpt", "--unsafe-unpickle"]) == 0
     assert modules_in("new.ckpt") == {"lightning_ckpt_hooks"}
-    model = KeepsCallbacks.load_from_checkpoint("new.ckpt", **TRUSTED)
+    model = KeepsCallbacks.load_from_checkpoint("new.ckpt", weights_only=False)
     assert model.count.item() == 8
     for loaded, built in zip(model.hparams.callbacks[:-1], kept_callbacks(), strict=False):
         arguments = [{**each._arguments(), "dirpath": None} for each in (loaded, built)]
