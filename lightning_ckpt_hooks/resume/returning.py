@@ -14,14 +14,13 @@ from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.resume.catching_up import CatchUp
 from lightning_ckpt_hooks.resume.cursor import Cursor, Pass
 from lightning_ckpt_hooks.resume.trail import Trail
+from lightning_ckpt_hooks.resume.users_code import reads_progress
 from lightning_ckpt_hooks.torch_state import random_state
-from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring, forget_loaded_state, has_shuffle_buffer
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from, set_warm, with_fields
 from lightning_ckpt_hooks.torch_state.skipping import END, has_indices, rest_of
 
-PROGRESS_NAMES = {"global_step", "batch_idx", "total_batch_idx", "batch_progress"}
 SHARED_STREAM = (
     "the train loader's stream goes on from one epoch into the next, and a new process starts it again. Save its "
     "position in the datamodule's `state_dict`, or train it as one epoch with `max_steps`"
@@ -112,7 +111,7 @@ class Return:
         """Whether the loader was built with other numbers than before, or reads how far the Trainer is."""
         if self._built_by_step or self._cursor.knows_its_place:
             return True
-        return bool(CodeSearch(self._fields.iterated, (), forwards=False).names & PROGRESS_NAMES)
+        return reads_progress(self._fields.iterated)
 
     def was_restored(self) -> bool:
         return self._fields.was_restored(self._stored, "after_first" if self._mark["count"] > 1 else "at_iter")

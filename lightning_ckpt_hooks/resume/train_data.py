@@ -13,11 +13,10 @@ from lightning_ckpt_hooks.resume.cursor import Cursor
 from lightning_ckpt_hooks.resume.data_changes import DataChanges
 from lightning_ckpt_hooks.resume.generators import random_state_of
 from lightning_ckpt_hooks.resume.part import ResumePart, SavedState
-from lightning_ckpt_hooks.resume.returning import PROGRESS_NAMES, SHARED_STREAM, Return
-from lightning_ckpt_hooks.resume.users_code import UsersCode
+from lightning_ckpt_hooks.resume.returning import SHARED_STREAM, Return
+from lightning_ckpt_hooks.resume.users_code import UsersCode, reads_progress
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state import random_state
-from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 from lightning_ckpt_hooks.torch_state.draw_watch import DrawWatch
 from lightning_ckpt_hooks.torch_state.field_forms import epochs_in
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm
@@ -74,9 +73,7 @@ class TrainData(ResumePart):
         if not is_shared or not (stored["data_over"] or trainer.current_epoch) or self._run.progress.finished:
             return []
         iterated = [each for cursor in self.cursors for each in cursor.fields.iterated]
-        may_find_its_place = (
-            self._users.builds_by_step or CodeSearch(iterated, (), forwards=False).names & PROGRESS_NAMES
-        )
+        may_find_its_place = self._users.builds_by_step or reads_progress(iterated)
         has_state = may_save_state(trainer) or any(each.is_stateful for each in self.cursors)
         return [] if may_find_its_place or has_state else [SHARED_STREAM]
 

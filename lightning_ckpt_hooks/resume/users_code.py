@@ -7,11 +7,17 @@ from typing import Any
 from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.resume.part import owners_of
-from lightning_ckpt_hooks.resume.returning import PROGRESS_NAMES
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
 from lightning_ckpt_hooks.torch_state.attributes import holders, is_a, own_fields
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
+
+_PROGRESS_NAMES = {"global_step", "batch_idx", "total_batch_idx", "batch_progress"}
+
+
+def reads_progress(roots: list[Any]) -> bool:
+    """Whether these functions or objects read how far the Trainer is."""
+    return bool(CodeSearch(roots, (), forwards=False).names & _PROGRESS_NAMES)
 
 
 class UsersCode:
@@ -33,7 +39,7 @@ class UsersCode:
     @cached_property
     def builds_by_step(self) -> bool:
         """Whether `train_dataloader` reads how far the Trainer is."""
-        return bool(CodeSearch([self._run.loaders.train_hook], (), forwards=False).names & PROGRESS_NAMES)
+        return reads_progress([self._run.loaders.train_hook])
 
     def fills_a_queue_of(self, streams: list[Any]) -> bool:
         module = self._trainer.lightning_module

@@ -103,19 +103,17 @@ class LoaderFields:
             self._first_objects[path] = value
         place = "in place" if self._first_objects.get(path) is value else "new"
         if not issubclass(kind, _CONTAINERS):
-            is_swapped = role == "dataset" and place == "new"  # As a shard's open file is.
-            return (
-                _ITERATOR
-                if is_iterator(value)
-                else ("generator", 0)
-                if is_generator(value)
-                else ("object", int(is_swapped))
-            )
+            if is_iterator(value):
+                return _ITERATOR
+            if is_generator(value):
+                return "generator", 0
+            return "object", int(role == "dataset" and place == "new")  # Swapped, as a shard's open file is.
         size = len(value) if getattr(value, "ndim", 1) else 0
         if role == "sampler" and size < self._too_large.get(path, size + 1):
             if packed := pack(value):
                 return f"packed {place}", packed
-            self._too_large.update({path: size} if size > _SHORT else {})
+            if size > _SHORT:
+                self._too_large[path] = size
         if role == "stream" and kind is list and len(value) <= _LONGEST_ORDER:
             if is_new:
                 self._first_items[path] = list(value)
