@@ -13,8 +13,8 @@ import s3fs
 from benchmarks.report import Figure, ms
 from benchmarks.workload import Transformer
 from lightning_ckpt_hooks import IntervalCheckpoint
-from lightning_ckpt_hooks.storage.stores import s3
-from lightning_ckpt_hooks.storage.stores.locate import store_at
+from lightning_ckpt_hooks.filesystems import s3
+from lightning_ckpt_hooks.filesystems.locate import store_at
 from tests.kit import trainer
 from tests.ranks import on_ranks
 from tests.servers import OFFLINE, moto_server

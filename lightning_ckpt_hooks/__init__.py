@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from lightning_ckpt_hooks.callbacks.tensorboard_stats import TensorBoardStats
     from lightning_ckpt_hooks.config.build import build_callbacks, register_callback
     from lightning_ckpt_hooks.config.describe import describe_callbacks
+    from lightning_ckpt_hooks.directory.catalog import best_checkpoint, latest_checkpoint, list_checkpoints
     from lightning_ckpt_hooks.distributed.tree import reduce_tree
-    from lightning_ckpt_hooks.storage.catalog import best_checkpoint, latest_checkpoint, list_checkpoints
 
 __all__ = [
     "BestCheckpoint",
@@ -66,11 +66,11 @@ _HOMES = {
     "SamplerEpochSetter": "callbacks.sampler_epoch_setter",
     "SubmoduleSaver": "callbacks.submodule_saver",
     "TensorBoardStats": "callbacks.tensorboard_stats",
-    "best_checkpoint": "storage.catalog",
+    "best_checkpoint": "directory.catalog",
     "build_callbacks": "config.build",
     "describe_callbacks": "config.describe",
-    "latest_checkpoint": "storage.catalog",
-    "list_checkpoints": "storage.catalog",
+    "latest_checkpoint": "directory.catalog",
+    "list_checkpoints": "directory.catalog",
     "reduce_tree": "distributed.tree",
     "register_callback": "config.build",
 }

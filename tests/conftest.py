@@ -13,7 +13,7 @@ import pytest
 import torch
 import tqdm
 
-from lightning_ckpt_hooks.storage.stores import retry
+from lightning_ckpt_hooks.filesystems import retry
 from tests.outage import Relay
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.

@@ -23,10 +23,10 @@ from lightning_ckpt_hooks.distributed.ranks import gather_rows
 from lightning_ckpt_hooks.metrics import window
 from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer, TrainingReducer
 from lightning_ckpt_hooks.run.callback import RunCallback
-from lightning_ckpt_hooks.storage.staging import blocks
-from lightning_ckpt_hooks.storage.staging.copies import _side_stream
-from lightning_ckpt_hooks.storage.staging.deferred import Deferred
-from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
+from lightning_ckpt_hooks.staging import blocks
+from lightning_ckpt_hooks.staging.copies import _side_stream
+from lightning_ckpt_hooks.staging.deferred import Deferred
+from lightning_ckpt_hooks.staging.stager import Stager, on_host
 from tests.family import family
 from tests.kit import ListLogger, Model, at, batches, fit, load, our_warnings
 from tests.ranks import free_port

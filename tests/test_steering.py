@@ -17,10 +17,10 @@ import pytest
 import torch
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointMirror, IntervalCheckpoint, latest_checkpoint
-from lightning_ckpt_hooks.cli import live, main
-from lightning_ckpt_hooks.storage import board
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
-from lightning_ckpt_hooks.storage.stores.locate import store_at
+from lightning_ckpt_hooks.cli import main
+from lightning_ckpt_hooks.control import liveness, status_file
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.filesystems.locate import store_at
 from tests.kit import ROOT, Model, at, count_in, fit, flip_bit, names, truncate
 from tests.ranks import kill_group
 
@@ -173,12 +173,12 @@ def test_status_shows_how_far_the_mirror_is_behind(monkeypatch):
 
 
 def test_a_run_on_another_machine_is_live_only_if_it_answers(monkeypatch, capsys):
-    monkeypatch.setattr(live, "process_lives", lambda notice: None)
+    monkeypatch.setattr(liveness, "process_lives", lambda notice: None)
     code, _ = beside(lambda: main(["save", "ckpts"]), IntervalCheckpoint("ckpts", every_n_epochs=0))
     assert code == 0
     store = store_at("ckpts")
-    board.post(store, replace(board.read(store), running=True))  # As a kill leaves it.
-    monkeypatch.setattr(live, "ANSWER_SECONDS", 0.5)
+    status_file.post(store, replace(status_file.read(store), running=True))  # As a kill leaves it.
+    monkeypatch.setattr(liveness, "ANSWER_SECONDS", 0.5)
     before = os.listdir("ckpts")
     assert main(["stop", "ckpts"]) == 2
     assert os.listdir("ckpts") == before
@@ -207,7 +207,7 @@ def job(devices, strategy):
     options = {"env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}, "start_new_session": True}
     with subprocess.Popen([sys.executable, "job.py", str(devices), strategy], **options) as process:
         try:
-            while not ((notice := board.read(store_at("ckpts"))) and notice.running):
+            while not ((notice := status_file.read(store_at("ckpts"))) and notice.running):
                 assert process.poll() is None
                 time.sleep(0.1)
             yield process
@@ -230,8 +230,8 @@ def test_a_killed_run_is_not_live_and_its_requests_reach_no_later_one():
         process.kill()
         assert not status()["running"]
     assert command("stop", "ckpts").returncode == 2
-    for word in "stop", board.BELL:
-        Path("ckpts", board.request_name(board.read(store_at("ckpts")).launch, word)).touch()
+    for word in "stop", status_file.BELL:
+        Path("ckpts", status_file.request_name(status_file.read(store_at("ckpts")).launch, word)).touch()
     _, code = beside(lambda: time.sleep(1), IntervalCheckpoint("ckpts", every_n_epochs=0, save_final=False))
     assert (code, names()) == (0, [])
 
@@ -252,17 +252,17 @@ def test_what_a_kill_would_lose_is_counted_from_this_runs_own_saves():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_order_that_is_given_up_is_withdrawn(number):
     store = store_at("ckpts")
-    notice = board.Notice("a", obeys=True)  # Of a run that answers, and takes no order.
-    board.post(store, notice)
+    notice = status_file.Status("a", obeys=True)  # Of a run that answers, and takes no order.
+    status_file.post(store, notice)
     arguments = [sys.executable, "-m", "lightning_ckpt_hooks.cli", "stop", "ckpts"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        while not store.stat(board.request_name("a", "stop")):
+        while not store.stat(status_file.request_name("a", "stop")):
             assert process.poll() is None
-            board.post(store, notice)
+            status_file.post(store, notice)
             time.sleep(0.05)
         process.send_signal(number)
         assert (process.wait(20), process.stderr.read()) == (128 + number, "")
-    assert os.listdir("ckpts") == [board.NAME]
+    assert os.listdir("ckpts") == [status_file.NAME]
 
 
 def test_save_says_so_if_no_run_can_go_on_from_the_file():
@@ -272,5 +272,5 @@ def test_save_says_so_if_no_run_can_go_on_from_the_file():
 
 
 def test_a_later_process_with_the_same_id_is_not_the_run():
-    board.post(store_at("ckpts"), board.Notice("a", obeys=True, started="1"))
+    status_file.post(store_at("ckpts"), status_file.Status("a", obeys=True, started="1"))
     assert main(["stop", "ckpts"]) == 2

@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP, exit_exception, note_sigterm
-from lightning_ckpt_hooks.storage.metadata import KEY
+from lightning_ckpt_hooks.formats.metadata import KEY
 
 
 def bring_results_back() -> None:

@@ -4,17 +4,17 @@ from typing import Any
 
 from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
+from lightning_ckpt_hooks.callbacks.saver_base import CheckpointCallback
+from lightning_ckpt_hooks.control.control import Control
+from lightning_ckpt_hooks.loading.restore_best import restore_best_at_end
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.callback import CheckpointCallback
-from lightning_ckpt_hooks.saving.restoring import restore_best_at_end
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.best import BestSaver
-from lightning_ckpt_hooks.saving.steering import Steering
 
 
 class BestCheckpoint(CheckpointCallback):
@@ -94,7 +94,7 @@ class BestCheckpoint(CheckpointCallback):
             template=self._template(),
         )
         run.use(SavePoints).add(saver)
-        run.use(Steering)
+        run.use(Control)
         bring_exact_resume(run)
         if self._restores_best:
             restore_best_at_end(run, self._files)

@@ -7,6 +7,9 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
+from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.filesystems.locate import split
+from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.messages import show, warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
@@ -14,9 +17,6 @@ from lightning_ckpt_hooks.policy.scores import Monitor, Observation
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
-from lightning_ckpt_hooks.storage.errors import with_context
-from lightning_ckpt_hooks.storage.stores.locate import split
-from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 class BestStatsTracker(RunCallback):
@@ -96,7 +96,7 @@ class BestStatsTracker(RunCallback):
 
     def _end_finished_job(self, run: Run) -> None:
         if run.progress.finished and not self._reported:
-            self._report(run, write=run.state.cut_short)
+            self._report(run, write=run.state.interrupted)
 
     def _report(self, run: Run, *, write: bool) -> None:
         self._reported = True

@@ -5,21 +5,21 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, refuse_sharded, require_torch_shards
+from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
+from lightning_ckpt_hooks.formats.state_dicts import find_weights
+from lightning_ckpt_hooks.frozen.loading import Completion
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
+from lightning_ckpt_hooks.loading import warm_start
+from lightning_ckpt_hooks.loading.delivery import load_on_all
+from lightning_ckpt_hooks.loading.resolver import Resolver
+from lightning_ckpt_hooks.loading.resume_from_loader import ResumeFromLoader
+from lightning_ckpt_hooks.loading.sharded.warm_start import load_shards, open_on_all
+from lightning_ckpt_hooks.loading.verifier import Verifier
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.resume import warm_start
-from lightning_ckpt_hooks.resume.delivery import load_on_all
-from lightning_ckpt_hooks.resume.frozen import Completion
-from lightning_ckpt_hooks.resume.handover import Handover
-from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
-from lightning_ckpt_hooks.resume.sharded.warm_start import load_shards, open_on_all
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
-from lightning_ckpt_hooks.saving.frozen import FrozenWeights
-from lightning_ckpt_hooks.saving.resolve import Resolver
-from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
-from lightning_ckpt_hooks.storage.formats.state_dicts import find_weights
+from lightning_ckpt_hooks.saving.driver import Checkpointer
 
 
 class CheckpointLoader(RunCallback):
@@ -37,7 +37,7 @@ class CheckpointLoader(RunCallback):
 
     _weights_suffice = False
     """DI-engine's hook resumes if the file lets it."""
-    _handover: Handover | None = None
+    _handover: ResumeFromLoader | None = None
 
     _of_a_run = ("_handover",)
 
@@ -67,9 +67,9 @@ class CheckpointLoader(RunCallback):
 
     def _attach(self, run: Run) -> None:
         if is_sharded(run.trainer):
-            run.use(SharedChecks)
+            run.use(Verifier)
         if run.is_first_fit and self._resume and self._submodule is None:
-            self._handover = Handover(run, self._path, partial(self._read, run), strict=self._strict)
+            self._handover = ResumeFromLoader(run, self._path, partial(self._read, run), strict=self._strict)
             run.on_close(lambda: setattr(self, "_handover", None))
         elif run.is_first_fit or not run.is_fit:
             run.use(Completion).suppliers.append(lambda: self._load_weights(run, self._read(run)))

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.mirror.mirrors import MirrorOptions, Mirrors
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
-from lightning_ckpt_hooks.saving.mirrors import MirrorOptions, Mirrors
+from lightning_ckpt_hooks.saving.driver import Checkpointer
 
 
 class CheckpointMirror(RunCallback):

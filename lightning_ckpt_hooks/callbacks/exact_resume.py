@@ -1,9 +1,9 @@
 from typing import Any
 
+from lightning_ckpt_hooks.exact_resume.early_stopping import StockStoppers
+from lightning_ckpt_hooks.exact_resume.resumer import Resumer
+from lightning_ckpt_hooks.loading.loading import Loading
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.resume.early_stopping import StockStoppers
-from lightning_ckpt_hooks.resume.loading import Loading
-from lightning_ckpt_hooks.resume.resumer import Resumer
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
 

@@ -1,7 +1,7 @@
 from typing import Any
 
 from lightning_ckpt_hooks.distributed.ranks import initialized
-from lightning_ckpt_hooks.metrics.unpadded import UnpaddedEvaluation
+from lightning_ckpt_hooks.exact_validation.unpadded import UnpaddedEvaluation
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run

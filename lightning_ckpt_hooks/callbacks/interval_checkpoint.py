@@ -9,18 +9,18 @@ from lightning.pytorch import Trainer
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, callbacks_of
 from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
+from lightning_ckpt_hooks.callbacks.saver_base import CheckpointCallback
+from lightning_ckpt_hooks.control.control import Control
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
+from lightning_ckpt_hooks.preemption.crashes import Crashes
+from lightning_ckpt_hooks.preemption.preemption import Preemption
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.as_model_checkpoint import derived
-from lightning_ckpt_hooks.saving.callback import CheckpointCallback
-from lightning_ckpt_hooks.saving.crashes import Crashes
-from lightning_ckpt_hooks.saving.preemption import Preemption
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.interval import IntervalSaver, Triggers
-from lightning_ckpt_hooks.saving.steering import Steering
 
 
 class IntervalCheckpoint(CheckpointCallback):
@@ -131,7 +131,7 @@ class IntervalCheckpoint(CheckpointCallback):
         )
         run.use(SavePoints).add(saver)
         run.use(Preemption).watch(self._signals)
-        run.use(Steering).serve(saver, self._request)
+        run.use(Control).serve(saver, self._request)
         bring_exact_resume(run)
         if self._stop_after:
             run.use(Preemption).stop_after(self._stop_after)

@@ -10,17 +10,17 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
+from lightning_ckpt_hooks.exact_resume.parts.generators import random_state_of
 from lightning_ckpt_hooks.messages import log
+from lightning_ckpt_hooks.metrics.evaluating import evaluating
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
-from lightning_ckpt_hooks.resume.generators import random_state_of
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.evaluating import evaluating
 from lightning_ckpt_hooks.torch_state.metric_objects import without_sync
 
 

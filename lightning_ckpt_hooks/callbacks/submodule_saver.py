@@ -7,17 +7,17 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_torch_shards
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
+from lightning_ckpt_hooks.callbacks.saver_base import FolderCallback
+from lightning_ckpt_hooks.formats.serialize import require_dense_tensors
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.callback import FolderCallback
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.base import SaverOptions
 from lightning_ckpt_hooks.saving.savers.exports import ExportSaver
-from lightning_ckpt_hooks.storage.formats.serialize import require_dense_tensors
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule
 
 

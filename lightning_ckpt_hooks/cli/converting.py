@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_ckpt_hooks.cli.sources import is_one_model, read_folder
+from lightning_ckpt_hooks.directory import catalog
+from lightning_ckpt_hooks.directory.scanning import age_rank, is_foreign
+from lightning_ckpt_hooks.filesystems.locate import split
+from lightning_ckpt_hooks.formats import left_out
+from lightning_ckpt_hooks.formats.examine import NeedsUnpickling, description
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.formats.skim import Inert
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
-from lightning_ckpt_hooks.storage import catalog
-from lightning_ckpt_hooks.storage.formats import left_out
-from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling, description
-from lightning_ckpt_hooks.storage.formats.skim import Inert
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.scanning import age_rank, is_foreign
-from lightning_ckpt_hooks.storage.stores.locate import split
 
 _AVERAGE = "ckpt-hooks average"
 
@@ -21,7 +21,7 @@ def run_export(options: argparse.Namespace) -> int:
     _require_free(options, ".pt", ".pth", ".safetensors")
     source = options.source if is_one_model(options.source) else _checkpoint_to_export(options)
 
-    from lightning_ckpt_hooks.storage.formats import state_dicts
+    from lightning_ckpt_hooks.formats import state_dicts
 
     state, origin = _read_weights(source, options)
     state = state_dicts.without_compile(state)
@@ -54,7 +54,7 @@ def _checkpoint_to_export(options: argparse.Namespace) -> str:
 
 
 def _read_weights(source: str, options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from lightning_ckpt_hooks.storage.formats import state_dicts, tensors_only, weights
+    from lightning_ckpt_hooks.formats import state_dicts, tensors_only, weights
 
     try:
         return state_dicts.find_weights(weights.load(source, unpickle=options.unsafe_unpickle), source, options.entry)
@@ -98,7 +98,7 @@ def run_average(options: argparse.Namespace) -> int:
         kind = "checkpoints" if options.top is None else "scored checkpoints"
         raise ValueError(f"Cannot average {count} of the {len(distinct)} {kind} in {options.source}.")
     chosen = sorted(distinct[:count], key=age_rank)
-    from lightning_ckpt_hooks.storage.formats import averaging
+    from lightning_ckpt_hooks.formats import averaging
 
     mean = averaging.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)
     _write(options.out, mean, FileMetadata("", chosen[-1].epoch, chosen[-1].step, owner=_AVERAGE))
@@ -108,7 +108,7 @@ def run_average(options: argparse.Namespace) -> int:
 
 def run_upgrade(options: argparse.Namespace) -> int:
     _require_free(options, ".ckpt")
-    from lightning_ckpt_hooks.storage.formats import earlier_callbacks, weights
+    from lightning_ckpt_hooks.formats import earlier_callbacks, weights
 
     (store, name), (other_store, other_name) = split(options.source), split(options.out)
     if store.path(name) == other_store.path(other_name):
@@ -136,7 +136,7 @@ def _require_free(options: argparse.Namespace, *suffixes: str) -> None:
 
 
 def _write(path: str, content: Any, entry: FileMetadata) -> None:
-    from lightning_ckpt_hooks.storage.formats.serialize import serialize
+    from lightning_ckpt_hooks.formats.serialize import serialize
 
     store, name = split(path)
     store.write(name, lambda stream: serialize(stream, name, content, description([replace(entry, name=name)])))

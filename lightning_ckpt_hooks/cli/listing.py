@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.cli.sources import files_of, is_one_model, read_folder
+from lightning_ckpt_hooks.directory import catalog
+from lightning_ckpt_hooks.directory.scanning import is_of_unknown_format
+from lightning_ckpt_hooks.filesystems.base import Store
+from lightning_ckpt_hooks.filesystems.retry import retrying
+from lightning_ckpt_hooks.formats.examine import verify
+from lightning_ckpt_hooks.formats.footer import Damaged
+from lightning_ckpt_hooks.formats.kinds import UnknownFormat
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.messages import as_age, as_size
-from lightning_ckpt_hooks.storage import catalog
-from lightning_ckpt_hooks.storage.formats.examine import verify
-from lightning_ckpt_hooks.storage.formats.footer import Damaged
-from lightning_ckpt_hooks.storage.formats.kinds import UnknownFormat
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.scanning import is_of_unknown_format
-from lightning_ckpt_hooks.storage.stores.base import Store
-from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 def run_ls(options: argparse.Namespace) -> int:

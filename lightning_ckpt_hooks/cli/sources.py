@@ -2,14 +2,14 @@
 
 from contextlib import suppress
 
-from lightning_ckpt_hooks.storage.formats import pretrained, shards
-from lightning_ckpt_hooks.storage.formats.footer import Damaged
-from lightning_ckpt_hooks.storage.formats.integrity import reading
-from lightning_ckpt_hooks.storage.formats.kinds import Kind, kind_in
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.scanning import entry_for, scan
-from lightning_ckpt_hooks.storage.stores.base import SUFFIXES, Store
-from lightning_ckpt_hooks.storage.stores.locate import split, store_at
+from lightning_ckpt_hooks.directory.scanning import entry_for, scan
+from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Store
+from lightning_ckpt_hooks.filesystems.locate import split, store_at
+from lightning_ckpt_hooks.formats import pretrained, shards
+from lightning_ckpt_hooks.formats.footer import Damaged
+from lightning_ckpt_hooks.formats.integrity import reading
+from lightning_ckpt_hooks.formats.kinds import Kind, kind_in
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 
 
 def folder_at(source: str) -> Store:

@@ -4,10 +4,10 @@ import torch
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.logging import Readers
+from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.metrics.recorder import scalars_in
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
-from lightning_ckpt_hooks.storage.metadata import KEY
 
 
 class LastValues:

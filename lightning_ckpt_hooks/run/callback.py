@@ -13,10 +13,10 @@ from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
 from lightning_ckpt_hooks.bridge.customizing import why_not_listed
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.patches import wrap_class
+from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.run.copying import CopiedAsArguments
 from lightning_ckpt_hooks.run.links import save_apart
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.storage.metadata import KEY
 
 _ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint"
 """These run even where a subclass overrides them without `super()`, so each may be called twice."""

@@ -4,7 +4,7 @@ from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from lightning_ckpt_hooks.storage.formats.earlier_callbacks import (
+from lightning_ckpt_hooks.formats.earlier_callbacks import (
     EARLIER_ATTRIBUTES,
     EARLIER_DEFAULTS,
     PACKAGE,

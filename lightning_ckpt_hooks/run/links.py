@@ -5,8 +5,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import own_callbacks
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
-from lightning_ckpt_hooks.storage.stores.locate import is_local, split
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.filesystems.locate import is_local, split
 
 
 def save_apart(original: Any, trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
+from lightning_ckpt_hooks.formats import metadata
 from lightning_ckpt_hooks.messages import log
-from lightning_ckpt_hooks.storage import metadata
 
 
 class Part(NamedTuple):
@@ -32,7 +32,7 @@ class RunState:
         """The newer files, each with the reason."""
         self.loading: dict[str, Any] = {}
         """Its content, while the parts are restored."""
-        self.cut_short = False
+        self.interrupted = False
         """The savers' folders say that this run's last launch did not reach the end of training."""
         self.on_restored: list[Callable[[dict[str, Any]], None]] = []
         self.highest_order = 0

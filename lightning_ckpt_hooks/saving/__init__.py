@@ -1,1 +1,1 @@
-"""From "due" to "committed": decide, plan, dump, stage, write, prune and report."""
+"""From "a save is due" to "committed". Start at `driver.py`."""

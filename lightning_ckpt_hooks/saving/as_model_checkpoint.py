@@ -11,10 +11,10 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import ModelCheckpointFacade
 from lightning_ckpt_hooks.bridge.customizing import unheeded
+from lightning_ckpt_hooks.filesystems.locate import split, store_at
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles
-from lightning_ckpt_hooks.storage.stores.locate import split, store_at
 
 
 class derived(property):

@@ -6,21 +6,21 @@ from functools import partial
 from typing import Any, Protocol
 
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
+from lightning_ckpt_hooks.directory.commit import Commit, Output, Taken
 from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.filesystems.locate import split
+from lightning_ckpt_hooks.filesystems.retry import retrying
+from lightning_ckpt_hooks.formats.examine import description
+from lightning_ckpt_hooks.formats.metadata import KEY, FileMetadata
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.contents import outputs_of, without_optimizer
 from lightning_ckpt_hooks.saving.divergence import Divergence
-from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.saving.staging import Staging
+from lightning_ckpt_hooks.saving.snapshots import Staging
 from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport, commit_outputs, failed_save, start_write
-from lightning_ckpt_hooks.storage.commit import Commit, Output, Taken
-from lightning_ckpt_hooks.storage.errors import with_context
-from lightning_ckpt_hooks.storage.formats.examine import description
-from lightning_ckpt_hooks.storage.metadata import KEY, FileMetadata
-from lightning_ckpt_hooks.storage.staging.stager import on_host
-from lightning_ckpt_hooks.storage.stores.locate import split
-from lightning_ckpt_hooks.storage.stores.retry import retrying
+from lightning_ckpt_hooks.staging.stager import on_host
 
 
 class Backend(Protocol):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from lightning_ckpt_hooks.directory.commit import Output
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.saving.validated_weights import validated_weights
-from lightning_ckpt_hooks.storage.commit import Output
+from lightning_ckpt_hooks.saving.validated.kept import validated_weights
 from lightning_ckpt_hooks.torch_state.digests import Known
 from lightning_ckpt_hooks.torch_state.submodules import select
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import shards_with_torch
+from lightning_ckpt_hooks.formats.left_out import WEIGHTS
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.storage.formats.left_out import WEIGHTS
-from lightning_ckpt_hooks.torch_state.divergence import DivergenceCheck
+from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck
 
 
 class Divergence:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, require_dump
+from lightning_ckpt_hooks.exact_resume.point import ResumePoint
 from lightning_ckpt_hooks.messages import warn
-from lightning_ckpt_hooks.resume.point import ResumePoint
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint
-from lightning_ckpt_hooks.saving.validated_weights import validated_weights
+from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.validated.kept import validated_weights
 
 
 class Dumper:

@@ -7,24 +7,24 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
+from lightning_ckpt_hooks.directory.commit import Commit, Target
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.directory.recovery import recover
+from lightning_ckpt_hooks.directory.scanning import unfinished_run
+from lightning_ckpt_hooks.filesystems.base import Store
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.filesystems.locate import store_at
+from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
+from lightning_ckpt_hooks.formats.left_out import note_in
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.formats.weights import load
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
+from lightning_ckpt_hooks.loading.verifier import Verifier
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.mirror.mirrors import Mirrors
 from lightning_ckpt_hooks.policy.naming import versions
-from lightning_ckpt_hooks.resume.sharded.checks import SharedChecks
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.frozen import FrozenWeights
-from lightning_ckpt_hooks.saving.mirrors import Mirrors
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.storage.commit import Commit, Target
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.formats.examine import NeedsUnpickling
-from lightning_ckpt_hooks.storage.formats.left_out import note_in
-from lightning_ckpt_hooks.storage.formats.weights import load
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.recovery import recover
-from lightning_ckpt_hooks.storage.scanning import unfinished_run
-from lightning_ckpt_hooks.storage.stores.base import Store
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
-from lightning_ckpt_hooks.storage.stores.locate import store_at
 
 
 class Folders:
@@ -32,7 +32,7 @@ class Folders:
         self._run = run
         self.of: dict[Saver, Folder] = {}
         self.read_only = False
-        self.mirrors, self._checks = run.use(Mirrors), run.use(SharedChecks)
+        self.mirrors, self._checks = run.use(Mirrors), run.use(Verifier)
 
     @property
     def distinct(self) -> list[Folder]:
@@ -45,14 +45,14 @@ class Folders:
         unfinished = ranks.on_rank_zero(partial(self._unfinished_runs, distinct.values()))
         if unfinished and self._run.is_first_fit and self._run.load_request.alias == "last" and not state.source:
             state.adopt(unfinished[0])  # That attempt was killed before its first resumable file.
-        state.cut_short = state.id in unfinished
+        state.interrupted = state.id in unfinished
         folders = {
             key: Folder(store, state.id, number, verified) for number, (key, store) in enumerate(distinct.items())
         }
         self.of = {saver: folders[store.identity] for saver, store in stores.items()}
         self._name_owners()
         self.read_only = self._checks.on_rank_zero(partial(self._read, damaged))
-        state.cut_short &= not self.read_only
+        state.interrupted &= not self.read_only
         self.publish()
 
     def _unfinished_runs(self, stores: Collection[Store]) -> list[str]:
@@ -74,7 +74,7 @@ class Folders:
     def _read(self, damaged: Collection[str]) -> bool:
         """Returns whether the folders are only read, as for a job that is finished."""
         state, finished = self._run.state, self._run.progress.finished
-        read_only = finished and not state.cut_short
+        read_only = finished and not state.interrupted
         for folder in self.distinct:
             folder.verify = self._checks.verify
             try:
@@ -96,7 +96,7 @@ class Folders:
     def _warn_of_earlier_run(self) -> None:
         state = self._run.state
         used = [folder.store.url for folder in self.distinct if folder.entries]
-        if used and self._run.trainer.global_step == 0 and not (state.source or state.cut_short):
+        if used and self._run.trainer.global_step == 0 and not (state.source or state.interrupted):
             advice = "" if self._run.load_request.alias else ' To go on from them, pass `ckpt_path="last"`.'
             warn(
                 f"{' and '.join(used)} holds files of an earlier run. "
@@ -105,7 +105,7 @@ class Folders:
 
     def _repair(self) -> None:
         state, commit = self._run.state, Commit()
-        targets = recover(self.distinct, self._expects, [state.source], self._slim) if state.cut_short else []
+        targets = recover(self.distinct, self._expects, [state.source], self._slim) if state.interrupted else []
         for folder in self.distinct:
             folder.roll_back()
         for saver, folder in self.of.items():

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from lightning_ckpt_hooks.directory.commit import Target
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.policy.naming import free_name
 from lightning_ckpt_hooks.policy.retention import obsolete_among_diverged
 from lightning_ckpt_hooks.saving.costs import Stall
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.requests import SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.validated_weights import KeptWeights
-from lightning_ckpt_hooks.storage.commit import Target
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.saving.validated.kept import KeptWeights
 
 
 class PlannedFile(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.policy.scores import EarnedBy, Monitor
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,18 @@ from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import run_final_hooks
 from lightning_ckpt_hooks.bridge.strategies import stable_parameters
+from lightning_ckpt_hooks.exact_resume.point import ResumePoint
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
-from lightning_ckpt_hooks.resume.point import ResumePoint
+from lightning_ckpt_hooks.preemption.crashes import Crashes
 from lightning_ckpt_hooks.run.flags import BatchFlags
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.checkpointer import Checkpointer
-from lightning_ckpt_hooks.saving.crashes import Crashes
-from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.checkpoint_metadata import CheckpointMetadata
+from lightning_ckpt_hooks.saving.driver import Checkpointer
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.stamps import Stamps
+from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 
 
 class SavePoints:
@@ -32,7 +32,7 @@ class SavePoints:
         self.signal = 0
         """The signal that the ranks have agreed on."""
         self.out_of_time = False
-        self._stamps = run.use(Stamps)
+        self._stamps = run.use(CheckpointMetadata)
         self._loaded_epoch, self._training_has_ended = 0, False
         self._names_metrics = False
         self._before_train_end: Fingerprint | None = None
@@ -84,7 +84,7 @@ class SavePoints:
 
     def _make_up_for_the_end(self) -> None:
         """Lightning skips a job that is finished, and a kill may have come before its final files."""
-        if self._training_has_ended or not (self._run.state.cut_short and self._progress.finished):
+        if self._training_has_ended or not (self._run.state.interrupted and self._progress.finished):
             return
         self._position.epoch = self._loaded_epoch
         self._save_final(weights_changed=False)

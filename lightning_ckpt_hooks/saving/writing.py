@@ -7,16 +7,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from lightning_ckpt_hooks.directory.commit import Commit, Output
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.saving.costs import Stall
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.storage.commit import Commit, Output
-from lightning_ckpt_hooks.storage.errors import with_context
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
 
 SLOW_WRITE_SECONDS = 120.0
 

@@ -1,1 +1,1 @@
-"""Random state, submodules and the parts of a loader. It knows torch, and not Lightning."""
+"""What several capabilities need to know of modules, loaders, random state and user code."""

@@ -18,8 +18,8 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage.mirror import Mirror
-from lightning_ckpt_hooks.storage.stores import retry
+from lightning_ckpt_hooks.filesystems import retry
+from lightning_ckpt_hooks.mirror.uploader import Mirror
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, flip_bit, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_ckpt_hooks import BestCheckpoint, EarlyStopper, IntervalCheckpoint
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.filesystems.local import LocalStore
 from tests.kit import Model, at, count_in, fit, names, our_warnings
 from tests.ranks import on_ranks
 

@@ -28,7 +28,7 @@ def modules_in(path):
 def stored(request, monkeypatch):
     """Nothing can import the modules that the files name."""
     shutil.copytree(ROOT / "tests/formats" / request.param / "kept-callbacks", "ckpts", copy_function=shutil.copy)
-    for name in "cli.converting", "storage.formats.weights", "storage.formats.serialize", "storage.formats.state_dicts":
+    for name in "cli.converting", "formats.weights", "formats.serialize", "formats.state_dicts":
         importlib.import_module(f"lightning_ckpt_hooks.{name}")
     for name in hooks.__all__:
         monkeypatch.setitem(vars(hooks), name, getattr(hooks, name))

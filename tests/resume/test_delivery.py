@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, IntervalCheckpoint
-from lightning_ckpt_hooks.storage.spool import Spool
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.formats.in_memory import InMemoryFile
 from tests.kit import Model, batches, fit, flip_bit, trainer
 from tests.ranks import launch, on_ranks
 
@@ -162,7 +162,7 @@ def test_a_load_takes_the_memory_of_the_file_once():
             sizes.append(process.memory_info().rss - start)
             return storage
 
-        stream = Spool.named(LocalStore("."), "file.pt").stream(last_use=True)
+        stream = InMemoryFile.named(LocalStore("."), "file.pt").stream(last_use=True)
         loaded = torch.load(stream, map_location=note, weights_only=True)
         assert [(each.min(), each.max()) for each in loaded] == [(number, number) for number in range(12)]
         stream.seek(1_000_000)

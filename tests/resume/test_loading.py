@@ -19,8 +19,8 @@ from torchmetrics import MeanMetric
 
 from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint, list_checkpoints
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.policy.hyperparameters import differing
-from lightning_ckpt_hooks.resume.part import copied_to
+from lightning_ckpt_hooks.exact_resume.part import copied_to
+from lightning_ckpt_hooks.loading.hyperparameters import differing
 from tests.kit import LIGHTNING, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
 from tests.ranks import on_ranks
 

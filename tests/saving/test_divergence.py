@@ -19,7 +19,7 @@ from lightning_ckpt_hooks import (
     latest_checkpoint,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.torch_state.divergence import DivergenceCheck
+from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck
 from tests.kit import Model, at, count_in, fit, load, names, our_warnings
 from tests.ranks import on_ranks
 from tests.saving.test_delegation import OwnFormat

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_ckpt_hooks.saving.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 
 CHANGES = {
     "one value": lambda each: each[-1].add_(1),

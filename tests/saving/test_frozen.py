@@ -15,8 +15,8 @@ from torch import nn
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, ExactResume, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage.staging import copies
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.staging import copies
 from lightning_ckpt_hooks.torch_state.digests import digests
 from tests.kit import Crash, at, batches, crash_after, fit, load, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
-from lightning_ckpt_hooks.saving.staging import Staging
-from lightning_ckpt_hooks.storage.staging import copies
-from lightning_ckpt_hooks.storage.staging.deferred import Deferred
+from lightning_ckpt_hooks.saving.snapshots import Staging
+from lightning_ckpt_hooks.staging import copies
+from lightning_ckpt_hooks.staging.deferred import Deferred
 from tests.kit import at, fit, load
 from tests.ranks import on_ranks
 

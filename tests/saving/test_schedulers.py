@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_ckpt_hooks import IntervalCheckpoint
-from lightning_ckpt_hooks.saving import deadline
+from lightning_ckpt_hooks.preemption import deadline
 from tests.kit import Crash, at, crash_after, fit
 from tests.ranks import launch
 from tests.saving.test_preemption import exit_codes, saved, saver, send

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint, list_checkpoints
-from lightning_ckpt_hooks.storage.staging.copies import Copies
+from lightning_ckpt_hooks.staging.copies import Copies
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, load, our_warnings, trainer
 from tests.ranks import on_ranks
 from tests.saving.test_delegation import OwnFormat

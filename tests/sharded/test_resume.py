@@ -20,8 +20,8 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage.formats import shards
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.formats import shards
 from tests.kit import OWN_FILES, at, fit, flip_bit, names, our_warnings, truncate
 from tests.ranks import launch, on_ranks
 from tests.sharded.kit import BOTH, Net, data, make_trainer, train, weights_in, whole

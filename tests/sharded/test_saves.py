@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_checkpoint, list_checkpoints
-from lightning_ckpt_hooks.storage.stores import durable
+from lightning_ckpt_hooks.filesystems import durable
 from tests.kit import OWN_FILES, at, names, our_warnings
 from tests.ranks import launch, on_ranks
 from tests.sharded.kit import BOTH, Net, as_lists, data, make_trainer, stored, train, weights_in, whole
@@ -154,7 +154,7 @@ def test_a_passing_error_on_one_rank_is_tried_again():
 def test_a_rank_without_memory_for_its_snapshot_ends_all():
     def work(rank):
         if rank:
-            from lightning_ckpt_hooks.storage.staging import blocks
+            from lightning_ckpt_hooks.staging import blocks
 
             blocks.map_memory = lambda size: (_ for _ in ()).throw(MemoryError("no room"))
         train("fsdp2", IntervalCheckpoint("ckpts"))

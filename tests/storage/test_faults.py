@@ -23,8 +23,8 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage.staging.stager import Stager
-from lightning_ckpt_hooks.storage.stores import durable
+from lightning_ckpt_hooks.filesystems import durable
+from lightning_ckpt_hooks.staging.stager import Stager
 from tests.kit import (
     OWN_FILES,
     Crash,

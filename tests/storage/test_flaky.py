@@ -14,8 +14,8 @@ import pytest
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, best_checkpoint, latest_checkpoint
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage import metadata
-from lightning_ckpt_hooks.storage.stores import durable, local, retry
+from lightning_ckpt_hooks.filesystems import durable, local, retry
+from lightning_ckpt_hooks.formats import metadata
 from tests.kit import OWN_FILES, Model, at, count_in, fit, names, our_warnings
 from tests.storage.test_faults import fault_at
 
@@ -110,7 +110,7 @@ def test_training_goes_on_through_an_outage_of_the_bucket(s3, relay, monkeypatch
 def test_which_answers_of_s3_pass(code, status, passes):
     errors, exceptions = pytest.importorskip("s3fs.errors"), pytest.importorskip("botocore.exceptions")
     answer = {"Error": {"Code": code, "Message": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
-    assert retry.is_passing(errors.translate_boto_error(exceptions.ClientError(answer, "GetObject"))) is passes
+    assert retry.is_transient(errors.translate_boto_error(exceptions.ClientError(answer, "GetObject"))) is passes
 
 
 def test_touch_changes_nothing():

@@ -23,11 +23,11 @@ from lightning_ckpt_hooks import (
     latest_checkpoint,
     list_checkpoints,
 )
-from lightning_ckpt_hooks.storage.formats.examine import verify
-from lightning_ckpt_hooks.storage.formats.footer import Damaged
-from lightning_ckpt_hooks.storage.formats.serialize import serialize
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.stores.local import LocalStore
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.formats.examine import verify
+from lightning_ckpt_hooks.formats.footer import Damaged
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.formats.serialize import serialize
 from tests.kit import (
     OWN_FILES,
     ROOT,

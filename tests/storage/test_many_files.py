@@ -7,9 +7,9 @@ import pytest
 import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
-from lightning_ckpt_hooks.storage import scanning
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.stores.fsspec_store import FsspecStore
+from lightning_ckpt_hooks.directory import scanning
+from lightning_ckpt_hooks.filesystems.fsspec_store import FsspecStore
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from tests.kit import Rising, at, fit, names
 from tests.ranks import on_ranks
 

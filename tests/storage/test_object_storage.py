@@ -18,7 +18,7 @@ from lightning_ckpt_hooks import (
     list_checkpoints,
 )
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.storage.stores import s3 as s3_store
+from lightning_ckpt_hooks.filesystems import s3 as s3_store
 from tests.kit import OWN_FILES, Model, batches, fit, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver
-from lightning_ckpt_hooks.storage.staging import blocks
-from lightning_ckpt_hooks.storage.staging.stager import Stager, on_host
+from lightning_ckpt_hooks.staging import blocks
+from lightning_ckpt_hooks.staging.stager import Stager, on_host
 from tests.kit import Model, at, fit, load
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

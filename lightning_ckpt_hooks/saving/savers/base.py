@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
 
 
 @dataclass

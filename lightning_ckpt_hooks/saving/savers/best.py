@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy.naming import Template
@@ -11,9 +13,7 @@ from lightning_ckpt_hooks.policy.scores import Candidate, Monitor, Observation
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles, Saver, SaverOptions
-from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
+from lightning_ckpt_hooks.saving.validated.keeper import WeightKeeper
 
 
 class _View(NamedTuple):

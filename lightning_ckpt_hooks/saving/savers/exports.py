@@ -5,6 +5,9 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.directory.series import Series
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy.naming import safe
 from lightning_ckpt_hooks.policy.retention import Retention
@@ -14,10 +17,7 @@ from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
-from lightning_ckpt_hooks.saving.weight_keeper import WeightKeeper
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.metadata import FileMetadata
-from lightning_ckpt_hooks.storage.series import Series
+from lightning_ckpt_hooks.saving.validated.keeper import WeightKeeper
 
 
 class ExportSaver(Saver):

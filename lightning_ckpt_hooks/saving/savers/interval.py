@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
@@ -14,8 +16,6 @@ from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import SavedFiles, Saver, SaverOptions
-from lightning_ckpt_hooks.storage.folder import Folder
-from lightning_ckpt_hooks.storage.metadata import LAST, FileMetadata
 
 
 @dataclass(frozen=True)

@@ -16,23 +16,23 @@ from lightning_ckpt_hooks.bridge.strategies import (
     is_strategy,
     sharded_weights_key,
 )
-from lightning_ckpt_hooks.distributed.crew import Crew, Each
+from lightning_ckpt_hooks.directory.commit import Commit, Output, Target
+from lightning_ckpt_hooks.distributed.coordinator import Coordinator, Each
 from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.filesystems.base import Store
+from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.formats import left_out
+from lightning_ckpt_hooks.formats.dcp_write import GlobalPlan, Share, Shares
+from lightning_ckpt_hooks.formats.shards import Checksums
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.contents import outputs_of
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.dumper import Dumper
-from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.saving.staging import Staging
+from lightning_ckpt_hooks.saving.snapshots import Staging
 from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport, commit_outputs, start_write, start_writer
-from lightning_ckpt_hooks.storage.commit import Commit, Output, Target
-from lightning_ckpt_hooks.storage.errors import with_context
-from lightning_ckpt_hooks.storage.formats import left_out
-from lightning_ckpt_hooks.storage.formats.dcp_write import GlobalPlan, Share, Shares
-from lightning_ckpt_hooks.storage.formats.shards import Checksums
-from lightning_ckpt_hooks.storage.stores.base import Store
 from lightning_ckpt_hooks.torch_state.shards import holds_shards, is_shard
 
 
@@ -77,7 +77,7 @@ class ShardedBackend:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._weights_key = run, run.trainer, str(sharded_weights_key(run.trainer))
         self._staging, self._divergence, self._dumper = run.use(Staging), run.use(Divergence), run.use(Dumper)
-        self._crew = Crew(run.ranks.size, "writes", collective_timeout(run.trainer))
+        self._crew = Coordinator(run.ranks.size, "writes", collective_timeout(run.trainer))
         self._shares = Shares()
         self._warned_of: set[str] = set()
         self._serving: threading.Thread | None = None

@@ -3,11 +3,11 @@
 from collections import OrderedDict
 from typing import Any
 
-from lightning_ckpt_hooks.resume.part import copied_to
+from lightning_ckpt_hooks.exact_resume.part import copied_to
+from lightning_ckpt_hooks.formats.left_out import weights_without
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.frozen import FrozenWeights
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.storage.formats.left_out import weights_without
 from lightning_ckpt_hooks.torch_state.shards import gathered, sharded_weights
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, uncompiled
 

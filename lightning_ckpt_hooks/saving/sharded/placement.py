@@ -4,10 +4,10 @@ from contextlib import suppress
 from functools import partial
 
 from lightning_ckpt_hooks.bridge.strategies import takes_local_paths_only
+from lightning_ckpt_hooks.filesystems.base import Store, temporary_name
+from lightning_ckpt_hooks.filesystems.locate import is_local
+from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.storage.stores.base import Store, temporary_name
-from lightning_ckpt_hooks.storage.stores.locate import is_local
-from lightning_ckpt_hooks.storage.stores.retry import retrying
 
 
 def require_disk(run: Run, dirpath: str) -> None:

@@ -4,7 +4,7 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import stable_parameters
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.fingerprint import Fingerprint, ParametersBeforeValidation
+from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint, ParametersBeforeValidation
 
 
 class SwapWarning:

@@ -1,0 +1,120 @@
+"""The base classes of the callbacks that write files."""
+
+import os
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.patches import wrap_class
+from lightning_ckpt_hooks.bridge.strategies import require_own_backend
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
+from lightning_ckpt_hooks.loading.aliases import Source
+from lightning_ckpt_hooks.loading.resolver import Resolver
+from lightning_ckpt_hooks.metrics.last_values import LastValues
+from lightning_ckpt_hooks.policy import arguments
+from lightning_ckpt_hooks.policy.naming import Template
+from lightning_ckpt_hooks.run.callback import RunCallback
+from lightning_ckpt_hooks.run.links import save_apart
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.as_model_checkpoint import AsModelCheckpoint
+from lightning_ckpt_hooks.saving.driver import Checkpointer
+from lightning_ckpt_hooks.saving.savers.base import SavedFiles, SaverOptions
+
+
+class FolderCallback(RunCallback):
+    _default_dirpath: str | None = None
+    _of_a_run = ("_default_dirpath",)
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None, save_frozen: bool) -> None:
+        self.dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
+        self._save_frozen = arguments.flag("save_frozen", save_frozen)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            "dirpath": None if self.dirpath == self._default_dirpath else self.dirpath,
+            "save_frozen": self._save_frozen,
+        }
+
+    def _attach(self, run: Run) -> None:
+        self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
+        if not self._save_frozen:
+            run.use(FrozenWeights)
+
+    def _stored(self, *own_arguments: object) -> str:
+        """Savers that differ only in `save_frozen` must differ here too, and 0.1.0's text must stay as it was."""
+        return repr(own_arguments if self._save_frozen else (*own_arguments, "slim"))
+
+    def _dirpath_in(self, trainer: Trainer) -> str:
+        if self.dirpath is None or self.dirpath == self._default_dirpath:
+            root = arguments.location("default_root_dir", trainer.default_root_dir)
+            self.dirpath = self._default_dirpath = root.rstrip("/") + "/checkpoints"
+        return str(self.dirpath)
+
+
+class CheckpointCallback(FolderCallback, AsModelCheckpoint):
+    _spawn_results = ("_files", "_run_id", "dirpath", "_default_dirpath")
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None,
+        filename: str | None,
+        save_optimizer: bool,
+        save_frozen: bool,
+        background: bool,
+        auto_insert_metric_name: bool,
+        verbose: bool,
+    ) -> None:
+        super().__init__(dirpath, save_frozen)
+        self.filename = filename
+        self.save_weights_only = not arguments.flag("save_optimizer", save_optimizer)
+        self._background = arguments.flag("background", background)
+        self.auto_insert_metric_name = arguments.flag("auto_insert_metric_name", auto_insert_metric_name)
+        self.verbose = arguments.flag("verbose", verbose)
+        if filename is not None:
+            Template(filename)  # Refuses a bad one now.
+        self._files = SavedFiles()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            **super()._arguments(),
+            "filename": self.filename,
+            "save_optimizer": not self.save_weights_only,
+            "background": self._background,
+            "auto_insert_metric_name": self.auto_insert_metric_name,
+            "verbose": self.verbose,
+        }
+
+    def _wrap_classes(self) -> None:
+        super()._wrap_classes()
+        wrap_class(Event.SAVE_CHECKPOINT, save_apart)  # The process that launches `ddp_spawn` has no set-up.
+
+    def _attach(self, run: Run) -> None:
+        super()._attach(run)
+        if run.is_first_fit:
+            self._files = SavedFiles()
+        if self.save_weights_only and run.is_fit:
+            require_own_backend(run.trainer, f"{type(self).__name__}(save_optimizer=False)")
+        if run.writes:
+            run.use(LastValues)
+            self._warn_of_unheeded(run.trainer)
+        dirpath = partial(self._dirpath_in, run.trainer)
+        source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files)
+        run.use(Resolver).sources.append(source)
+
+    def _options(self, run: Run, kind: str, stored_arguments: str) -> SaverOptions:
+        return SaverOptions(
+            dirpath=lambda: self._dirpath_in(run.trainer),
+            kind=kind,
+            arguments=stored_arguments,
+            background=self._background,
+            with_optimizer=not self.save_weights_only,
+            with_frozen=self._save_frozen,
+            verbose=self.verbose,
+            model_checkpoint=self,
+        )
+
+    def _wait_for_write(self) -> None:
+        if self._run and (checkpointer := self._run.find(Checkpointer)):
+            checkpointer.flight.wait_on_any_rank()

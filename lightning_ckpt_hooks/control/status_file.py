@@ -1,0 +1,107 @@
+"""The files through which a live run and the commands talk. This needs no torch. See docs/format.md."""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from lightning_ckpt_hooks.filesystems.base import Store, temporary_name
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.formats.metadata import decode, encode
+
+NAME = ".ckpt-hooks.status"
+HEARTBEAT_SECONDS = 30.0
+BELL = "look"
+"""The one request that the run polls for. Whoever makes another rings it afterwards."""
+ORDERS = "save", "stop"
+
+
+@dataclass
+class Status:
+    """What one launch says of itself."""
+
+    launch: str
+    """New for each `fit`. Requests carry it in their names, so none can reach a later run."""
+    running: bool = True
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    pid_space: str | None = field(default_factory=lambda: pid_space())
+    started: str | None = field(default_factory=lambda: start_of(os.getpid()))
+    """Tells its process from a later one with the same id."""
+    posted: float = 0.0
+    epoch: int = 0
+    step: int = 0
+    saved_step: int = 0
+    """That of its newest file to go on from, in any folder, or else the one at which it began."""
+    saves: list[dict[str, Any]] = field(default_factory=list)
+    mirrors: list[dict[str, Any]] = field(default_factory=list)
+    obeys: bool = False
+    """Whether it has a saver that can carry out orders."""
+    taken: int = 0
+    """How many orders it has taken."""
+    answered: int = 0
+    """How many of them `paths` or `error` answers."""
+    paths: list[str] = field(default_factory=list)
+    error: str | None = None
+    resumable: bool = True
+    """Whether a run can go on from one of `paths`."""
+
+
+def post(store: Store, notice: Status) -> None:
+    notice.posted = time.time()
+    store.write(NAME, lambda stream: stream.write(encode(asdict(notice))))
+
+
+def read(store: Store) -> Status | None:
+    for _ in range(3):  # The run may replace it while it is read, which object storage answers with an error.
+        with suppress(OSError, ValueError):
+            return _read(store)
+        time.sleep(0.1)
+    with suppress(ValueError):
+        return _read(store)
+    return None
+
+
+def _read(store: Store) -> Status | None:
+    if store.stat(NAME) is None:
+        return None
+    with store.open(NAME) as stream:
+        stored = decode(stream.read())
+    return Status(**{each.name: stored[each.name] for each in fields(Status) if each.name in stored})
+
+
+def request_name(launch: str, word: str) -> str:
+    """If it is left behind, the next run to open the folder clears it away, as it does any temporary file."""
+    return temporary_name(f"{launch}.{word}")
+
+
+def ask(store: Store, launch: str, *words: str) -> None:
+    for name in (request_name(launch, word) for word in words):
+        if isinstance(store, LocalStore):  # Two people may ask at once, and would share a temporary file.
+            with suppress(FileExistsError):
+                open(store.path(name), "x").close()
+        else:
+            store.write(name, lambda stream: stream.write(b"\n"))
+
+
+def withdraw(store: Store, launch: str, *words: str) -> None:
+    for word in words:
+        with suppress(OSError):
+            store.remove(request_name(launch, word))
+
+
+def pid_space() -> str | None:
+    """Equal for processes that mean the same by a process id. None where that cannot be told."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as stream:
+        return f"{stream.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def start_of(pid: int) -> str | None:
+    """When a process began, on Linux. None if it has ended."""
+    with suppress(OSError), open(f"/proc/{pid}/stat") as stream:
+        state, *rest = stream.read().rpartition(")")[2].split()
+        return None if state == "Z" else rest[18]
+    return None

@@ -1,0 +1,193 @@
+"""Which checkpoint of a folder is the newest, and which the best."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from lightning_ckpt_hooks.directory.scanning import age_rank, is_foreign, scan
+from lightning_ckpt_hooks.filesystems.base import Store
+from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.filesystems.locate import store_at
+from lightning_ckpt_hooks.filesystems.retry import retrying
+from lightning_ckpt_hooks.formats.examine import verify
+from lightning_ckpt_hooks.formats.footer import Damaged
+from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
+
+Located = tuple[Store, FileMetadata]
+Verify = Callable[[Store, FileMetadata], object]
+"""Raises Damaged unless the file is intact."""
+
+
+def checkpoints(entries: Iterable[FileMetadata]) -> list[FileMetadata]:
+    """The checkpoints, with `last.ckpt` only where no other file holds its step."""
+    found = [entry for entry in entries if entry.is_checkpoint]
+    named = {(entry.order, entry.step) for entry in found if entry.name != LAST}
+    return [entry for entry in found if entry.name != LAST or (entry.order, entry.step) not in named]
+
+
+@dataclass
+class Choice:
+    """The outcome of a search for an intact file."""
+
+    found: Located | None = None
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The damaged files that were passed over: path, and what is wrong."""
+    diverged: list[Located] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)
+
+    @property
+    def path(self) -> str | None:
+        return self.found[0].path(self.found[1].name) if self.found else None
+
+    def passed_over(self, located: Iterable[Located]) -> dict[str, str]:
+        """Those of `located` that are newer than the file that was found, each with the reason."""
+        reasons = {path: f"damaged: {fault}" for path, fault in self.skipped.items()}
+        reasons |= {store.path(entry.name): "diverged" for store, entry in self.diverged}
+        reasons |= dict.fromkeys(self.foreign, "no checkpoint")
+        for store, entry in located:
+            is_newer = self.found and entry.order >= self.found[1].order and entry.step > self.found[1].step
+            if is_newer and entry.is_checkpoint and not entry.resumable:
+                reasons.setdefault(store.path(entry.name), "it lacks the optimizer state or the training weights")
+        return reasons
+
+    def warn(self) -> None:
+        for path, reason in self.skipped.items():
+            warn(f"Skipped the damaged checkpoint {path}: {reason}. It is kept. Using {self.path}.")
+        if self.foreign:
+            warn(f"Skipped {listed(self.foreign)}, which cannot be read as Lightning checkpoints.")
+        if self.diverged:
+            paths = listed((store.path(entry.name) for store, entry in self.diverged), limit=3)
+            using = f"Using {self.path}" if self.found else "There is no earlier checkpoint"
+            warn(f"Skipped {paths}, which had diverged: {self.diverged[0][1].diverged!r} is not finite. {using}.")
+
+
+def first_intact(candidates: Iterable[Located], verifier: Verify = verify) -> Choice:
+    """Verify the candidates in turn. It is an error if there are some, and all are damaged."""
+    choice = Choice()
+    for store, entry in candidates:
+        if entry.diverged:
+            choice.diverged.append((store, entry))
+            continue
+        if is_foreign(store, entry):
+            choice.foreign.append(store.path(entry.name))
+            continue
+        try:
+            retrying(store, partial(verifier, store, entry))
+            if entry.step < 0:
+                raise Damaged("it cannot be read as a Lightning checkpoint")
+        except Damaged as error:
+            choice.skipped[store.path(entry.name)] = str(error)
+        except Exception as error:
+            raise with_context(error, f"Cannot read {store.path(entry.name)}") from error
+        else:
+            choice.found = store, entry
+            return choice
+    if choice.skipped:
+        faults = "".join(f"\n  {path}: {reason}" for path, reason in choice.skipped.items())
+        raise RuntimeError(
+            f"Every checkpoint that could be loaded is damaged:{faults}\n"
+            "Restore a copy, or move these files away to start afresh."
+        )
+    return choice
+
+
+def newest_first(located: Iterable[Located], *, resumable: bool) -> list[Located]:
+    """Files too damaged to tell their age come first: any of them may have been the newest."""
+    usable = [
+        (store, entry)
+        for store, entry in located
+        if entry.is_checkpoint and (entry.resumable or not resumable or entry.step < 0)
+    ]
+    return sorted(usable, key=lambda each: (each[1].step < 0, age_rank(each[1])), reverse=True)
+
+
+def best_first(
+    entries: Iterable[FileMetadata], monitor: str | None = None, run: str | None = None
+) -> list[FileMetadata]:
+    """The scored checkpoints of one run: `run`, or else the newest that has any."""
+    scored = [entry for entry in entries if entry.is_checkpoint and entry.score is not None and not entry.diverged]
+    matching = [each for each in scored if monitor in (None, each.monitor) and run in (None, each.run)]
+    if not matching:
+        return []
+    newest = max(matching, key=age_rank)
+    matching = [entry for entry in matching if entry.run == newest.run]
+    if len(monitors := sorted({str(entry.monitor) for entry in matching})) > 1:
+        raise ValueError(f"These checkpoints are ranked by {listed(monitors)}. Choose one with `monitor`.")
+    sign, age = -1 if newest.mode == "max" else 1, -1 if newest.ties == "last" else 1
+    return sorted(matching, key=lambda e: (sign * (e.score or 0), age * e.order, e.owner is None))
+
+
+def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where: str) -> None:
+    known = sorted({entry.monitor for entry in entries if entry.monitor and entry.is_checkpoint})
+    if monitor is not None and known and monitor not in known:
+        raise ValueError(
+            f"No checkpoint in {where} is ranked by {monitor!r}. "
+            f"They are ranked by {listed(known)}.{did_you_mean(monitor, known)}"
+        )
+
+
+def choose_best(
+    located: list[Located], monitor: str | None, run: str | None = None, verifier: Verify = verify
+) -> Choice:
+    """Of two copies of a file, the one that is given first."""
+    stores, entries = {id(entry): store for store, entry in located}, [entry for _, entry in located]
+    unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
+    return first_intact(((stores[id(entry)], entry) for entry in unknown + best_first(entries, monitor, run)), verifier)
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """One checkpoint in a folder. `epoch` and `step` are None if the file is too damaged to tell."""
+
+    path: str
+    epoch: int | None
+    step: int | None
+    monitor: str | None
+    score: float | None
+    size: int
+    resumable: bool
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    @classmethod
+    def of(cls, store: Store, entry: FileMetadata) -> "CheckpointInfo":
+        epoch, step = (entry.epoch, entry.step) if entry.step >= 0 else (None, None)
+        resumable = entry.resumable and entry.is_good
+        return cls(store.path(entry.name), epoch, step, entry.monitor, entry.score, entry.size, resumable)
+
+
+def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
+    """The checkpoints in a folder, oldest first. Their checksums are not read.
+
+    >>> list_checkpoints("no/such/folder")
+    []
+    """
+    store = store_at(dirpath)
+    return [CheckpointInfo.of(store, entry) for entry in checkpoints(scan(store).values())]
+
+
+def latest_checkpoint(dirpath: str | os.PathLike[str]) -> str | None:
+    """The path of the newest checkpoint that is intact and can be resumed, or None if there is none.
+
+    A damaged or diverged file is skipped with a warning. If all are damaged, that is a RuntimeError.
+    """
+    store = store_at(dirpath)
+    choice = first_intact(newest_first(((store, e) for e in scan(store).values()), resumable=True))
+    choice.warn()
+    return choice.path
+
+
+def best_checkpoint(dirpath: str | os.PathLike[str], monitor: str | None = None) -> str | None:
+    """The path of the best intact checkpoint of the folder's newest scored run, or None if there is none.
+
+    `monitor` is needed only where that run ranked files by several metrics.
+    """
+    store = store_at(dirpath)
+    entries = scan(store).values()
+    require_monitor(entries, monitor, store.url)
+    choice = choose_best([(store, entry) for entry in entries], monitor)
+    choice.warn()
+    return choice.path

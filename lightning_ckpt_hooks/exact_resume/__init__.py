@@ -1,0 +1,1 @@
+"""Go on from a checkpoint bit for bit. Start at `resumer.py`."""

@@ -1,0 +1,1 @@
+"""A rank's place in its data loaders, and the way back to it."""

@@ -1,0 +1,230 @@
+"""How far one train loader has got in this epoch. `returning.py` has the way back to that point."""
+
+import copy
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_ckpt_hooks.bridge.compat import lightning_classes
+from lightning_ckpt_hooks.bridge.patches import Transient
+from lightning_ckpt_hooks.exact_resume.data.field_forms import Forms
+from lightning_ckpt_hooks.exact_resume.data.fingerprint_log import FingerprintLog
+from lightning_ckpt_hooks.exact_resume.data.global_order import GlobalOrder
+from lightning_ckpt_hooks.exact_resume.data.loader_fields import LoaderFields
+from lightning_ckpt_hooks.torch_state import random_state
+from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring
+from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, parts
+from lightning_ckpt_hooks.torch_state.random_state import RandomState
+from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices
+
+_LOOKS = 8
+
+
+@dataclass
+class _OwnState:
+    count: int
+    pickled: bytes
+    """That is many times quicker than `deepcopy`, and most of these copies are never read."""
+
+
+@dataclass
+class Pass:
+    """One run through a loader.
+
+    A sampler draws its order when the iterator is made, or when its first batch is asked for. So the random state and
+    the loader's fields are kept for both moments, "at_iter" and "at_first".
+    """
+
+    iterator: Iterator[Any] = field(default_factory=lambda: iter(()))
+    start: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Forms] = field(default_factory=dict)
+    trail: FingerprintLog = field(default_factory=FingerprintLog)
+    count: int = 0
+    exhausted: bool = False
+    length: int | None = None
+    """As Lightning was told. We never ask by ourselves, since a sampler may shuffle to find it."""
+    own: _OwnState | None = None
+    own_before: Any = None
+    """The loader's own state at the end of the pass before."""
+    shift: dict[str, Any] | None = None
+    """After a change of the global batch: the samples "seen" by then, their "order", and that batch's "count"."""
+    before_last: dict[str, Any] | None = None
+    """The global random state in which the latest batch was made. The model draws between batches, and a skip not."""
+    is_from_own_state: bool = False
+    is_second_try: bool = False
+    older_iterators: dict[str, Any] = field(default_factory=dict)
+    """Those that the loader's parts held before this pass."""
+
+
+class Cursor(Transient):
+    """Stands in for a loader inside Lightning's combined iterator."""
+
+    def __init__(self, loader: Any, device: torch.device, world_size: int, *, parked: bool) -> None:
+        self.loader, self._device, self._parked = loader, device, parked
+        self.order = GlobalOrder.of(loader, world_size)
+        self.is_stateful = _is_stateful(loader)
+        # A Hugging Face stream takes milliseconds to tell its state, and reading a few batches again does no harm.
+        self._batches_per_state = 64 if any(is_from(each, "datasets") for each in parts(loader)) else 1
+        self.fields = LoaderFields(loader, epochs_only=self.is_stateful)
+        self.tap = IndexTap(loader, self._see_draw)
+        # With another sampler in the place of its own, a loader with a state would save another one.
+        self.follows_indices = has_indices(loader) and not hasattr(loader, "state_dict")
+        self._follows_batches = self.is_stateful or not has_indices(loader)
+        self._draws = False
+        """Whether making a batch has drawn from a global generator. Reading their states is too dear to do in vain."""
+        self._looks_left = _LOOKS if not self.order and not getattr(loader, "num_workers", 0) else 0
+        self.current = Pass()
+        self.knows_its_place = False
+        """Whether a resume has shown that the user's code gives the loader its position."""
+        self._first_trail: FingerprintLog | None = None
+        """That of the run's first pass."""
+        self._on_first_batch: Callable[[FingerprintLog], None] | None = None
+
+    def __len__(self) -> int:
+        self.current.length = length = len(self.loader)
+        return length
+
+    def __iter__(self) -> "Cursor":
+        if self._parked:
+            return self
+        earlier = self.current
+        own_before = earlier.own_before
+        if self.is_stateful and earlier.count:  # A torchdata loader that has no iterator yet would make one.
+            own_before = copy.deepcopy(self.loader.state_dict())
+        if earlier.is_from_own_state:
+            end_restoring(self.loader)
+        self.fields.find_holders()
+        self._random = self.random_state()
+        self.current = Pass(
+            start={"warm": is_warm(self.loader), "at_iter": self._random.get()},
+            fields={"at_iter": self.fields.changed()},
+            own_before=own_before,
+            older_iterators=self.fields.iterators(),
+        )
+        with self.tapped():
+            self.current.iterator = iter(self.loader)
+        return self
+
+    def __next__(self) -> Any:
+        now = self.current
+        if now.exhausted or self._parked:
+            raise StopIteration
+        if now.count == 0:
+            now.start = {**now.start, "at_first": self._random.get()}
+            now.fields["at_first"] = self.fields.changed()
+        else:
+            now.before_last = self._random.get_global() if self._draws or self._looks_left else None
+        try:
+            batch = next(now.iterator)
+        except StopIteration:
+            if self._on_first_batch and not now.count and not now.is_second_try:
+                return self._try_again()
+            now.exhausted = True
+            raise
+        if now.count and self._looks_left:
+            self._draws = random_state.encode(now.before_last) != random_state.encode(self._random.get_global())
+            self._looks_left = 0 if self._draws else self._looks_left - 1
+        now.count += 1
+        if self._follows_batches:
+            now.trail.add(batch)
+        now.trail.forget_up_to(now.count - 3)  # A validation's bookmark is a batch behind what Lightning has read.
+        if now.count == 1:
+            self._after_first_batch()
+        return batch
+
+    def _try_again(self) -> Any:
+        """A loader that restores its position, saved on an epoch's last batch, has just ended that epoch."""
+        start = self.current.start
+        self._random.set(start["at_iter"])
+        iter(self).current.is_second_try = True
+        self._random.set_global(start["at_first"])
+        return next(self)
+
+    def _after_first_batch(self) -> None:
+        self.fields.find_holders()
+        self.current.fields["after_first"] = self.fields.changed()
+        self._first_trail = self._first_trail or FingerprintLog(self.current.trail.first)
+        if look := self._on_first_batch:
+            self._on_first_batch = None
+            look(self.current.trail)
+
+    def _see_draw(self, draw: Any) -> None:
+        if self.follows_indices:
+            self.current.trail.add(draw)
+
+    def random_state(self) -> RandomState:
+        return RandomState(self._device, [self.loader])
+
+    def tapped(self) -> AbstractContextManager[None]:
+        return self.tap.in_place() if self.follows_indices else nullcontext()
+
+    def go_on_with(
+        self, resumed: Pass, origin: int | None, look: Callable[[FingerprintLog], None] | None = None
+    ) -> None:
+        """`look` gets the trail of the next pass, once that has its first batch."""
+        self.current, self._parked, self._on_first_batch = resumed, False, look
+        self._first_trail = None if origin is None else FingerprintLog(origin)
+        self._random = self.random_state()
+
+    def release(self) -> None:
+        """Let the iterator's workers stop. Persistent ones do when their loader is freed, so no cycle may hold it."""
+        self.current.iterator, self._on_first_batch = iter(()), None
+        self.tap.remove()
+
+    def kept_iterators(self) -> list[str]:
+        """Where the loader holds one that is older than this pass, and so goes on from one epoch into the next."""
+        older = self.current.older_iterators
+        return [path for path, each in self.fields.iterators().items() if older.get(path) is each] if older else []
+
+    def mark(self, *, for_each_batch: bool) -> dict[str, Any]:
+        """Work that only a save needs belongs in `stored`."""
+        now = self.current
+        if not (for_each_batch and now.own and now.count - now.own.count < self._batches_per_state):
+            now.own = _OwnState(now.count, pickle.dumps(self.loader.state_dict() if self.is_stateful else None))
+        return {
+            "pass": now,
+            "start": {**now.start, "before_last": now.before_last},
+            "count": now.count,
+            "exhausted": now.exhausted,
+            "own": now.own,
+        }
+
+    def stored(self, mark: dict[str, Any], fields: Forms) -> dict[str, Any]:
+        """`fields` is what had changed by the time of the save."""
+        own = dict(mark)
+        marked: Pass = own.pop("pass")
+        return {
+            **own,
+            "own": pickle.loads(mark["own"].pickled),
+            "own_count": mark["own"].count,
+            "start": random_state.encode(mark["start"]),
+            "own_before": marked.own_before,
+            "shift": marked.shift,
+            "seen": self._seen(marked, mark["count"]),
+            "trail": marked.trail.stored(mark["count"]),
+            "origin": self._first_trail and self._first_trail.first,
+            "fields": self.fields.stored({**marked.fields, "saved": fields}),
+            "kept": self.kept_iterators(),
+            "length": marked.length,
+            "knows_its_place": self.knows_its_place,
+        }
+
+    def _seen(self, marked: Pass, count: int) -> dict[str, Any] | None:
+        """How many samples all ranks have seen, of how many, and in which order."""
+        if self.order is None:
+            return None
+        shift: dict[str, Any] = marked.shift or {"seen": 0, "count": 0, "order": self.order.recipe(marked.start)}
+        seen = shift["seen"] + (count - shift["count"]) * self.order.batch_size
+        return {"count": seen, "of": self.order.samples, "order": shift["order"]} if shift["order"] else None
+
+
+def _is_stateful(loader: Any) -> bool:
+    # Lightning's wrapper draws a new order at each `iter`, and torchdata calls that more often on load.
+    wrapper = lightning_classes("trainer.connectors.data_connector.DistributedSamplerWrapper")
+    wrapped = isinstance(loader, DataLoader) and any(isinstance(each, wrapper) for each in parts(loader))
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict") and not wrapped

@@ -1,0 +1,1 @@
+"""The state of a rank that Lightning's checkpoint lacks, one kind a file."""

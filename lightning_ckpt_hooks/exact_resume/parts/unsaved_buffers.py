@@ -1,0 +1,104 @@
+"""Buffers with `persistent=False` that training changes, such as a memory bank. No state dict holds them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
+from lightning_ckpt_hooks.messages import listed
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.attributes import own_fields
+from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
+from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
+
+
+class UnsavedBuffers(ResumePart):
+    """Rank 0 keeps them, as it does the state dict. `ModuleState` keeps those in which another rank differs."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._module = run, run.trainer.lightning_module
+        self._first: dict[str, str] = {}
+        self._first_fields: dict[str, dict[str, Any]] | None = None
+        run.on(Event.EPOCH_START, self._start, Order.TRACK)
+
+    def _start(self) -> None:
+        """After `on_train_start`, which runs in every launch."""
+        if self._first_fields is None:
+            self._first = digests(unsaved_buffers_of(self._module)) if self._run.is_global_zero else {}
+            self._first_fields = {path: own_fields(each) for path, each in _owners(self._module)}
+
+    def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
+        return {}
+
+    def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
+        """With the whole numbers beside them, such as a queue's position or a cache's length."""
+        buffers = unsaved_buffers_of(self._module) if self._run.is_global_zero else {}
+        changed = {
+            name: buffers[name].detach() for name, now in digests(buffers).items() if now != self._first.get(name)
+        }
+        is_kept = sum(each.nbytes for each in changed.values()) <= MAX_BYTES
+        numbers, settings = {}, {}
+        for path, module in _owners(self._module):
+            now, first = own_fields(module), (self._first_fields or {}).get(path, {})
+            new = {name: each for name, each in now.items() if each is not first.get(name)}
+            # A cache's length must not come back without the part of it that is no buffer.
+            if module is self._module or not any(isinstance(each, torch.Tensor | tuple) for each in new.values()):
+                numbers[path] = {name: each for name, each in new.items() if type(each) is int}
+            if any(key.rpartition(".")[0] == path and key not in self._first for key in changed):
+                settings[path] = {n: each for n, each in now.items() if type(each) in (int, float) and n not in new}
+        numbers = {path: each for path, each in numbers.items() if each}
+        return {"unsaved_buffers": changed if is_kept else None, "buffer_numbers": numbers, "buffer_settings": settings}
+
+    def restore(self, saved: SavedState) -> None:
+        self._start()
+        stored, modules = saved.shared["ranks"][0], by_uncompiled_name(self._module.named_modules())
+        if (buffers := stored.get("unsaved_buffers", {})) is None:
+            saved.reasons.append("the buffers with `persistent=False` were too large to keep. Make them persistent")
+            return
+        device, restored = self._run.trainer.strategy.root_device, set()
+        for key, buffer in buffers.items():
+            path, _, name = key.rpartition(".")
+            if path not in modules or (name not in modules[path]._buffers and hasattr(modules[path], name)):
+                continue
+            # One that training has made may be a cache, worked out from settings that the user has since changed.
+            settings = stored["buffer_settings"].get(path, {}).items()
+            if other := [name for name, then in settings if vars(modules[path]).get(name) != then]:
+                saved.reasons.append(f"the buffer {key.lstrip('.')!r} is made anew, since {listed(other)} has changed")
+                continue
+            set_buffer(modules[path], name, buffer, device)
+            restored.add(path)
+        for path, numbers in saved.own.get("buffer_numbers", {}).items():
+            if path in restored:
+                vars(modules[path]).update(numbers)
+
+
+def _owners(root: nn.Module) -> Iterable[tuple[str, nn.Module]]:
+    return by_uncompiled_name(each for each in root.named_modules() if each[1]._non_persistent_buffers_set).items()
+
+
+def unsaved_buffers_of(root: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{path}.{name}": buffer
+        for path, module in _owners(root)
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set and buffer is not None and has_digest(buffer)
+    }
+
+
+def set_buffer(module: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
+    """One that is filled lazily has no shape yet, or is not there at all."""
+    old = module._buffers.get(name)
+    if (
+        old is not None
+        and (old.shape, old.dtype) == (value.shape, value.dtype)
+        and not old.is_inference()
+        and old.is_contiguous()
+    ):
+        old.detach().copy_(value)
+    else:
+        is_persistent = name in module._buffers and name not in module._non_persistent_buffers_set
+        module.register_buffer(name, value.to(device if old is None else old.device, copy=True), is_persistent)

@@ -1,0 +1,1 @@
+"""Evaluate without a distributed sampler's padding. Start at `unpadded.py`."""

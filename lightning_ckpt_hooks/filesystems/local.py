@@ -1,0 +1,204 @@
+"""A folder on a disk, in which a file appears whole or not at all."""
+
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import IO
+
+from lightning_ckpt_hooks.filesystems.base import (
+    COPY_BYTES,
+    PARTIAL,
+    SUFFIXES,
+    TEMPORARY,
+    Fill,
+    Stat,
+    Store,
+    partial_sign,
+    temporary_name,
+)
+from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, UNSUPPORTED, Whole, sync, sync_folder, write_new
+
+
+class LocalStore:
+    def __init__(self, root: str) -> None:
+        self.url = root
+        self.identity = os.path.realpath(root)
+        self.replaces_in_one_act = self._appends = True
+        self.renames_folders: bool | None = None
+        """None until it has been tried."""
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.url, name)
+
+    def reconnect(self) -> None:
+        """Each call opens its files anew."""
+
+    def list(self) -> dict[str, Stat]:
+        try:
+            names = set(os.listdir(self.url))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        whole = (name for name in names if name.endswith(SUFFIXES) and partial_sign(name) not in names)
+        return {name: found for name in whole if (found := self.stat(name))}
+
+    def inner(self, name: str) -> "LocalStore":
+        inner = LocalStore(self.path(name))
+        inner.replaces_in_one_act = self.replaces_in_one_act
+        return inner
+
+    def files(self) -> dict[str, Stat]:
+        names = []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for name in os.listdir(self.url):
+                is_folder = os.path.isdir(self.path(name))
+                names += [f"{name}/{each}" for each in os.listdir(self.path(name))] if is_folder else [name]
+        return {name: found for name in names if (found := self.stat(name)) and not found.is_folder}
+
+    def stat(self, name: str) -> Stat | None:
+        try:
+            info = os.stat(self.path(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            if error.errno not in (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG):
+                raise
+            info = os.lstat(self.path(name))  # A link that leads nowhere we can go.
+        return Stat(info.st_size, f"{info.st_size}:{info.st_mtime_ns}", stat.S_ISDIR(info.st_mode), info.st_mtime)
+
+    def is_file(self, name: str) -> bool:
+        return os.path.isfile(self.path(name))
+
+    def open(self, name: str) -> IO[bytes]:
+        if not stat.S_ISREG(os.stat(self.path(name)).st_mode):  # Opening a pipe would wait for its writer.
+            raise OSError(errno.EINVAL, "Not a regular file", self.path(name))
+        return open(self.path(name), "rb")
+
+    def create(self) -> None:
+        missing, folder = [], self.url
+        while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+            missing.append(folder := os.path.dirname(folder))
+        os.makedirs(self.url, exist_ok=True)
+        for parent in missing:
+            sync_folder(parent)
+
+    def write(self, name: str, fill: Fill) -> None:
+        self._put(name, partial(write_new, fill))
+
+    def append(self, name: str, data: bytes) -> bool:
+        if not (self._appends and self.is_file(name)):
+            return False
+        try:
+            with open(self.path(name), "ab", buffering=0) as stream:
+                Whole(stream).write(data)
+                sync(stream.fileno())
+        except OSError as error:
+            if error.errno not in (*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.ESPIPE):
+                raise
+            self._appends = False
+        return self._appends
+
+    def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
+        def make(path: str) -> None:
+            if isinstance(source, LocalStore):
+                with suppress(OSError):
+                    return os.link(source.path(source_name), path)
+            if pointer:
+                with suppress(OSError):
+                    return os.symlink(source_name, path)
+            with source.open(source_name) as original:
+                return write_new(lambda stream: shutil.copyfileobj(original, stream, COPY_BYTES), path)
+
+        self._put(name, make)
+
+    def is_pointer(self, name: str) -> bool:
+        return os.path.islink(self.path(name))
+
+    def detach(self, name: str) -> None:
+        """Remove a name, if it is one of several for a file or a sharded checkpoint in this folder."""
+        others = (other for other in self.list() if other != name and not self.is_pointer(other))
+        for inside in "", "/meta.pt":
+            path = self.path(name + inside)
+            if os.path.isfile(path) and (self.is_pointer(name) or os.stat(path).st_nlink > 1):
+                twins = (self.path(other + inside) for other in others)
+                if any(os.path.exists(twin) and os.path.samefile(path, twin) for twin in twins):
+                    self.remove_folder(name)
+
+    def rename(self, name: str, new_name: str) -> None:
+        if self.replaces_in_one_act:
+            os.replace(self.path(name), self.path(new_name))
+            sync_folder(self.url)
+        else:
+            self.duplicate(new_name, self, name)
+            self.remove(name)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path(name))
+
+    def remove_folder(self, name: str) -> None:
+        if os.path.isdir(self.path(name)) and not self.is_pointer(name):
+            shutil.rmtree(self.path(name))
+        else:
+            self.remove(name)
+
+    def clear_leftovers(self) -> None:
+        for name in os.listdir(self.url):
+            with suppress(OSError):
+                if name.endswith(PARTIAL):
+                    self.remove_folder(name[1 : -len(PARTIAL)])
+                if name.endswith((TEMPORARY, PARTIAL)):
+                    self.remove_folder(name)
+
+    def _put(self, name: str, make: Callable[[str], None]) -> None:
+        """`make` creates a file at the path that it is given."""
+        self.create()
+        if self.replaces_in_one_act:
+            self._put_beside(name, make)
+        if not self.replaces_in_one_act:
+            self._put_in_place(name, make)
+
+    def _put_beside(self, name: str, make: Callable[[str], None]) -> None:
+        temporary = temporary_name(name)
+        while os.path.isdir(self.path(temporary)) and not os.path.islink(self.path(temporary)):
+            temporary = temporary_name(temporary)
+        self.remove(temporary)
+        try:
+            make(self.path(temporary))
+            try:
+                self.rename(temporary, name)
+            except OSError as error:
+                # EPERM is also the answer for another user's file in a sticky folder, so a new name is tried.
+                if error.errno not in CANNOT_RENAME or self._can_rename(temporary):
+                    raise
+                self.replaces_in_one_act = False
+        finally:
+            with suppress(OSError):
+                self.remove(temporary)
+
+    def _can_rename(self, name: str) -> bool:
+        try:
+            os.replace(self.path(name), self.path(temporary_name(name)))
+        except OSError:
+            return False
+        self.remove(temporary_name(name))
+        return True
+
+    def _put_in_place(self, name: str, make: Callable[[str], None]) -> None:
+        """On a mount that cannot rename. An empty file beside it says that this one is not whole yet."""
+        sign = partial_sign(name)
+        if not os.path.exists(self.path(sign)):
+            write_new(lambda stream: None, self.path(sign))
+        try:
+            self.remove(name)
+            make(self.path(name))
+        except BaseException:
+            with suppress(OSError):
+                self.remove(name)
+                self.remove(sign)
+            raise
+        self.remove(sign)
+        sync_folder(self.url)

@@ -1,0 +1,145 @@
+"""A checkpoint that is a folder: it too appears whole or not at all, and outlives the write of its successor."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from lightning_ckpt_hooks.filesystems.base import TEMPORARY, Store, partial_sign
+from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, sync_folder
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+
+FillFolder = Callable[[Store], object]
+"""Writes files into the folder that it is given."""
+_ASIDE = ".ckpt-hooks-old.ckpt"
+"""Two folders cannot be swapped in one act. So one that is being replaced has this ending, which readers see."""
+
+
+def put(store: Store, name: str, fill: FillFolder, *, is_spare: bool = False) -> None:
+    """With `is_spare`, what has the name now may go first."""
+    aside = name.removesuffix(".ckpt") + _ASIDE
+    if isinstance(store, LocalStore) and _renames_folders(store):
+        with scratch(store) as new:
+            fill(new)
+            sync_folder(new.url)
+            if os.path.lexists(store.path(name)):
+                remove(store, aside)
+                store.rename(name, aside)
+            store.rename(os.path.basename(new.url), name)
+    else:
+        if not is_spare and store.stat(name) and not is_partial(store, name):
+            _move(store, name, aside)
+        _put_in_place(store, name, fill)
+    with suppress(OSError):  # The next run does it.
+        remove(store, aside)
+
+
+def copy_files(source: Store, names: Iterable[str], target: Store) -> None:
+    for name in names:
+        folder, file = posixpath.split(name)
+        (target.inner(folder) if folder else target).duplicate(file, source, name)
+
+
+def link(store: Store, name: str, source_name: str) -> bool:
+    """Make `name` a symbolic link to a folder beside it. False where there are no such links."""
+    if not isinstance(store, LocalStore):
+        return False
+    temporary = _new_temporary_name()
+    try:
+        os.symlink(source_name, store.path(temporary), target_is_directory=True)
+    except OSError:
+        return False
+    if not (store.is_pointer(name) or store.is_file(name)):
+        remove(store, name)
+    os.replace(store.path(temporary), store.path(name))
+    sync_folder(store.url)
+    return True
+
+
+def rename(store: Store, name: str, new_name: str) -> None:
+    if isinstance(store, LocalStore) and _renames_folders(store):
+        store.rename(name, new_name)
+    else:
+        _move(store, name, new_name)
+
+
+def remove(store: Store, name: str) -> None:
+    """A kill in the middle leaves nothing that looks like a checkpoint."""
+    if store.stat(name) is None and not store.is_pointer(name):
+        return
+    if isinstance(store, LocalStore) and _renames_folders(store):
+        store.rename(name, temporary := _new_temporary_name())
+        store.remove_folder(temporary)
+    else:
+        store.write(partial_sign(name), lambda stream: None)
+        store.remove_folder(name)
+        store.remove(partial_sign(name))
+
+
+def is_partial(store: Store, name: str) -> bool:
+    return store.stat(partial_sign(name)) is not None
+
+
+def finish_replacing(store: Store) -> None:
+    """After a kill: an old folder gets its name back, unless its successor has arrived."""
+    names = store.list()
+    for aside in (each for each in names if each.endswith(_ASIDE)):
+        if (name := aside.removesuffix(_ASIDE) + ".ckpt") in names:
+            remove(store, aside)
+        else:
+            rename(store, aside, name)
+
+
+@contextmanager
+def scratch(store: LocalStore) -> Iterator[LocalStore]:
+    """A hidden folder, for the block. Its name is new, since a rank of a killed run may still write to the last."""
+    name = _new_temporary_name()
+    store.inner(name).create()
+    try:
+        yield store.inner(name)
+    finally:
+        with suppress(OSError):
+            store.remove_folder(name)
+
+
+def _new_temporary_name() -> str:
+    return f".{uuid.uuid4().hex}{TEMPORARY}"
+
+
+def _renames_folders(store: LocalStore) -> bool:
+    """Mounts of buckets may rename files alone."""
+    if store.renames_folders is None:
+        with scratch(store) as probe:
+            probe.inner("a").create()
+            try:
+                os.replace(probe.path("a"), probe.path("b"))
+            except OSError as error:
+                if error.errno not in CANNOT_RENAME:
+                    raise
+            store.renames_folders = os.path.isdir(probe.path("b"))
+    return store.renames_folders and store.replaces_in_one_act
+
+
+def _move(store: Store, name: str, new_name: str) -> None:
+    if store.is_file(name):
+        return store.rename(name, new_name)
+    source = store.inner(name)
+    _put_in_place(store, new_name, lambda target: copy_files(source, source.files(), target))
+    return remove(store, name)
+
+
+def _put_in_place(store: Store, name: str, fill: FillFolder) -> None:
+    store.write(partial_sign(name), lambda stream: None)
+    try:
+        store.remove_folder(name)
+        store.inner(name).create()
+        fill(store.inner(name))
+    except BaseException:
+        with suppress(Exception):
+            store.remove_folder(name)
+            store.remove(partial_sign(name))
+        raise
+    store.remove(partial_sign(name))
+    if isinstance(store, LocalStore):
+        sync_folder(store.url)

@@ -1,0 +1,100 @@
+"""What `weights_only=True` may load beside tensors: types that hyperparameters commonly hold, and that run no code."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import fractions
+import io
+import pathlib
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_ckpt_hooks.formats.earlier_callbacks import PACKAGE, reading_earlier_callbacks
+
+_STANDARD = (
+    *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
+    *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, frozenset, slice),
+    *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
+)
+_OF_LOADED_MODULES = {
+    "omegaconf": "DictConfig ListConfig",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.nodes": "AnyNode BooleanNode BytesNode FloatNode IntegerNode PathNode StringNode",
+}
+
+
+def _inert_types() -> list[Any]:
+    # NumPy's functions for rebuilding an array and a scalar have moved between private modules.
+    rebuilders = np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
+    dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
+    found = [*_STANDARD, (range, "builtins.range"), np.ndarray, np.dtype, *rebuilders, *dtypes]
+    if "omegaconf" in sys.modules:  # Its nodes name these as their types, and have an empty defaultdict.
+        found += [Any, dict, list, int, str, float, bool, collections.defaultdict]
+        for module, names in _OF_LOADED_MODULES.items():
+            found += [getattr(sys.modules[module], n) for n in names.split() if hasattr(sys.modules[module], n)]
+    if "lightning" in sys.modules or "pytorch_lightning" in sys.modules:  # A callback of ours is its arguments.
+        found += [getattr(sys.modules[PACKAGE], name) for name in sys.modules[PACKAGE].__all__ if name[0].isupper()]
+    return found
+
+
+@contextmanager
+def allowing_inert_types() -> Iterator[None]:
+    allowed = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
+    with (
+        torch.serialization.safe_globals([each for each in _inert_types() if each not in allowed]),
+        reading_earlier_callbacks(),
+    ):
+        yield
+
+
+class _WithoutTensors(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (complex, ()) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+def _pruned(node: Any, depth: int = 5) -> Any:
+    """Without the items that are tensors, or dicts of them. Most of a checkpoint is, and the unpickler is slow."""
+    if depth and type(node) is list:
+        return [_pruned(each, depth - 1) for each in node if type(each) is not int]
+    if depth and type(node) in (dict, collections.OrderedDict):
+        items = (
+            (k, _pruned(v, depth - 1))
+            for k, v in node.items()
+            if type(v) is not torch.Tensor or type(k) not in (str, int)
+        )
+        return {key: value for key, value in items if type(value) is not dict or value or type(key) not in (str, int)}
+    return node
+
+
+def why_unloadable(content: Any, *, weights_only: bool | None) -> str | None:
+    """What in `content` would make `torch.load` refuse its file, if anything. This copies no tensor."""
+    skeleton = io.BytesIO()
+    try:
+        torch.save(
+            _pruned(content), skeleton, pickle_module=types.SimpleNamespace(Pickler=_WithoutTensors, __name__="pickle")
+        )
+    except Exception:
+        return None  # The write will report what cannot be pickled.
+    with allowing_inert_types():
+        try:
+            torch.load(io.BytesIO(skeleton.getvalue()), weights_only=weights_only)
+        except pickle.UnpicklingError as error:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(skeleton.getvalue()))
+            return ", ".join(sorted(names)) or refusal_in(error)
+        except Exception:
+            return None  # This only looks ahead, and must end no run.
+    return None
+
+
+def refusal_in(error: pickle.UnpicklingError) -> str:
+    """The line of torch's long message that names the cause."""
+    lines = [line.strip() for line in str(error).partition("WeightsUnpickler error:")[2].splitlines()]
+    return next(filter(None, lines), str(error))

@@ -1,0 +1,47 @@
+"""Read a file so that wrong bytes are told from a failure to read, and verify one that `torch.save` wrote."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, cast
+
+from lightning_ckpt_hooks.filesystems.base import Store
+from lightning_ckpt_hooks.filesystems.reader import Reader
+from lightning_ckpt_hooks.formats import footer, metadata
+from lightning_ckpt_hooks.formats.footer import Damaged
+
+Progress = Callable[[int], object]
+"""Is told the size of each piece that has been verified."""
+
+
+def unwatched(size: int) -> None:
+    """A `Progress` for when nobody asks."""
+
+
+@contextmanager
+def reading(store: Store, name: str) -> Iterator[IO[bytes]]:
+    """Tells a bad file from a failure to read it. Only the first may make us pass a checkpoint over."""
+    with store.open(name) as stream:
+        reader = Reader(stream)
+        try:
+            yield cast(IO[bytes], reader)
+        except (Damaged, metadata.NewerFormat, MemoryError):
+            raise
+        except Exception as error:
+            raise Damaged(f"it is cut short or corrupt: {error}") from error
+        finally:
+            if failure := reader.failure:
+                raise failure from failure.__cause__
+
+
+def check_zip(stream: IO[bytes], progress: Progress) -> None:
+    with zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+        if not any(member.CRC for member in members):
+            return  # Saved with torch's checksums turned off.
+        for member in members:
+            if member.external_attr & 0x10 and not member.is_dir():  # torch would read no data from it.
+                raise Damaged(f"its record {member.filename!r} is marked as a folder")
+            with archive.open(member) as data:
+                while chunk := data.read(footer.CHUNK):
+                    progress(len(chunk))

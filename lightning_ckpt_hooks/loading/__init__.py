@@ -1,0 +1,1 @@
+"""Which file "last" and "best" mean, how it reaches every rank, and warm starts."""

@@ -1,0 +1,60 @@
+"""Give every rank the bytes of rank 0's file: from its own disk if it has the same file, and else from rank 0."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from lightning_ckpt_hooks.distributed.ranks import Ranks
+from lightning_ckpt_hooks.filesystems.locate import is_local, split
+from lightning_ckpt_hooks.formats.footer import Damaged
+from lightning_ckpt_hooks.formats.in_memory import InMemoryFile, mark_of
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.formats.weights import (
+    is_read_in_place,
+    load,
+    load_from_memory,
+    read_into_memory,
+)
+
+
+def deliver(ranks: Ranks, path: str, spool: InMemoryFile | None) -> InMemoryFile:
+    """All ranks call this. Rank 0 brings a `spool`, and so does a rank that is to load a file of its own."""
+    if ranks.size == 1 and spool:
+        return spool
+    mark = ranks.broadcast(mark_of(spool.stream()) if spool else (0, ""))
+    all_see_it = not ranks.any(spool is None and not _is_here(path, mark))
+    if all_see_it and spool is None:
+        store, name = split(path)
+        with suppress(OSError, Damaged):  # Rank 0 has it intact.
+            spool = InMemoryFile.verified(store, FileMetadata(name))
+            spool = spool if mark_of(spool.stream()) == mark else None
+    sent = spool
+    if not all_see_it or ranks.any(spool is None):
+        sent = spool if spool and ranks.is_global_zero else InMemoryFile(mark[0])
+        ranks.broadcast_into(sent.view)
+    assert sent is not None
+    return spool or sent
+
+
+def load_on_all(ranks: Ranks, path: str, *, unpickle: bool) -> Any:
+    """The verified content of a file of weights. All ranks call this, and an error on one is raised on all."""
+    own: dict[str, Any] = {}
+    if ranks.on_rank_zero(partial(is_read_in_place, path)):
+        ranks.on_each(lambda: own.update(content=load(path, unpickle=unpickle)))
+        return own["content"]
+    first = ranks.broadcast(path)
+    is_its_own = ranks.is_global_zero or (path != first and (not is_local(path) or os.path.exists(path)))
+    ranks.on_each(lambda: own.update(spool=read_into_memory(path)) if is_its_own else None)
+    spool = deliver(ranks, first, own.get("spool"))
+    ranks.on_each(lambda: own.update(content=load_from_memory(spool, path, unpickle=unpickle)))
+    return own["content"]
+
+
+def _is_here(path: str, mark: tuple[int, str]) -> bool:
+    """A file on a server is not: rank 0 has downloaded it for all."""
+    if is_local(path):
+        store, name = split(path)
+        with suppress(OSError), store.open(name) as stream:
+            return mark_of(stream) == mark
+    return False

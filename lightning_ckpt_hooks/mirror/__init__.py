@@ -1,0 +1,1 @@
+"""`CheckpointMirror`: a second copy of a checkpoint folder, kept current in the background."""

@@ -1,0 +1,1 @@
+"""When a run must end early: signals, time limits and crashes."""

@@ -1,1 +1,0 @@
-"""Going on from a checkpoint, bit for bit or from its weights."""

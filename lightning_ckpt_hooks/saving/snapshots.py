@@ -1,0 +1,115 @@
+"""The snapshots of one `fit`: buffers that are ready for the first, and copies that overlap with training."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.strategies import is_sharded, is_strategy
+from lightning_ckpt_hooks.frozen.saving import FrozenWeights
+from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.costs import Stall
+from lightning_ckpt_hooks.saving.expected_size import expected_size
+from lightning_ckpt_hooks.saving.plan import SavePlan
+from lightning_ckpt_hooks.saving.savers.base import Saver
+from lightning_ckpt_hooks.saving.validated.kept import KeptWeights
+from lightning_ckpt_hooks.staging.deferred import Deferred, Part
+from lightning_ckpt_hooks.staging.optimizer_guard import Guard, is_known, unshared_state
+from lightning_ckpt_hooks.staging.stager import SnapshotPart, Stager
+
+
+class Staging:
+    """It acts on rank 0 alone, unless the model is sharded."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer = run, run.trainer
+        self._stager = Stager()
+        self._savers: list[Saver] = []
+        self._batches = 0
+        self._next_look: int | None = 0
+        """The batch after which to size the buffers again. None once a checkpoint has done so."""
+
+    def prepare_for(self, saver: Saver) -> None:
+        # FSDPStrategy's dump is a copy already.
+        stages = is_strategy(self._trainer, "ModelParallelStrategy") or (
+            self._run.is_global_zero and not is_sharded(self._trainer)
+        )
+        if stages and not self._savers:
+            self._run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
+        self._savers.append(saver)
+
+    def release(self) -> None:
+        self._stager.release()
+
+    def keep(self, weights: dict[str, Any], *, swapped: bool) -> KeptWeights:
+        is_slim = not any(saver.options.with_frozen for saver in self._savers)
+        left_out = self._run.use(FrozenWeights).unchanged(weights, {}) if is_slim else {}
+        return KeptWeights(weights, self._stager, left_out, swapped=swapped)
+
+    def stage(self, plan: SavePlan, contents: list[Any]) -> tuple[list[Any], Callable[[], None]]:
+        """Copies of `contents`, and a function to call before their tensors are read.
+
+        Only optimizer state is deferred: any layer or hook may change a weight, and torch does not tell us before.
+        This empties `contents`. What anything else still holds of them counts as shared, and is copied at once.
+        """
+        if any(saver.options.with_optimizer for saver in plan.savers):
+            self._next_look = None
+        optimizers = list(filter(is_known, self._trainer.optimizers)) if self._batches and not plan.exiting else []
+        states = _optimizer_states_in(contents) if optimizers else {}
+        targets = {key: dict.fromkeys(state) for key, state in states.items()}
+        part: SnapshotPart = "rest of unchanged" if plan.weights_are_staged else "rest" if plan.kept else "whole"
+        snapshot, copies = self._stager.lay_out(contents, part=part, instead=targets)
+        copies.start()
+        parts = [(targets[key], state.copy()) for key, state in states.items()]
+        contents.clear()
+        states.clear()
+        waits = [copies.wait, *self._stage_optimizers(optimizers, parts, plan.stall)]
+
+        def wait() -> None:
+            with ExitStack() as stack:  # All of them, whatever fails.
+                for each in reversed(waits):
+                    stack.callback(each)
+
+        return snapshot, wait
+
+    def stage_at_once(self, data: Any) -> tuple[Any, Callable[[], None]]:
+        """Like `stage`, for any data, and with nothing deferred."""
+        snapshot, copies = self._stager.lay_out(data)
+        copies.start()
+        return snapshot, copies.wait
+
+    def _stage_optimizers(
+        self, optimizers: list[Optimizer], parts: list[Part], stall: Stall
+    ) -> list[Callable[[], None]]:
+        if not any(state for _, state in parts):
+            return []
+        unshared = {optimizer: ids for optimizer in optimizers if (ids := unshared_state(optimizer))}
+        ids = set().union(*unshared.values())
+        shared = [{key: state.pop(key) for key in list(state) if id(state[key]) not in ids} for _, state in parts]
+        staged, copies = self._stager.lay_out(shared, part="more")  # Together, since two dumps have the same tensors.
+        copies.start()
+        for (target, _), items in zip(parts, staged, strict=True):
+            target.update(items)
+        if not any(state for _, state in parts):
+            return [copies.wait]
+        gpus = {each.get_device() for _, state in parts for own in state.values() for each in own.values()} - {-1}
+        deferred = Deferred(self._stager, parts, [torch.device("cuda", index) for index in gpus])
+        fence = stall.timing()(deferred.fence)
+        return [copies.wait, deferred.wait, *[Guard(optimizer, fence).lift for optimizer in unshared]]
+
+    def _end_batch(self) -> None:
+        """An optimizer makes its state at its first step, and a layer may be unfrozen later."""
+        self._batches += 1
+        if self._next_look is not None and self._batches > self._next_look:
+            self._next_look = self._batches + min(self._batches // 2, 64)
+            self._stager.warm_up(*expected_size(self._trainer, self._savers))
+
+
+def _optimizer_states_in(contents: list[Any]) -> dict[int, dict[Any, Any]]:
+    """By their ids, the dicts that have a state for each weight."""
+    dumps = [each.get("optimizer_states") for each in contents]
+    states = [each.get("state") for dump in dumps if type(dump) is list for each in dump if type(each) is dict]
+    return {id(state): state for state in states if type(state) is dict}

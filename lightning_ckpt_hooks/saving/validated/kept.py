@@ -1,0 +1,70 @@
+"""The weights that earned a score, which hooks may have changed by the time of the save."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
+from lightning_ckpt_hooks.saving.requests import SaveRequest
+from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
+from lightning_ckpt_hooks.staging.stager import Stager
+from lightning_ckpt_hooks.torch_state.digests import Known, place_of
+
+
+def validated_weights(trainer: Trainer) -> dict[str, Any]:
+    """The state dict that validation runs on: the average, where `WeightAveraging` keeps one."""
+    return [trainer.lightning_module, *averaged_modules(trainer)][-1].state_dict()
+
+
+class KeptWeights:
+    """A copy in the staging pool. If the weights turn out not to change, it is the save's own snapshot of them."""
+
+    def __init__(self, weights: dict[str, Any], stager: Stager, left_out: dict[str, str], *, swapped: bool) -> None:
+        """`swapped` says that they are in the module for a validation only. What files will leave out is not copied."""
+        self.swapped = swapped
+        self.snapshot = copy.copy(weights)
+        self.snapshot.update(stager.take({k: v for k, v in weights.items() if k not in left_out}, part="first"))
+        self.known: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
+        self._fingerprints = {key: Fingerprint([value]) for key, value in weights.items()}
+
+    def serve(self, request: SaveRequest) -> bool:
+        return request.earned_by == "validation" or (request.earned_by == "step" and not self.swapped)
+
+    def equal(self, weights: Mapping[str, Any]) -> bool:
+        """Whether `weights` holds these, or a part of them. False if it has keys of its own."""
+        if not weights.keys() <= self._fingerprints.keys():
+            return False
+        return Fingerprint.joined(self._fingerprints[key] for key in weights).matches(Fingerprint(weights.values()))
+
+    def in_place_of_live(self, node: Any, trainer: Trainer) -> Any:
+        """A copy of a state dict, in which what a hook has taken from a module, or a cast of it, is the kept tensor."""
+        modules = trainer.lightning_module, *averaged_modules(trainer)
+        live = [
+            (key, value)
+            for module in modules
+            for key, value in module.state_dict().items()
+            if key in self.snapshot and _is_dense(value)
+        ]
+        kept, by_key = {_identity(value): self.snapshot[key] for key, value in live}, dict(reversed(live))
+        replaced = copy.copy(node)
+        for key, value in node.items():
+            if _is_dense(value) and _identity(value) in kept:
+                replaced[key] = kept[_identity(value)]
+            elif key in by_key and value is not self.snapshot[key] and _is_cast(value, by_key[key]):
+                replaced[key] = self.snapshot[key].to(value.dtype)
+        return replaced
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def _is_cast(value: Any, original: torch.Tensor) -> bool:
+    return _is_dense(value) and torch.equal(value, original.to(value))
+
+
+def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.dtype

@@ -1,0 +1,87 @@
+"""The copies that fill the buffers of a snapshot. From a GPU they are only started, and the host goes on."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_ckpt_hooks.staging.blocks import Block
+
+Pair = tuple[Tensor, Tensor]
+"""A target on the host, and its source."""
+_PARALLEL_ELEMENTS = 32768
+"""torch copies a smaller tensor on one core."""
+Marks = dict[torch.device, Any]
+"""For each GPU, an event on its training stream."""
+
+
+class Copies:
+    """Until `wait` returns, it keeps the blocks pinned."""
+
+    def __init__(self, pairs: list[Pair], blocks: list[Block]) -> None:
+        self._pairs, self._blocks = pairs, blocks
+        self._on_side_streams: list[Pair] = []
+        """torch would hand a freed source to the training stream, which is not in order with these."""
+        self.events: Marks = {}
+        """For each GPU, an event that follows its copies."""
+
+    def start(self, after: Marks | None = None) -> None:
+        """On the current streams. With `after`, beside training: on side streams, once those events have passed."""
+        groups: dict[torch.device, list[Pair]] = defaultdict(list)
+        for pair in self._pairs:
+            groups[pair[1].device].append(pair)
+        self._pairs = []
+        with torch.inference_mode(False), torch.no_grad():
+            for device, pairs in groups.items():
+                if device.type != "cpu":
+                    self._start_on_gpu(device, pairs, after[device] if after else None)
+                elif after is None:
+                    _copy_on_all_cores(pairs)
+                else:
+                    _copy(pairs)
+
+    def wait(self) -> None:
+        """Call this before the snapshot's tensors are read."""
+        for gpu, event in self.events.items():
+            with torch.cuda.device(gpu):  # A new thread is on GPU 0, and would open a context there.
+                event.synchronize()
+        self._on_side_streams, self._blocks = [], []
+
+    def _start_on_gpu(self, gpu: torch.device, pairs: list[Pair], after: Any) -> None:
+        for block in self._blocks:
+            block.pin(gpu)
+        with torch.cuda.device(gpu):
+            stream = torch.cuda.current_stream(gpu) if after is None else _side_stream(gpu)
+            if after is not None:
+                stream.wait_event(after)
+                self._on_side_streams += pairs
+            with torch.cuda.stream(stream):
+                _copy(pairs)
+            self.events[gpu] = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            self.events[gpu].record(stream)
+
+
+@cache
+def _side_stream(gpu: torch.device) -> Any:
+    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+
+
+def _copy(pairs: list[Pair]) -> None:
+    """A list at a time, which lets go of the GIL once and not once for each tensor."""
+    if pairs:
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def _copy_on_all_cores(pairs: list[Pair]) -> None:
+    small = [pair for pair in pairs if pair[1].numel() < _PARALLEL_ELEMENTS]
+    threads = min(torch.get_num_threads(), 1 + len(small) // 512, 8)
+    if threads == 1:
+        return _copy(pairs)
+    _copy([pair for pair in pairs if pair[1].numel() >= _PARALLEL_ELEMENTS])
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(_copy, (small[share::threads] for share in range(threads))))
+    return None

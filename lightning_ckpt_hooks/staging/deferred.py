@@ -1,0 +1,63 @@
+"""The part of a snapshot that is taken beside the training that goes on."""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.staging.copies import Copies
+from lightning_ckpt_hooks.staging.stager import Stager
+
+Part = tuple[dict[Any, Any], dict[Any, Any]]
+"""A dict in the snapshot, and the items that it has yet to get."""
+_HEAD_START_SECONDS = 0.005
+"""For training to get its next step onto the device, before the writer takes the GIL."""
+
+
+class Deferred:
+    """The writer takes it, or training does, if that gets there first.
+
+    On the CPU, to take it is to copy it. On a GPU it is to queue the copies on a side stream.
+    """
+
+    def __init__(self, stager: Stager, parts: list[Part], gpus: Iterable[torch.device]) -> None:
+        self._stager, self._parts = stager, parts
+        self._streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
+        self._marks = {gpu: stream.record_event() for gpu, stream in self._streams.items()}
+        self._copies: Copies | None = None
+        self._error: Exception | None = None
+        self._taken, self._lock, self._process = threading.Event(), threading.RLock(), os.getpid()
+
+    def fence(self) -> None:
+        """After this, the sources may be changed. The host waits for no GPU: the training stream does."""
+        if os.getpid() != self._process:  # A forked worker has sources of its own, and no writer.
+            return
+        self._take()
+        for gpu, event in self._copies.events.items() if self._copies else ():
+            for stream in {self._streams[gpu], torch.cuda.current_stream(gpu)}:
+                stream.wait_event(event)
+
+    def wait(self) -> None:
+        """Call this before the snapshot's tensors are read."""
+        self._taken.wait(_HEAD_START_SECONDS)
+        self._take()
+        if self._error:
+            raise self._error
+        assert self._copies is not None
+        self._copies.wait()
+
+    def _take(self) -> None:
+        with self._lock:
+            if self._taken.is_set():
+                return
+            try:
+                staged, self._copies = self._stager.lay_out([items for _, items in self._parts], part="more")
+                self._copies.start(after=self._marks)
+                for (target, _), items in zip(self._parts, staged, strict=True):
+                    target.update(items)
+            except Exception as error:  # It is the save's error, and none of whoever has touched the sources.
+                self._error = error
+            self._parts = []
+            self._taken.set()

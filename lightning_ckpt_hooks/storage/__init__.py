@@ -1,1 +1,0 @@
-"""Stage, write, commit, verify and list. Listing and verifying do not import torch."""
