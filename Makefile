@@ -74,8 +74,8 @@ FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightn
 test-floors: .venv-floors/has-it
 	PROJECTS=2 .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded and not data' -k 'not mlflow' \
 		tests/bridge tests/formats tests/run tests/saving tests/resume tests/callbacks tests/distributed \
-		tests/test_drop_in.py tests/test_ordinary_projects.py tests/test_cli.py tests/storage/test_folder.py \
-		--ignore tests/callbacks/test_exact_resume.py $(PYTEST_ARGS)
+		tests/test_drop_in.py tests/test_ordinary_projects.py tests/cli/test_cli.py tests/directory/test_folder.py \
+		--ignore tests/exact_resume/test_exact_resume.py $(PYTEST_ARGS)
 
 test-install: .venv/has-dev
 	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install

@@ -53,7 +53,7 @@ class Shortcut(RunCallback):
         results = run.trainer.fit_loop.epoch_loop._results
         if len(results) > len(self.known):
             for key in results.keys() - self.known:
-                run.seams.extend(Event.MOVE_VALUE, results[key])
+                run.seams.install_on(Event.MOVE_VALUE, results[key])
             self.known = set(results)
 
 

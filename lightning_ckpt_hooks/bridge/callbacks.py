@@ -29,7 +29,7 @@ else:
             pass
 
         def _find_last_checkpoints(self, trainer):
-            return set()  # `saving.resolve` finds our files.
+            return set()  # `loading/resolver.py` finds our files.
 
     for _name in vars(unified.ModelCheckpoint).keys() & vars(unified.Callback).keys():
         if not _name.startswith("_"):

@@ -39,6 +39,9 @@ class LoadRequest:
     """The user had loaded a checkpoint by hand before the call."""
     made_at: float = field(default_factory=time.monotonic)
 
+    def resolve_to(self, path: Any) -> None:
+        self.path = path
+
 
 _requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDictionary()
 
@@ -102,13 +105,13 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
         return lightnings_choice()
     given = inspect.signature(original).bind(connector, *args, **kwargs).arguments
     alias = _alias(trainer, given["ckpt_path"], model_provided=given["model_provided"])
-    request = _requests[trainer] = LoadRequest(None, alias, implied=given["ckpt_path"] is None)
     require(connector, "_loaded_checkpoint")
-    request.preloaded = bool(connector._loaded_checkpoint)
-    if not request.alias or not (may_add_ours or _has_our_saver(trainer)):
-        request.path = lightnings_choice()
+    implied, preloaded = given["ckpt_path"] is None, bool(connector._loaded_checkpoint)
+    request = _requests[trainer] = LoadRequest(None, alias, implied, preloaded)
+    if not alias or not (may_add_ours or _has_our_saver(trainer)):
+        request.resolve_to(lightnings_choice())
     elif not _has_our_saver(trainer):
-        request.path = _with_complaints_put_off(trainer, lightnings_choice)
+        request.resolve_to(_with_complaints_put_off(trainer, lightnings_choice))
     return request.path
 
 

@@ -50,6 +50,6 @@ def require(target: object, names: str) -> None:
 def warn_if_untested(version: str) -> None:
     if tuple(int(number) for number in version.split(".")[:2]) > NEWEST_TESTED:
         warn(
-            f"lightning-ckpt-hooks has not been tested with Lightning {version}. It checks what it assumes about "
-            f"Lightning's loops as they run, and stops with an error if that no longer holds. {_ADVICE}"
+            f"lightning-ckpt-hooks has not been tested with Lightning {version}. It wraps methods of "
+            f"Lightning's loops, whose order may have changed. {_ADVICE}"
         )

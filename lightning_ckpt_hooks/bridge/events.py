@@ -27,13 +27,12 @@ class Event(Enum):
     BATCH_LOGGED = auto()
     BATCH_END = auto()  # A validation may come next.
     BEFORE_VALIDATION = auto()  # The sanity check has none of these three.
-    VALIDATION_END = auto()
+    VALIDATION_END = auto()  # Its values are known. The `on_validation_end` hooks come next.
     VALIDATION_DONE = auto()
-    BATCH_DONE = auto()
+    BATCH_DONE = auto()  # Its validation too.
     BEFORE_EPOCH_HOOKS = auto()
     BEFORE_MONITORS = auto()  # Only stock monitors have yet to see `on_train_epoch_end`.
     EPOCH_HOOKS_DONE = auto()
-    BEFORE_EPOCH_UPDATES = auto()  # The same point, with what exact resume assumes about it.
     EPOCH_DONE = auto()
     BEFORE_TRAIN_END = auto()
     TRAIN_END = auto()
@@ -48,12 +47,10 @@ class Event(Enum):
     EVAL_BATCH_START = auto()  # With the index of its loader.
     EVAL_STEP = auto()  # The hooks at the batch's start have run.
     EVAL_BATCH_END = auto()
-    EVAL_LOADER_END = auto()
-    EVAL_LOADERS_DONE = auto()
+    EVAL_LOADER_END = auto()  # Also once more, after the last loader.
     EVAL_HOOKS_DONE = auto()
 
-    # Logged values. The first argument tells whether they are the training loop's.
-    BATCH_SIZE_GIVEN = auto()
+    # With the arguments of `self.log`.
     VALUE_LOGGED = auto()
 
     # Calls that a subscriber may change or leave out. Its first argument is a function that makes the call.
@@ -63,25 +60,20 @@ class Event(Enum):
     DUMP_WEIGHTS = auto()
     DUMP_OPTIMIZER = auto()
     READ_VALUES = auto()
-    RESET_VALUES = auto()
     MOVE_VALUE = auto()
-    PASSIVE_READ = auto()
     BUILTIN_SAVER_STEP = auto()
     SIGTERM_BROADCAST = auto()
     SIGTERM_CHECK = auto()
     SET_UP_TRAIN_DATA = auto()
     SET_UP_VAL_DATA = auto()
     FINDER_SEARCH = auto()
-    RUN_FIT_LOOP = auto()
-    RESET_FIT_LOOP = auto()
-    RESET_EPOCH_LOOP = auto()
+    RUN_STAGE = auto()
     RESET_EVAL_LOOP = auto()
     EVALUATE = auto()
     RUN_EVAL_STEP = auto()
     END_EPOCH = auto()
     START_EPOCH_LOOP = auto()
     IS_VALIDATION_DUE = auto()
-    UPDATE_SCHEDULERS = auto()
 
     # Calls outside any run.
     CHOOSE_CKPT_PATH = auto()
@@ -93,7 +85,7 @@ class Event(Enum):
 
     # Announced by the package itself.
     ATTACHED = auto()  # Every callback has subscribed.
-    STAMPED = auto()  # With a checkpoint, anyone's, that has just got our key.
-    SAVE_POINT = auto()
+    STATE_LOADED = auto()  # With the checkpoint that this run goes on from.
+    STATE_SAVED = auto()  # With a checkpoint, anyone's, that has just got our key.
     BEFORE_WORKERS = auto()  # With loaders whose workers we start ourselves.
     SUSPENDING = auto()  # A hook has called `validate` or `test`, with whether that is on this Trainer.

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.compat import require
 from lightning_ckpt_hooks.bridge.progress import evaluation_loop
+from lightning_ckpt_hooks.formats.upgrade import is_unknown
 
 
 class Loaders:
@@ -19,8 +20,7 @@ class Loaders:
         self._eval_loop = evaluation_loop(trainer)
         require(self._fit_loop, "_combined_loader _data_fetcher")
         require(self._eval_loop, "_combined_loader")
-        self.stand_ins: Callable[[list[Any]], list[Any]] = list
-        """Gives what Lightning iterates in the place of the train loaders."""
+        self._stand_ins: Callable[[list[Any]], list[Any]] = list
         self._real: list[Any] = []
         self._shown: list[Any] = []
 
@@ -53,11 +53,15 @@ class Loaders:
         finally:
             combined._flattened = real
 
+    def train_with(self, stand_ins: Callable[[list[Any]], list[Any]]) -> None:
+        """`stand_ins` gives what Lightning iterates in the place of the train loaders."""
+        self._stand_ins = stand_ins
+
     def show_stand_ins(self) -> None:
         combined = self._fit_loop._combined_loader
         require(combined, "_flattened _iterator")  # The public setter would change the user's `iterables` too.
         self._real = combined._flattened
-        self._shown = combined._flattened = self.stand_ins(self._real)
+        self._shown = combined._flattened = self._stand_ins(self._real)
 
     def hide_stand_ins(self) -> None:
         combined = self._fit_loop._combined_loader
@@ -99,7 +103,8 @@ class Loaders:
         require(iterator, "_idx")  # Only some kinds of iterator have `_consumed`.
         vars(iterator).update(copy.deepcopy(state["iterator"]))
         fetcher.fetched, fetcher.done = state["fetched"], False
-        fetcher.length = state.get("length", fetcher.length)
+        if not is_unknown(state["length"]):
+            fetcher.length = state["length"]
 
     @property
     def limits(self) -> list[float]:

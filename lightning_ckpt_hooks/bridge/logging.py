@@ -4,17 +4,20 @@
 start a collective. So we read the loop's result collection, which every `self.log` goes through.
 """
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import data
 
-from lightning_ckpt_hooks.bridge.compat import require
+from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
 from lightning_ckpt_hooks.bridge.progress import evaluation_loop
 
 _OPS = "mean", "sum", "min", "max"
+_PASSIVE_READS = "get_metrics", "_extract_stats"
 
 
 class LoggedValue:
@@ -57,9 +60,8 @@ class LoggedValue:
     def samples(self) -> Any:
         return self.result.cumulated_batch_size
 
-    @samples.setter
-    def samples(self, count: Any) -> None:
-        self.result.cumulated_batch_size = count
+    def count_in_floats(self) -> None:
+        self.result.cumulated_batch_size = self.samples.to(self.epoch_value.dtype)
 
     def totals(self) -> dict[str, Any]:
         """A copy of what the epoch's value is computed from. A metric object has its own."""
@@ -68,13 +70,13 @@ class LoggedValue:
     def set_totals(self, totals: dict[str, Any]) -> None:
         vars(self.result).update(totals)
 
-    def clear(self) -> None:
+    def zero_totals(self) -> None:
         self.set_totals({name: torch.zeros_like(each) for name, each in self.totals().items()})
 
     def add_weight(self, value: Any, samples: int) -> None:
         """Make a value that has gone into a mean count for so many more samples."""
         self.result.value = self.result.value + value * samples
-        self.samples = self.samples + samples
+        self.result.cumulated_batch_size = self.samples + samples
 
 
 class Results:
@@ -133,11 +135,26 @@ class Readers:
     def __init__(self, trainer: Trainer) -> None:
         require(trainer, "_logger_connector._callback_metrics _logger_connector._first_loop_iter")
         self._connector = trainer._logger_connector
+        self._passive = lightning_classes("callbacks.ProgressBar") + lightning_classes("callbacks.LearningRateMonitor")
+
+    def is_passive_read(self) -> bool:
+        """During a read: whether it is a bar's, which may show this rank's value, or `LearningRateMonitor`'s.
+
+        That gets `callback_metrics` only to add to it. If Lightning renames these methods, we merely reduce more often.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_name in _PASSIVE_READS and isinstance(frame.f_locals.get("self"), self._passive):
+                return True
+        return False
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
         """As it stands. The Trainer's property would first compute what is missing."""
         return self._connector._callback_metrics
+
+    def show(self, values: dict[str, Any]) -> None:
+        self._connector._callback_metrics.update(values)
 
     @property
     def see_epoch_values(self) -> bool:

@@ -28,7 +28,7 @@ class Patches:
     def set(self, target: Any, name: str, value: Any) -> None:
         if not isinstance(vars(target).get("__reduce_ex__"), _Unpatched):
             self._replace(target, "__reduce_ex__", _Unpatched(target))
-        vars(target)["__reduce_ex__"].originals.setdefault(name, vars(target).get(name, _ABSENT))
+        vars(target)["__reduce_ex__"].remember(name, vars(target).get(name, _ABSENT))
         self._replace(target, name, value)
 
     def _replace(self, target: Any, name: str, value: Any) -> None:
@@ -49,13 +49,16 @@ class _Unpatched(Transient):
 
     def __init__(self, target: Any) -> None:
         self._reduce = target.__reduce_ex__
-        self.originals: dict[str, Any] = {"__reduce_ex__": _ABSENT}
+        self._originals: dict[str, Any] = {"__reduce_ex__": _ABSENT}
+
+    def remember(self, name: str, original: Any) -> None:
+        self._originals.setdefault(name, original)
 
     def __call__(self, protocol: int) -> Any:
         reduced = self._reduce(protocol)
         if len(reduced) < 3 or not isinstance(reduced[2], dict):
             return reduced
-        state = ((name, self.originals.get(name, value)) for name, value in reduced[2].items())
+        state = ((name, self._originals.get(name, value)) for name, value in reduced[2].items())
         return *reduced[:2], {name: value for name, value in state if value is not _ABSENT} or None, *reduced[3:]
 
 

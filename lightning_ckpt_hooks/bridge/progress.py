@@ -1,6 +1,5 @@
 """Where Lightning's loops stand. The Trainer shows the step and the epoch, and none of the rest."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -15,7 +14,6 @@ _NAMES = """
     fit_loop.epoch_loop._should_check_val_fx fit_loop.epoch_loop.batch_progress.total.ready
     fit_loop.epoch_progress.current.processed lightning_module._current_fx_name
 """
-_HOOK_CALLERS = "_call_callback_hooks", "_call_lightning_module_hook", "_call_strategy_hook"
 
 
 def evaluation_loop(trainer: Trainer) -> Any:
@@ -25,18 +23,19 @@ def evaluation_loop(trainer: Trainer) -> Any:
     return trainer.test_loop if trainer.state.fn == "test" else trainer.validate_loop
 
 
-def current_hook(trainer: Trainer) -> str | None:
-    return trainer.lightning_module._current_fx_name
-
-
 def in_hook(trainer: Trainer) -> bool:
-    return current_hook(trainer) is not None
+    return trainer.lightning_module._current_fx_name is not None
 
 
-def is_called_from_a_hook() -> bool:
-    """Inside one hook: whether it comes from a loop that another hook has started. Only the stack tells."""
-    frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    return sum(code.co_name in _HOOK_CALLERS for code in frames) > 1
+@contextmanager
+def as_hook(trainer: Trainer, name: str) -> Iterator[None]:
+    """In the block, `self.log` works as in that hook."""
+    module = trainer.lightning_module
+    earlier, module._current_fx_name = module._current_fx_name, name
+    try:
+        yield
+    finally:
+        module._current_fx_name = earlier
 
 
 class Progress:
@@ -91,6 +90,12 @@ class Progress:
     @property
     def in_epoch(self) -> bool:
         return bool(self._fit_loop.epoch_progress.current.started > self.next_epoch)
+
+    @property
+    def unfinished_scheduler_steps(self) -> int:
+        """It rises by one while a scheduler steps, and stays there if that raises."""
+        counts = self._loop.scheduler_progress.total
+        return int(counts.ready - counts.completed)
 
     def validation_is_forced(self) -> bool:
         """Lightning validates when asked to stop, even where no validation is scheduled."""

@@ -84,20 +84,30 @@ class Restart:
         self._fit_loop: Any = trainer.fit_loop
         self._loop: Any = trainer.fit_loop.epoch_loop
         self._lifted_steps = self._lifted_stop = False
+        self._counts: list[tuple[Any, dict[str, Any]]] = []
         require(self._fit_loop, _FIT_LOOP_NAMES)
         require(self._connector, _CONNECTOR)
         self._classes = sys.modules[type(self._loop._results).__module__]
         require(self._classes, "_Metadata _Sync._should _ResultMetric")
 
-    def take_over(self, phase: Phase) -> None:
+    def take_over(self) -> None:
         """Lightning guesses where a checkpoint was made, and drops scheduler steps and validations.
 
         We know the place, so its loops are told that nothing is restarting.
         """
         for loop in self._fit_loop, self._loop, self._loop.val_loop:
             loop.on_iteration_done()
-        if phase not in AFTER_EPOCH:
-            self._fit_loop._restart_stage = "restarted_mid_epoch"  # Or the epoch's first hooks would run again.
+
+    def skip_epoch_start(self) -> None:
+        """As a resumed epoch starts. Its first hooks have run, and Lightning is about to zero its counts."""
+        self._fit_loop._restart_stage = "restarted_mid_epoch"
+        loop = self._loop
+        trackers = loop.batch_progress, loop.scheduler_progress, loop.automatic_optimization.optim_progress
+        self._counts = [(each, each.state_dict()) for each in (*trackers, loop.val_loop.batch_progress)]
+
+    def restore_counts(self) -> None:
+        for tracker, state in self._counts:
+            tracker.load_state_dict(state)
 
     def lift_limits(self) -> None:
         """Lightning does not enter its loops once `max_steps` is reached or a stop is asked for."""
@@ -120,8 +130,7 @@ class Restart:
         """When the train and the validation loaders were last made."""
         return [self._fit_loop._last_train_dl_reload_epoch, self._loop.val_loop._last_val_dl_reload_epoch]
 
-    @reload_epochs.setter
-    def reload_epochs(self, epochs: list[float]) -> None:
+    def restore_reload_epochs(self, epochs: list[float]) -> None:
         self._fit_loop._last_train_dl_reload_epoch, self._loop.val_loop._last_val_dl_reload_epoch = epochs
 
     def make_validation_loaders(self) -> None:

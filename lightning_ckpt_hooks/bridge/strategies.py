@@ -110,6 +110,15 @@ def has_own_writer(trainer: Trainer) -> bool:
     return type(strategy).save_checkpoint not in plain or type(strategy.checkpoint_io) not in plain_io
 
 
+def delegates_writing(trainer: Trainer) -> bool:
+    """Whether we leave checkpoints to that writer. Sharded folders we write ourselves."""
+    return has_own_writer(trainer) and not sharded_weights_key(trainer)
+
+
+def is_asynchronous(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy.checkpoint_io, lightning_classes("plugins.io.AsyncCheckpointIO"))
+
+
 def has_own_reader(trainer: Trainer) -> bool:
     """Whether the strategy or a plugin needs a checkpoint's path in order to load it."""
     readers = without_seam(trainer.strategy.load_checkpoint), trainer.strategy.checkpoint_io.load_checkpoint

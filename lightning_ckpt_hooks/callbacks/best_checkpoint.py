@@ -6,6 +6,7 @@ from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.callbacks.saver_base import CheckpointCallback
 from lightning_ckpt_hooks.control.control import Control
+from lightning_ckpt_hooks.directory.retention import KeepBest
 from lightning_ckpt_hooks.loading.restore_best import restore_best_at_end
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
@@ -13,7 +14,6 @@ from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.best import BestSaver
 
 
@@ -39,7 +39,6 @@ class BestCheckpoint(CheckpointCallback):
     """
 
     _restores_best = False
-    """ModelScope's hook has this option."""
 
     def __init__(
         self,
@@ -85,24 +84,22 @@ class BestCheckpoint(CheckpointCallback):
             return
         self._monitor = replace(self._monitor, name=str(self.monitor), mode=self.mode)  # They may have been assigned.
         run.use(GlobalMetrics).add_monitor(self, self._monitor)
-        saver = BestSaver(
-            run,
-            self._options(run, f"best {self.mode} {self.monitor}", self._stored_arguments),
-            self._files,
-            monitor=self._monitor,
-            top_k=self.save_top_k,
-            template=self._template(),
-        )
-        run.use(SavePoints).add(saver)
+        options = self._options(run, f"best {self.mode} {self.monitor}", self._stored_arguments)
+        keep = KeepBest(self._monitor, self.save_top_k)
+        self._start_saving(run, BestSaver(run, options, self._files, keep=keep, template=self._template()))
         run.use(Control)
         bring_exact_resume(run)
         if self._restores_best:
-            restore_best_at_end(run, self._files)
+            restore_best_at_end(run, lambda: self.best_model_path)
+
+    def _restore_best_at_end(self) -> None:
+        """ModelScope's hook has this option."""
+        self._restores_best = True
 
     def _template(self, filename: str | None = None) -> Template:
         if filename or self.filename:
             return super()._template(filename)
-        return Template.of_best(str(self.monitor), labelled=self.auto_insert_metric_name)
+        return Template("best-{epoch}-{step}", labelled=self.auto_insert_metric_name, score=str(self.monitor))
 
     def _beats(self, score: float, other: float) -> bool:
         return self._monitor.beats(score, other)

@@ -8,7 +8,7 @@ from lightning_ckpt_hooks.mirror.mirrors import MirrorOptions, Mirrors
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.driver import Checkpointer
+from lightning_ckpt_hooks.saving.driver import SaveDriver
 
 
 class CheckpointMirror(RunCallback):
@@ -37,13 +37,13 @@ class CheckpointMirror(RunCallback):
         return {"url": self._url, "dirpath": self._dirpath, "timeout": self._timeout}
 
     def _attach(self, run: Run) -> None:
-        run.use(Mirrors).options.append(MirrorOptions(self._url, self._dirpath, self._timeout))
+        run.use(Mirrors).add(MirrorOptions(self._url, self._dirpath, self._timeout))
         if run.writes:
             run.on(Event.ATTACHED, partial(_require_saver, run))
 
 
 def _require_saver(run: Run) -> None:
-    if run.find(Checkpointer) is None:
+    if run.find(SaveDriver) is None:
         raise ValueError(
             "CheckpointMirror has nothing to copy. Add an IntervalCheckpoint, a BestCheckpoint or a SubmoduleSaver."
         )

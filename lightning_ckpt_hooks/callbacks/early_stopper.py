@@ -69,8 +69,9 @@ class EarlyStopper(RunCallback):
         return {"best": self._patience.best, "wait": self._patience.wait, "not_finite": self._not_finite}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
-        self._patience.best, self._patience.wait = (state["best"], state["wait"]) if state else (None, 0)
-        self._not_finite = state.get("not_finite") if state else None
+        state = state or {"best": None, "wait": 0, "not_finite": None}
+        self._patience.go_on_from(state["best"], state["wait"])
+        self._not_finite = state["not_finite"]
 
     def _observe(self, run: Run, seen: Observation) -> None:
         if (score := self._monitor.fresh(seen)) is not None:

@@ -28,7 +28,7 @@ class ExactValidation(RunCallback):
     def _attach(self, run: Run) -> None:
         bring_exact_validation(run)
         if evaluation := run.find(UnpaddedEvaluation):
-            evaluation.is_asked_for = True
+            evaluation.note_asked_for()
 
 
 def bring_exact_validation(run: Run) -> None:

@@ -1,10 +1,12 @@
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.progress import as_hook
 from lightning_ckpt_hooks.metrics.reducer import TrainingReducer
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
@@ -27,11 +29,6 @@ class FunctionHook(RunCallback):
         every: "after_iter" runs once n, 2n, ... steps are done, and "before_iter" when 0, n, 2n, ... are.
     """
 
-    _needs_setup = False
-    _in_batch_end_hook = True
-
-    _of_a_run = ("_in_batch_end_hook",)
-
     def __init__(self, fn: Callable[..., Any], *, position: str, every: int = 1) -> None:
         self._fn = arguments.function("fn", fn)
         self._position = arguments.choice("position", position, *POSITIONS)
@@ -39,7 +36,7 @@ class FunctionHook(RunCallback):
         if every != 1 and position.endswith("_run"):
             raise ValueError(f"`every={every}` has no meaning at {position!r}, which comes once.")
         self._seen_step: int | None = None
-        """The step count when this was last at its position."""
+        """The step count when this was last at "before_iter"."""
 
     def _arguments(self) -> dict[str, Any]:
         return {"fn": self._fn, "position": self._position, "every": self._every.steps}
@@ -50,40 +47,26 @@ class FunctionHook(RunCallback):
         if run.is_fit:
             run.keep(type(self).__name__, Part(lambda: self._seen_step, self._restore))
         if run.is_fit and self._position == "after_iter":
-            run.on(Event.ATTACHED, partial(self._choose_place, run))
-
-    def _choose_place(self, run: Run) -> None:
-        """Follow all hooks of the batch and its reduction, where other callbacks have wrapped the loop for that."""
-        position, reducer = run.find(Position), run.find(TrainingReducer)
-        self._in_batch_end_hook = not (position or reducer)
-        if position:
-            run.on(Event.BATCH_END, lambda: self._call_if_due(run.trainer, position.previous_step))
-        elif reducer:
-            run.on(Event.BATCH_HOOKS_DONE, lambda: self._call_if_due(run.trainer, self._seen_step))
+            run.on(Event.BATCH_HOOKS_DONE, partial(self._after_batch, run, run.use(Position)), Order.TRACK)
 
     def _restore(self, step: int | None) -> None:
         self._seen_step = step
 
-    def _call_if_due(self, trainer: Trainer, previous_step: int | None) -> None:
-        step = self._seen_step = trainer.global_step
-        if self._every.due_between(step - 1 if previous_step is None else previous_step, step):
-            self._fn(trainer, trainer.lightning_module)
+    def _after_batch(self, run: Run, position: Position) -> None:
+        if position.step_is_due(self._every):
+            reducer = run.find(TrainingReducer)
+            with reducer.global_values() if reducer else nullcontext(), as_hook(run.trainer, "on_train_batch_end"):
+                self._fn(run.trainer, run.trainer.lightning_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._position == "before_run":
             self._fn(trainer, pl_module)
-        elif self._position == "after_iter":
-            self._seen_step = trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._position == "before_iter":
-            self._call_if_due(trainer, self._seen_step)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._position == "after_iter" and self._in_batch_end_hook:
-            self._call_if_due(trainer, self._seen_step)
+            step, previous_step, self._seen_step = trainer.global_step, self._seen_step, trainer.global_step
+            if self._every.due_between(step - 1 if previous_step is None else previous_step, step):
+                self._fn(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._position == "after_run":

@@ -11,15 +11,14 @@ from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
 from lightning_ckpt_hooks.callbacks.saver_base import CheckpointCallback
 from lightning_ckpt_hooks.control.control import Control
+from lightning_ckpt_hooks.directory.retention import KeepLatest
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.preemption.crashes import Crashes
 from lightning_ckpt_hooks.preemption.preemption import Preemption
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.as_model_checkpoint import derived
-from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.interval import IntervalSaver, Triggers
 
 
@@ -80,7 +79,7 @@ class IntervalCheckpoint(CheckpointCallback):
         self._seconds = (
             0 if train_time_interval is None else arguments.duration("train_time_interval", train_time_interval)
         )
-        self._retention = Retention(
+        self._retention = KeepLatest(
             arguments.optional_count("keep_last", keep_last, least=1),
             arguments.optional_count("keep_every_n_steps", keep_every_n_steps),
         )
@@ -126,18 +125,22 @@ class IntervalCheckpoint(CheckpointCallback):
             replace(self._options(run, "interval", self._stored_arguments), on_exception=self.save_on_exception),
             self._files,
             triggers=Triggers(self._every, self._seconds, self._save_final, self._signals, self._request),
-            retention=self._retention,
+            keep=self._retention,
             template=self._template(),
         )
-        run.use(SavePoints).add(saver)
+        self._start_saving(run, saver)
         run.use(Preemption).watch(self._signals)
-        run.use(Control).serve(saver, self._request)
+        run.use(Control).serve(saver)
         bring_exact_resume(run)
         if self._stop_after:
             run.use(Preemption).stop_after(self._stop_after)
         if self.save_on_exception:
             refuse_sharded(run.trainer, "IntervalCheckpoint(save_on_exception=True)")
             run.use(Crashes).save_on_exception()
+
+    def _save_final_too(self) -> None:
+        """For two foreign hooks that are one callback of ours."""
+        self._save_final = True
 
     def _see_others(self, trainer: Trainer) -> None:
         ours = [each for each in callbacks_of(trainer) if isinstance(each, CheckpointCallback)]
@@ -157,7 +160,7 @@ class IntervalCheckpoint(CheckpointCallback):
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
-        self._files.best_path = path
+        self._files.assign(best_path=path)
 
     @derived
     def best_model_score(self) -> Any:

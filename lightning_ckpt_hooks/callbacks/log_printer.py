@@ -1,6 +1,6 @@
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -44,8 +44,8 @@ class LogPrinter(RunCallback):
     def _attach(self, run: Run) -> None:
         if not run.is_fit:
             return
-        self._request.attach(run)
-        run.use(GlobalMetrics).watch(partial(self._observe, run, Window(run, type(self).__name__)))
+        window, is_requested = Window(run, type(self).__name__), self._request.grants(run)
+        run.use(GlobalMetrics).watch(partial(self._observe, run, window, is_requested))
         run.on(Event.RESTORED, partial(self._start_clocks, run))
 
     def _start_clocks(self, run: Run) -> None:
@@ -53,17 +53,17 @@ class LogPrinter(RunCallback):
         self._epoch_start = time.monotonic()
         self._start = time.monotonic(), run.progress.batches_done
 
-    def _observe(self, run: Run, window: Window, seen: Observation) -> None:
+    def _observe(self, run: Run, window: Window, is_requested: Callable[[], bool], seen: Observation) -> None:
         if seen.kind == "validation":
             self._print(run, seen, "validation", _figures(seen.values))
         elif seen.kind == "epoch":
             then, self._epoch_start = self._epoch_start, time.monotonic()
             self._print(run, seen, "end of epoch", _figures(seen.values), f"{self._epoch_start - then:.1f} s")
-        elif seen.kind == "batch" and self._is_due(seen):
+        elif seen.kind == "batch" and self._is_due(seen, is_requested):
             self._print_means(run, window, seen)
 
-    def _is_due(self, seen: Observation) -> bool:
-        requested = seen.step != seen.previous_step and self._request.take()
+    def _is_due(self, seen: Observation, is_requested: Callable[[], bool]) -> bool:
+        requested = seen.step != seen.previous_step and is_requested()
         return requested or self._every.due_between(seen.previous_step, seen.step)
 
     def _print_means(self, run: Run, window: Window, seen: Observation) -> None:

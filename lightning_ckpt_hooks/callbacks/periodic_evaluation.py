@@ -18,7 +18,6 @@ from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.flags import Request
-from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.metric_objects import without_sync
@@ -39,7 +38,6 @@ class PeriodicEvaluation(RunCallback):
     """
 
     _passes_module = True
-    """MindSpore's function takes its own argument alone."""
 
     def __init__(
         self,
@@ -77,13 +75,15 @@ class PeriodicEvaluation(RunCallback):
             return
         if self._rank_zero_only:
             refuse_sharded(run.trainer, "PeriodicEvaluation(rank_zero_only=True)")
-        self._request.attach(run)
-        run.use(LazySyncs)
-        run.use(GlobalMetrics).check.promised.add(self._name)
-        run.on(Event.BATCH_END, partial(self._serve_request, run))
+        run.use(GlobalMetrics).check.promise(self._name)
+        run.on(Event.BATCH_END, partial(self._serve_request, run, self._request.grants(run)))
 
-    def _serve_request(self, run: Run) -> None:
-        if run.use(Position).new_steps and self._request.take():
+    def _call_without_module(self) -> None:
+        """MindSpore's function takes its own argument alone."""
+        self._passes_module = False
+
+    def _serve_request(self, run: Run, is_requested: Callable[[], bool]) -> None:
+        if run.use(Position).new_steps and is_requested():
             self._evaluate(run)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -93,7 +93,7 @@ class PeriodicEvaluation(RunCallback):
 
     def _evaluate(self, run: Run) -> None:
         work = partial(self._call, run)
-        with run.use(LazySyncs).finished():
+        with run.lazy_syncs.finished():
             results = [run.ranks.on_rank_zero(work)] if self._rank_zero_only else run.ranks.on_each(work)
         names = dict.fromkeys(name for result in results for name in result)
         values = {name: fmean(result[name] for result in results if name in result) for name in names}

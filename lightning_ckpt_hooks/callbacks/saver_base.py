@@ -15,12 +15,16 @@ from lightning_ckpt_hooks.loading.resolver import Resolver
 from lightning_ckpt_hooks.metrics.last_values import LastValues
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
+from lightning_ckpt_hooks.preemption.crashes import Crashes
+from lightning_ckpt_hooks.preemption.second_signal import SecondSignal
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.links import save_apart
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.as_model_checkpoint import AsModelCheckpoint
-from lightning_ckpt_hooks.saving.driver import Checkpointer
-from lightning_ckpt_hooks.saving.savers.base import SavedFiles, SaverOptions
+from lightning_ckpt_hooks.saving.pending import PendingSave
+from lightning_ckpt_hooks.saving.save_points import SavePoints
+from lightning_ckpt_hooks.saving.saved_files import SavedFiles
+from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
 
 
 class FolderCallback(RunCallback):
@@ -41,6 +45,11 @@ class FolderCallback(RunCallback):
         self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
         if not self._save_frozen:
             run.use(FrozenWeights)
+
+    def _start_saving(self, run: Run, saver: Saver) -> None:
+        run.use(SecondSignal)  # These two come before the driver, so that they close after it.
+        run.use(Crashes)
+        run.use(SavePoints).add(saver)
 
     def _stored(self, *own_arguments: object) -> str:
         """Savers that differ only in `save_frozen` must differ here too, and 0.1.0's text must stay as it was."""
@@ -100,8 +109,8 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
             run.use(LastValues)
             self._warn_of_unheeded(run.trainer)
         dirpath = partial(self._dirpath_in, run.trainer)
-        source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files)
-        run.use(Resolver).sources.append(source)
+        source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files.show_loaded)
+        run.use(Resolver).add_source(source)
 
     def _options(self, run: Run, kind: str, stored_arguments: str) -> SaverOptions:
         return SaverOptions(
@@ -116,5 +125,5 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
         )
 
     def _wait_for_write(self) -> None:
-        if self._run and (checkpointer := self._run.find(Checkpointer)):
-            checkpointer.flight.wait_on_any_rank()
+        if self._run and (pending := self._run.find(PendingSave)):
+            pending.wait()

@@ -8,14 +8,13 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_torch_shards
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.callbacks.saver_base import FolderCallback
+from lightning_ckpt_hooks.directory.retention import KeepLatest
 from lightning_ckpt_hooks.formats.serialize import require_dense_tensors
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.retention import Retention
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.savers.base import SaverOptions
 from lightning_ckpt_hooks.saving.savers.exports import ExportSaver
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule
@@ -58,7 +57,7 @@ class SubmoduleSaver(FolderCallback):
         if monitor is None and mode is not None:
             raise ValueError(f"`mode={mode!r}` needs a `monitor`.")
         self._every = Every(epochs=arguments.optional_count("every_n_epochs", every_n_epochs) or 0)
-        self._retention = Retention(arguments.optional_count("keep_last", keep_last, least=1))
+        self._retention = KeepLatest(arguments.optional_count("keep_last", keep_last, least=1))
         self._save_final = arguments.flag("save_final", save_final)
         self._monitor = None if monitor is None else Monitor(monitor, mode)  # type: ignore[arg-type]
         self._suffix = "." + arguments.choice("format", format, "pt", "safetensors")
@@ -98,11 +97,11 @@ class SubmoduleSaver(FolderCallback):
             submodules=self._paths,
             suffix=self._suffix,
             every=self._every,
-            retention=self._retention,
+            keep_last=self._retention.last,
             final=self._save_final,
             monitor=self._monitor,
         )
-        run.use(SavePoints).add(saver)
+        self._start_saving(run, saver)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for path in self._paths:  # Not at set-up: the module may build its parts after that.

@@ -1,4 +1,4 @@
-"""`ckpt-hooks`: work with checkpoints, and steer a live run. torch is imported only where weights are loaded."""
+"""`ckpt-hooks`: work with checkpoints, and control a live run. torch is imported only where weights are loaded."""
 
 import argparse
 import sys
@@ -8,8 +8,7 @@ from typing import Any
 
 from lightning_ckpt_hooks.cli.converting import run_average, run_export, run_upgrade
 from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
-from lightning_ckpt_hooks.control.client import run_save, run_stop
-from lightning_ckpt_hooks.control.report import run_status
+from lightning_ckpt_hooks.cli.running import run_save, run_status, run_stop
 from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a file is damaged or the work failed, 2 bad arguments or nothing to work on."

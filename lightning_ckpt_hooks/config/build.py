@@ -31,6 +31,7 @@ from lightning_ckpt_hooks.policy import arguments
 
 C = TypeVar("C", bound=type)
 _DEFAULT_PRIORITY = 100
+_MAX_DEPTH = 32
 _CALLBACK = lightning_classes("callbacks.Callback")
 _SECTIONS = "callbacks", "hooks", "hook"
 
@@ -53,8 +54,6 @@ _OURS = (
 )
 
 _types: dict[str, Callable[..., Any]] = {**{each.__name__: each for each in _OURS}, **foreign.FORMS}
-_YIELDING = modelscope.FORMS.keys() - modelscope.SAVERS
-"""Programs written for 0.1.0 may register classes of their own under these names."""
 
 
 class _Entry(NamedTuple):
@@ -81,7 +80,7 @@ def register_callback(name: str) -> Callable[[C], C]:
             raise TypeError(f"`register_callback` takes a subclass of Lightning's Callback, not {kind!r}.")
         taken = _types.get(name, kind)
         is_redefined = (taken.__module__, taken.__qualname__) == (kind.__module__, kind.__qualname__)  # In a notebook.
-        if not (is_redefined or (name in _YIELDING and taken is foreign.FORMS[name])):
+        if not is_redefined:
             raise ValueError(f"The name {name!r} is already registered, for {taken.__module__}.{taken.__qualname__}.")
         _types[name] = kind
         return kind
@@ -122,8 +121,8 @@ def _naming(place: str, *errors: type[Exception]) -> Iterator[None]:
 
 
 def _entries(node: Any, place: str, *, in_file: bool, depth: int = 0) -> Iterator[_Entry]:
-    if depth > files.MAX_DEPTH:
-        raise ValueError(f"{place} is nested deeper than {files.MAX_DEPTH} levels.")
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{place} is nested deeper than {_MAX_DEPTH} levels.")
     if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(node):
         with _naming(place, omegaconf.errors.OmegaConfBaseException):
             node = omegaconf.OmegaConf.to_container(node, resolve=True, throw_on_missing=True)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from lightning_ckpt_hooks.control import status_file
 from lightning_ckpt_hooks.control.status_file import Status
@@ -20,31 +21,29 @@ def read(store: Store) -> Status | None:
 
 
 def look(store: Store) -> Status | None:
-    """The run's notice, as fresh as can be had. A killed run's says that it runs, which this corrects."""
-    notice = read(store)
-    if notice is None or not notice.running:
-        return notice
-    is_alive = process_lives(notice)
-    if is_alive is False or (is_alive is None and time.time() - notice.posted > _LONG_GONE_SECONDS):
-        notice.running = False
-        return notice
+    """The run's status, as fresh as can be had. A killed run's says that it runs, which this corrects."""
+    status = read(store)
+    if status is None or not status.running:
+        return status
+    is_alive = process_lives(status)
+    if is_alive is False or (is_alive is None and time.time() - status.posted > _LONG_GONE_SECONDS):
+        return replace(status, running=False)
     try:
-        status_file.ask(store, notice.launch, status_file.BELL)
-        if answer := wait_for(store, lambda each: each.posted != notice.posted, ANSWER_SECONDS):
+        status_file.ask(store, status.launch, status_file.LOOK)
+        if answer := wait_for(store, lambda each: each.posted != status.posted, ANSWER_SECONDS):
             return answer
-        status_file.withdraw(store, notice.launch, status_file.BELL)
+        status_file.withdraw(store, status.launch, status_file.LOOK)
     except OSError:  # We may only read here.
-        is_alive = is_alive or time.time() - notice.posted < _SILENT_SECONDS
-    notice.running = bool(is_alive)
-    return notice
+        is_alive = is_alive or time.time() - status.posted < _SILENT_SECONDS
+    return replace(status, running=bool(is_alive))
 
 
-def process_lives(notice: Status) -> bool | None:
+def process_lives(status: Status) -> bool | None:
     """None if it is on another machine."""
-    if notice.pid_space is None or notice.pid_space != status_file.pid_space():
+    if status.pid_space is None or status.pid_space != status_file.pid_space():
         return None
-    if started := status_file.start_of(notice.pid):
-        return started == notice.started
+    if started := status_file.start_of(status.pid):
+        return started == status.started
     return (
         False if status_file.start_of(1) else None
     )  # Where /proc hides other users' processes, it hides the first too.
@@ -53,7 +52,7 @@ def process_lives(notice: Status) -> bool | None:
 def wait_for(store: Store, holds: Callable[[Status], bool], seconds: float) -> Status | None:
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        if (notice := read(store)) and holds(notice):
-            return notice
+        if (status := read(store)) and holds(status):
+            return status
         time.sleep(0.05 if is_local(store.url) else 0.5)
     return None

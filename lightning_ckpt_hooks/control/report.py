@@ -1,46 +1,40 @@
-"""`status`: one look at a run and its folder."""
+"""`ckpt-hooks status`: one look at a run and its folder."""
 
-import argparse
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_ckpt_hooks.cli.listing import rows_of
-from lightning_ckpt_hooks.cli.sources import folder_at
 from lightning_ckpt_hooks.control import liveness
 from lightning_ckpt_hooks.control.status_file import Status
-from lightning_ckpt_hooks.directory import catalog
-from lightning_ckpt_hooks.directory.scanning import scan
+from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.messages import as_age, as_size
 
 
-def run_status(options: argparse.Namespace) -> int:
-    store = folder_at(options.source)
-    notice = liveness.look(store)
-    status = _status(notice, rows_of(store, catalog.checkpoints(scan(store).values())))
-    if options.json:
+def print_status(store: Store, list_files: Callable[[], list[dict[str, Any]]], *, as_json: bool) -> None:
+    """`list_files` gives the rows of `ckpt-hooks ls --json`."""
+    status = _status(liveness.look(store), list_files())
+    if as_json:
         print(json.dumps(status, indent=2))
     else:
         print("\n".join(f"{label:10}{text}" for label, text in _lines(status)))
-    return 0
 
 
-def _status(notice: Status | None, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def _status(posted: Status | None, rows: list[dict[str, Any]]) -> dict[str, Any]:
     latest = next((row for row in rows if row["latest"]), None)
-    saved_step = notice.saved_step if notice else 0
+    saved_step = posted.saved_step if posted else 0
     if any(row["damaged"] and row["step"] == saved_step for row in rows):
         saved_step = min(latest["step"], saved_step) if latest and latest["resumable"] else 0
     return {
-        "running": bool(notice and notice.running),
-        **{key: getattr(notice, key, None) for key in ("host", "pid", "epoch", "step")},
-        "heard_seconds_ago": notice and max(round(time.time() - notice.posted), 0),
+        "running": bool(posted and posted.running),
+        **{key: getattr(posted, key, None) for key in ("host", "pid", "epoch", "step")},
+        "heard_seconds_ago": posted and max(round(time.time() - posted.posted), 0),
         "latest": latest,
         "best": [row for row in rows if row["best"]],
-        "unsaved_steps": notice and max(notice.step - saved_step, 0),
-        "saves": notice.saves if notice else [],
-        "mirrors": notice.mirrors if notice else [],
+        "unsaved_steps": posted and max(posted.step - saved_step, 0),
+        "saves": posted.saves if posted else [],
+        "mirrors": posted.mirrors if posted else [],
         **{fault: [row["path"] for row in rows if row[fault]] for fault in ("diverged", "damaged")},
     }
 

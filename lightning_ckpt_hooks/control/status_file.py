@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from lightning_ckpt_hooks.filesystems.base import Store, temporary_name
@@ -13,12 +13,12 @@ from lightning_ckpt_hooks.formats.metadata import decode, encode
 
 NAME = ".ckpt-hooks.status"
 HEARTBEAT_SECONDS = 30.0
-BELL = "look"
-"""The one request that the run polls for. Whoever makes another rings it afterwards."""
-ORDERS = "save", "stop"
+LOOK = "look"
+"""The one request that the run polls for. Whoever makes another adds this one afterwards."""
+COMMANDS = "save", "stop"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Status:
     """What one launch says of itself."""
 
@@ -38,9 +38,9 @@ class Status:
     saves: list[dict[str, Any]] = field(default_factory=list)
     mirrors: list[dict[str, Any]] = field(default_factory=list)
     obeys: bool = False
-    """Whether it has a saver that can carry out orders."""
+    """Whether it has a saver that can carry out requests."""
     taken: int = 0
-    """How many orders it has taken."""
+    """How many requests it has taken."""
     answered: int = 0
     """How many of them `paths` or `error` answers."""
     paths: list[str] = field(default_factory=list)
@@ -49,9 +49,9 @@ class Status:
     """Whether a run can go on from one of `paths`."""
 
 
-def post(store: Store, notice: Status) -> None:
-    notice.posted = time.time()
-    store.write(NAME, lambda stream: stream.write(encode(asdict(notice))))
+def post(store: Store, status: Status) -> None:
+    content = encode(asdict(replace(status, posted=time.time())))
+    store.write(NAME, lambda stream: stream.write(content))
 
 
 def read(store: Store) -> Status | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lightning_ckpt_hooks.directory.scanning import age_rank, is_foreign, scan
+from lightning_ckpt_hooks.directory.series import rank
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.locate import store_at
@@ -27,7 +28,7 @@ def checkpoints(entries: Iterable[FileMetadata]) -> list[FileMetadata]:
     return [entry for entry in found if entry.name != LAST or (entry.order, entry.step) not in named]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Choice:
     """The outcome of a search for an intact file."""
 
@@ -65,32 +66,32 @@ class Choice:
 
 def first_intact(candidates: Iterable[Located], verifier: Verify = verify) -> Choice:
     """Verify the candidates in turn. It is an error if there are some, and all are damaged."""
-    choice = Choice()
+    skipped: dict[str, str] = {}
+    diverged, foreign = [], []
     for store, entry in candidates:
         if entry.diverged:
-            choice.diverged.append((store, entry))
+            diverged.append((store, entry))
             continue
         if is_foreign(store, entry):
-            choice.foreign.append(store.path(entry.name))
+            foreign.append(store.path(entry.name))
             continue
         try:
             retrying(store, partial(verifier, store, entry))
             if entry.step < 0:
                 raise Damaged("it cannot be read as a Lightning checkpoint")
         except Damaged as error:
-            choice.skipped[store.path(entry.name)] = str(error)
+            skipped[store.path(entry.name)] = str(error)
         except Exception as error:
             raise with_context(error, f"Cannot read {store.path(entry.name)}") from error
         else:
-            choice.found = store, entry
-            return choice
-    if choice.skipped:
-        faults = "".join(f"\n  {path}: {reason}" for path, reason in choice.skipped.items())
+            return Choice((store, entry), skipped, diverged, foreign)
+    if skipped:
+        faults = "".join(f"\n  {path}: {reason}" for path, reason in skipped.items())
         raise RuntimeError(
             f"Every checkpoint that could be loaded is damaged:{faults}\n"
             "Restore a copy, or move these files away to start afresh."
         )
-    return choice
+    return Choice(None, skipped, diverged, foreign)
 
 
 def newest_first(located: Iterable[Located], *, resumable: bool) -> list[Located]:
@@ -115,8 +116,7 @@ def best_first(
     matching = [entry for entry in matching if entry.run == newest.run]
     if len(monitors := sorted({str(entry.monitor) for entry in matching})) > 1:
         raise ValueError(f"These checkpoints are ranked by {listed(monitors)}. Choose one with `monitor`.")
-    sign, age = -1 if newest.mode == "max" else 1, -1 if newest.ties == "last" else 1
-    return sorted(matching, key=lambda e: (sign * (e.score or 0), age * e.order, e.owner is None))
+    return sorted((each for each in matching if each.mode == newest.mode), key=lambda e: (rank(e), e.owner is None))
 
 
 def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where: str) -> None:

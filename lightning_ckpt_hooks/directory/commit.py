@@ -1,13 +1,16 @@
 """Commit the files of one save: name, write, record, and only then prune."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.directory import names
 from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.directory.last import LastName
+from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import SizedFill, Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -17,166 +20,166 @@ from lightning_ckpt_hooks.formats.left_out import note_in
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.formats.pipelined import write_pipelined
 from lightning_ckpt_hooks.formats.serialize import serialize, tensors_in, writes_safetensors
+from lightning_ckpt_hooks.policy.naming import free_name
 
 _NOTED_OBSOLETE = 64
 _LARGE_BYTES = 8 << 20
-Taken = set[tuple[Folder, str]]
 
 
-@dataclass(eq=False)
-class Target:
-    """One name for a file, and the files that it makes obsolete."""
+@dataclass(frozen=True)
+class NewFile:
+    """A file that a saver wants. A save has at most one for each folder and owner."""
 
     folder: Folder
     entry: FileMetadata
-    find_name: Callable[[Callable[[str], bool]], str] | None = None
-    """Gives the first name that passes a test. None once the name is settled."""
-    obsolete: list[FileMetadata] = field(default_factory=list)
-    obsolete_if_diverged: list[FileMetadata] = field(default_factory=list)
-    spare_last_names: Iterable[str] | None = None
+    """With the name that it gets if that is free."""
+    keep: Keep
+    last: LastName | None = None
     """If given, `last.ckpt` becomes this file."""
-    is_slim: bool = False
-    """Its saver leaves frozen weights out."""
-    revised: bool = False
-    """It has turned out otherwise than planned."""
+    without_frozen: bool = False
 
-    @property
-    def path(self) -> str:
-        return self.folder.store.path(self.entry.name)
 
-    @property
-    def is_dropped(self) -> bool:
-        """Diverged weights win no ranking."""
-        return bool(self.entry.diverged and self.entry.monitor)
-
-    @property
-    def replaceable(self) -> set[str]:
-        # We cannot know that a plugin replaces a file in one act.
-        return set() if self.entry.delegated else {each.name for each in self.obsolete}
-
-    def settle(self, diverged: str | None, taken: Taken) -> None:
-        """The plan was made from memory. This asks the folder."""
-        if self.find_name is None:
-            return
-        planned, folder = self.entry, self.folder
-        if diverged:
-            self.entry = replace(planned, diverged=diverged)
-            self.obsolete, self.spare_last_names = self.obsolete_if_diverged, None
-        if not self.is_dropped:
-            is_free = partial(folder.is_free, replaceable=self.replaceable)
-            find = partial(self.find_name, lambda name: (folder, name) not in taken and is_free(name))
-            self.entry = replace(self.entry, name=folder.retrying(find))
-            taken.add((folder, self.entry.name))
-        self.find_name, self.revised = None, self.entry != planned
+@dataclass(frozen=True)
+class NamedFile:
+    folder: Folder
+    entry: FileMetadata
+    obsolete: list[FileMetadata]
+    last: LastName | None
+    without_frozen: bool
 
     def note(self) -> dict[str, Any]:
-        """What `recovery` needs to finish this target's commit."""
+        """What `recovery` needs to finish this file's commit."""
         return {
             "folder": self.folder.number,
             "name": self.entry.name,
             "claim": claim_of(self.entry),
             "obsolete": [each.order for each in self.obsolete[:_NOTED_OBSOLETE]],
-            **({"slim": True} if self.is_slim else {}),
+            **({"slim": True} if self.without_frozen else {}),
         }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Output:
     """Content that is written once, whatever the number of its names."""
 
     content: Any
     """None if a strategy or plugin has written it already."""
-    targets: list[Target]
+    files: list[NewFile]
     diverged: str | None = None
+    """The name of a tensor in it that is not finite."""
     write_parts: Callable[[Store], shards.Checksums] | None = None
     """Makes the ranks write their shards into a folder. `content` is then that folder's head."""
 
 
 class Commit:
-    """A target that fails stops no other."""
+    """A file that fails stops no other."""
 
-    def __init__(self, remove: Callable[[str], None] | None = None, *, two_threads: bool = False) -> None:
-        """`remove` deletes what a strategy or plugin has written. `two_threads` is for when training waits anyway."""
-        self._remove, self._two_threads = remove, two_threads
+    def __init__(self, remove: Callable[[str], None] | None = None, *, pipelined: bool = False) -> None:
+        """`remove` deletes what a strategy or plugin has written. `pipelined` is for when training waits anyway."""
+        self._remove, self._pipelined = remove, pipelined
+        self._named: dict[tuple[Folder, str | None], NamedFile | None] = {}
+        self.committed: list[NamedFile] = []
+        self.diverged: str | None = None
         self.errors: list[Exception] = []
         self.warnings: list[str] = []
 
     def run(self, outputs: list[Output]) -> None:
         # A relaunch goes on from the first resumable file, and could not make the others from it.
-        files = sorted(self._settled(outputs), key=lambda each: each.targets[0].entry.resumable)
-        done = []
-        for each in files:
+        writes = sorted(self._writes_for(outputs), key=lambda write: write[1][0].entry.resumable)
+        earlier = len(self.committed)
+        for output, files in writes:
             # A file without frozen weights cannot stand in for a whole one.
-            others = (other for other in files if note_in(other.content) or not note_in(each.content))
-            resumable = [target for other in others for target in other.targets if target.entry.resumable]
-            done += self._write(each, resumable if each.targets[0].entry.resumable else each.targets)
-        for target in done:
-            self.prune(target)
+            others = (own for other, own in writes if note_in(other.content) or not note_in(output.content))
+            resumable = [file for own in others for file in own if file.entry.resumable]
+            self._write(output, files, resumable if files[0].entry.resumable else files)
+        for file in self.committed[earlier:]:
+            obsolete = (each for each in file.obsolete if each.name != file.entry.name)
+            self.prune(file.folder, obsolete, delegated=file.entry.delegated)
 
-    def _settled(self, outputs: list[Output]) -> list[Output]:
+    def name(self, new: NewFile, diverged: str | None) -> NamedFile | None:
+        """The one place where a file gets its name. None for a ranked file that has diverged, which is not written.
+
+        Only the storage knows whether a name is free, so this belongs on the thread that may wait for it.
+        """
+        key = new.folder, new.entry.owner
+        if key not in self._named:
+            self.diverged = self.diverged or diverged
+            self._named[key] = None if diverged and new.entry.monitor else self._name(new, diverged)
+        return self._named[key]
+
+    def prune(self, folder: Folder, entries: Iterable[FileMetadata], *, delegated: bool = False) -> None:
+        for entry in entries:
+            try:
+                folder.retrying(partial(folder.prune, entry, self._remove if delegated else None))
+            except Exception as error:
+                self.warnings.append(f"Could not delete {folder.store.path(entry.name)}: {error}")
+        folder.end_commit()
+
+    def _name(self, new: NewFile, diverged: str | None) -> NamedFile:
+        folder, entry = new.folder, replace(new.entry, diverged=diverged)
+        series = folder.series(entry.owner), folder.series(entry.owner, diverged=True)
+        obsolete = new.keep.obsolete(entry, *series, folder.exists)
+        # We cannot know that a plugin replaces a file in one act.
+        replaceable = set() if entry.delegated else {each.name for each in obsolete}
+        taken = {each.entry.name for each in self._named.values() if each and each.folder is folder}
+
+        def is_free(name: str) -> bool:
+            return name not in taken and folder.is_free(name, replaceable)
+
+        entry = replace(entry, name=folder.retrying(partial(free_name, *os.path.splitext(entry.name), is_free)))
+        return NamedFile(folder, entry, obsolete, None if diverged else new.last, new.without_frozen)
+
+    def _writes_for(self, outputs: list[Output]) -> Iterator[tuple[Output, list[NamedFile]]]:
         """A footer has one claim for each name, so two savers' files of one name need a write each."""
-        files, taken = [], Taken()
         for output in outputs:
-            shared: list[Target] = []
-            for target in output.targets:
-                with self._trying(target):
-                    target.settle(output.diverged, taken)
-                if target.find_name or target.is_dropped:
-                    continue
-                if any(each.entry.name == target.entry.name and each.entry != target.entry for each in shared):
-                    files.append(replace(output, targets=[target]))
-                else:
-                    shared.append(target)
+            shared: list[NamedFile] = []
+            for new in output.files:
+                file = None
+                with self._trying(new.folder, new.entry):
+                    file = self.name(new, output.diverged)
+                if file and any(each.entry.name == file.entry.name and each.entry != file.entry for each in shared):
+                    yield output, [file]
+                elif file:
+                    shared.append(file)
             if shared:
-                files.append(replace(output, targets=shared))
-        return files
+                yield output, shared
 
-    def _write(self, output: Output, noted: list[Target]) -> list[Target]:
-        """Returns the targets that are committed."""
-        own = {**description([each.entry for each in output.targets]), "save": [each.note() for each in noted]}
-        done: list[Target] = []
-        for target in output.targets:
-            folder, name = target.folder, target.entry.name
-            with self._trying(target):
-                if output.content is not None and done:
-                    folder.retrying(
-                        partial(names.duplicate, folder.store, name, done[0].folder.store, done[0].entry.name)
-                    )
+    def _write(self, output: Output, files: list[NamedFile], noted: list[NamedFile]) -> None:
+        own = {**description([each.entry for each in files]), "save": [each.note() for each in noted]}
+        first: NamedFile | None = None
+        for file in files:
+            folder, name = file.folder, file.entry.name
+            with self._trying(folder, file.entry):
+                if output.content is not None and first:
+                    folder.retrying(partial(names.duplicate, folder.store, name, first.folder.store, first.entry.name))
                 elif output.write_parts:
                     folder.retrying(partial(subfolders.put, folder.store, name, partial(_fill_folder, output, own)))
                 elif output.content is not None:
-                    fill = self._fill(name, output.content, own)
-                    folder.retrying(partial(folder.store.write, name, fill))
-                folder.retrying(partial(folder.record, target.entry))
-                if target.spare_last_names is not None:
-                    folder.retrying(partial(folder.point_last, target.entry, target.spare_last_names))
-                done.append(target)
-        return done
+                    folder.retrying(partial(folder.store.write, name, self._fill(name, output.content, own)))
+                entry = folder.retrying(partial(folder.record, file.entry))
+                if file.last:
+                    folder.retrying(partial(file.last.point_at, entry))
+                self.committed.append(replace(file, entry=entry))
+                first = first or file
 
     def _fill(self, name: str, content: Any, own: dict[str, Any]) -> SizedFill:
         fill, tensors = partial(serialize, name=name, content=content, description=own), tensors_in(content)
         size = sum(each.numel() * each.element_size() for each in tensors)
         # safetensors makes the whole file in one piece.
-        is_ahead = self._two_threads and size > _LARGE_BYTES and not writes_safetensors(name)
-        return SizedFill(partial(write_pipelined, fill, tensors) if is_ahead else fill, size)
+        is_pipelined = self._pipelined and size > _LARGE_BYTES and not writes_safetensors(name)
+        return SizedFill(partial(write_pipelined, fill, tensors) if is_pipelined else fill, size)
 
-    def prune(self, target: Target) -> None:
-        folder = target.folder
-        for entry in target.obsolete:
-            try:
-                if entry.name != target.entry.name:
-                    folder.retrying(partial(folder.prune, entry, self._remove if target.entry.delegated else None))
-            except Exception as error:
-                self.warnings.append(f"Could not delete {folder.store.path(entry.name)}: {error}")
-        folder.on_change()
+    @property
+    def touched(self) -> list[NamedFile]:
+        """The files that may have been recorded, with those that they may have pushed out."""
+        return list(filter(None, self._named.values()))
 
     @contextmanager
-    def _trying(self, target: Target) -> Iterator[None]:
+    def _trying(self, folder: Folder, entry: FileMetadata) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.errors.append(with_context(error, f"Could not save {target.path}"))
-            self.errors[-1].__cause__ = error
+            self.errors.append(with_context(error, f"Could not save {folder.store.path(entry.name)}"))
 
 
 def _fill_folder(output: Output, own: dict[str, Any], folder: Store) -> None:

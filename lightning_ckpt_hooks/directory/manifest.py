@@ -14,7 +14,7 @@ _NAME = ".ckpt-hooks.jsonl"
 _LINES_PER_CHANGE = 64
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recorded:
     entries: dict[str, FileMetadata] = field(default_factory=dict)
     unfinished: str | None = None
@@ -32,16 +32,16 @@ def read(store: Store) -> Recorded:
         if is_transient(error):
             raise
         return Recorded()
-    recorded = Recorded()
+    fields, entries = {}, {}
     with suppress(ValueError, AttributeError):
         require_known_format(json.loads(header), store.path(_NAME))
-        recorded.unfinished, recorded.settled = (json.loads(header).get(key) for key in ("unfinished", "settled"))
-        recorded.settled = recorded.settled if isinstance(recorded.settled, int) else 0
+        fields = json.loads(header)
     for line in lines:
         with suppress(ValueError, TypeError):
             entry = FileMetadata.from_stored(decode(line))
-            recorded.entries[entry.name] = entry
-    return recorded
+            entries[entry.name] = entry
+    settled = fields.get("settled")
+    return Recorded(entries, fields.get("unfinished"), settled if isinstance(settled, int) else 0)
 
 
 class Manifest:

@@ -1,80 +1,65 @@
-"""The files of one saver, indexed so that a save does not slow as they add up."""
+"""The files of one saver, in the orders that a save needs, so that it does not slow as they add up."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 
-SortKey = Callable[[FileMetadata], Any]
-_age: SortKey = attrgetter("order")
+Files = tuple[FileMetadata, ...]
+Key = Callable[[FileMetadata], Any]
 
 
-class Series:
-    """The lists that this hands out are its own: read them, and do not keep or change them."""
+def rank(entry: FileMetadata) -> tuple[float, int]:
+    """Sorts the best first. It is the one ranking: of the best saver, of exports, and of `best_checkpoint`."""
+    score = entry.score or 0
+    return -score if entry.mode == "max" else score, -entry.order if entry.ties == "last" else entry.order
 
-    def __init__(self) -> None:
-        self.by_age: list[FileMetadata] = []
-        """Oldest first."""
-        self.by_name: dict[str, FileMetadata] = {}
-        self.changed: set[str] = set()
-        """The names that came or went since this set was last cleared."""
-        self.extended = False
-        """A file has been planned since the folder was read."""
-        self._by_epoch: dict[int, dict[int, list[FileMetadata]]] = {}
-        self._sorted: dict[SortKey, list[FileMetadata]] = {_age: self.by_age}
+
+_PLACE: Key = attrgetter("epoch", "step")
+_KEYS: tuple[Key, Key, Key] = attrgetter("order"), rank, _PLACE
+
+
+class Series(NamedTuple):
+    """It never changes, so one thread can read it while another commits."""
+
+    by_age: Files = ()
+    """Oldest first."""
+    by_rank: Files = ()
+    by_place: Files = ()
+    has_grown: bool = False
+    """A file has been added since the folder was read, so the saver's present limits have been applied."""
+
+    @classmethod
+    def of(cls, entries: Iterable[FileMetadata]) -> "Series":
+        given = list(entries)
+        by_age, by_rank, by_place = (tuple(sorted(given, key=key)) for key in _KEYS)
+        return cls(by_age, by_rank, by_place)
 
     @property
     def newest(self) -> FileMetadata | None:
         return self.by_age[-1] if self.by_age else None
 
-    def sorted_by(self, key: SortKey) -> list[FileMetadata]:
-        """Sorted at the first call with this key, and kept in order from then on."""
-        if key not in self._sorted:
-            self._sorted[key] = sorted(self.by_age, key=key)
-        return self._sorted[key]
+    def at(self, epoch: int, step: int | None = None) -> Files:
+        first, last = ((epoch, -1), (epoch + 1, -1)) if step is None else ((epoch, step), (epoch, step + 1))
+        files = self.by_place
+        return files[bisect_left(files, first, key=_PLACE) : bisect_left(files, last, key=_PLACE)]
 
-    def at(self, epoch: int, step: int | None = None) -> list[FileMetadata]:
-        steps = self._by_epoch.get(epoch, {})
-        return [entry for each in (steps if step is None else [step]) for entry in steps.get(each, ())]
+    def plus(self, entry: FileMetadata) -> "Series":
+        by_age, by_rank, by_place = (_plus(files, entry, key) for files, key in zip(self[:3], _KEYS, strict=True))
+        return Series(by_age, by_rank, by_place, has_grown=True)
 
-    def without(self, entries: list[FileMetadata]) -> list[FileMetadata]:
-        """The others, oldest first."""
-        others = self.by_age.copy() if entries else self.by_age
-        for entry in entries:
-            _remove(others, entry, _age)
-        return others
-
-    def add(self, entry: FileMetadata) -> None:
-        self.discard(entry.name)
-        self.by_name[entry.name] = entry
-        self._by_epoch.setdefault(entry.epoch, {}).setdefault(entry.step, []).append(entry)
-        for key, entries in self._sorted.items():
-            insort(entries, entry, key=key)
-        self.changed.add(entry.name)
-        self.extended = True
-
-    def discard(self, name: str) -> None:
-        if (entry := self.by_name.pop(name, None)) is None:
-            return
-        steps = self._by_epoch[entry.epoch]
-        steps[entry.step].remove(entry)
-        if not steps[entry.step]:
-            del steps[entry.step]
-        if not steps:
-            del self._by_epoch[entry.epoch]
-        for key, entries in self._sorted.items():
-            _remove(entries, entry, key)
-        self.changed.add(name)
-
-    def reset(self, entries: Iterable[FileMetadata]) -> None:
-        for name in list(self.by_name):
-            self.discard(name)
-        for entry in entries:
-            self.add(entry)
-        self.extended = False
+    def minus(self, entry: FileMetadata) -> "Series":
+        by_age, by_rank, by_place = (_minus(files, entry, key) for files, key in zip(self[:3], _KEYS, strict=True))
+        return Series(by_age, by_rank, by_place, self.has_grown)
 
 
-def _remove(entries: list[FileMetadata], entry: FileMetadata, key: SortKey) -> None:
-    del entries[entries.index(entry, bisect_left(entries, key(entry), key=key))]
+def _plus(files: Files, entry: FileMetadata, key: Key) -> Files:
+    at = bisect_right(files, key(entry), key=key)
+    return files[:at] + (entry,) + files[at:]  # noqa: RUF005  Unpacking would be slower.
+
+
+def _minus(files: Files, entry: FileMetadata, key: Key) -> Files:
+    at = files.index(entry, bisect_left(files, key(entry), key=key))
+    return files[:at] + files[at + 1 :]

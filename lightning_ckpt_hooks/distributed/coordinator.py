@@ -17,8 +17,8 @@ Each = Callable[[list[Any]], list[Any]]
 """From a task for each rank to their results. If any fails, it raises, once the others are done."""
 
 
-class Coordinator:
-    """Rank 0 leads while the others serve, one such round at a time.
+class Workers:
+    """Rank 0 coordinates while the others serve, one such round at a time.
 
     They talk in pairs. In a collective, the death of one rank would leave some others waiting.
     """
@@ -40,7 +40,7 @@ class Coordinator:
                 self._send(0, outcome)
 
     @contextmanager
-    def leading(self, job: Job) -> Iterator[Each]:
+    def coordinating(self, job: Job) -> Iterator[Each]:
         try:
             yield lambda tasks: self._each(job, tasks)
         finally:

@@ -57,9 +57,12 @@ class Table(Generic[K]):
         self._columns: dict[K, int] = {}
         self._ops = np.empty(0, dtype=np.int64)
         self.notes: dict[K, object] = {}
-        self.own_flags = 0
+        self._own_flags = 0
         self.flags = 0
-        """The union of every rank's `own_flags`, as of the last reduction."""
+        """The bits that any rank had raised by the last reduction."""
+
+    def raise_flag(self, bit: int) -> None:
+        self._own_flags |= bit
 
     def reduce(self, shares: Mapping[K, Share]) -> dict[K, Total]:
         news = {key: (s.op, s.note) for key, s in shares.items() if key not in self._columns}
@@ -82,7 +85,7 @@ class Table(Generic[K]):
     def _exchange(self, shares: Mapping[K, Share], has_news: bool) -> np.ndarray | None:
         """Rank by (value, weight, tick) by key, or None if a rank has a key that is not known yet."""
         row = np.full((3, len(self._columns) + 1), -1.0)
-        row[:2, -1] = has_news, self.own_flags
+        row[:2, -1] = has_news, self._own_flags
         if shares:
             _, values, weights, ticks, _ = zip(*shares.values(), strict=True)
             row[:, [self._columns[key] for key in shares]] = floats(values), floats(weights), ticks

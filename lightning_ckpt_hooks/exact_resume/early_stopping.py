@@ -8,7 +8,6 @@ from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.logging import Readers
 from lightning_ckpt_hooks.messages import log
-from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
 
@@ -23,7 +22,6 @@ class StockStoppers:
         self._stored: dict[str, dict[str, Any]] = {}
         if self._stoppers:
             run.keep("early stopping", Part(self._gather, self._load, capture_alone=self._capture))
-            run.state.around_collectives = run.use(LazySyncs).finished
             run.on(Event.RESTORED, self._stop_again, Order.MEASURE)
             # While `min_epochs` holds the run up, the metric may recover. Lightning stops all the same.
             for event in Event.BATCH_DONE, Event.EPOCH_DONE:

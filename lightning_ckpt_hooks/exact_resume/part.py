@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase
 from lightning_ckpt_hooks.exact_resume.data.loader_fields import LoaderFields
 from lightning_ckpt_hooks.run.run import Run
@@ -22,9 +20,15 @@ class SavedState:
     """This rank's state, or another's if this rank is new."""
     is_new_rank: bool
     reasons: list[str]
-    """Why the run will not be exact. A part adds its own."""
+    """Why the run will not be exact."""
     by_itself: list[LoaderFields] = field(default_factory=list)
     """Of the train loaders that have gone on without our help."""
+
+    def inexact(self, reason: str, *, first: bool = False) -> None:
+        self.reasons.insert(0 if first else len(self.reasons), reason)
+
+    def leave_to_user(self, loader: LoaderFields) -> None:
+        self.by_itself.append(loader)
 
     def users_generators(self) -> set[int]:
         """The ids of those loaders' generators, which we leave as they are."""
@@ -57,13 +61,3 @@ def owners_of(run: Run) -> dict[str, Any]:
     named = run.trainer.lightning_module.named_modules(prefix="model")
     modules = {uncompiled(name): each for name, each in named if is_users(type(each))}
     return {**modules, "datamodule": run.trainer.datamodule}  # type: ignore[attr-defined]
-
-
-def copied_to(value: Any, device: torch.device | str) -> Any:
-    """A copy, with its tensors on `device`."""
-    if isinstance(value, torch.Tensor):
-        fits = value.dtype != torch.float64 or torch.device(device).type != "mps"  # It has no float64.
-        return value.detach().to(device if fits else "cpu", copy=True)
-    if isinstance(value, dict):
-        return {key: copied_to(each, device) for key, each in value.items()}
-    return [copied_to(each, device) for each in value] if isinstance(value, list) else value

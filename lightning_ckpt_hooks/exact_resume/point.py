@@ -31,7 +31,7 @@ class ResumePoint:
         self.has_rest_to_run = False
         """An exact resume is about to run the rest of the loaded batch or epoch."""
         self._loaded_loops: dict[str, Any] | None = None
-        run.state.on_restored.append(self._note_loops)
+        run.on(Event.STATE_LOADED, self._note_loops)
         run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.MEASURE)
         run.on(Event.VALIDATION_END, self._end_validation, Order.TRACK)
         run.on(Event.BATCH_DONE, self._leave_batch, Order.TRACK)
@@ -44,6 +44,12 @@ class ResumePoint:
         self._run.on(Event.EPOCH_START, partial(self._enter, "inside"), Order.DECIDE)
         self._run.on(Event.BATCH_START, partial(self._enter, "inside"), Order.TRACK)
         self._run.on(Event.BATCH_TRAINED, partial(self._enter, "batch_ending"), Order.TRACK)
+
+    def expect_rest(self) -> None:
+        self.has_rest_to_run = True
+
+    def resume_at(self, phase: Phase) -> None:
+        self.phase = phase
 
     def _note_loops(self, checkpoint: dict[str, Any]) -> None:
         self._loaded_loops = copy.deepcopy(checkpoint.get("loops", {}).get("fit_loop"))

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
@@ -26,7 +24,6 @@ from lightning_ckpt_hooks.exact_resume.parts.spikes import SpikeWindows
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import UnsavedBuffers
 from lightning_ckpt_hooks.exact_resume.point import ResumePoint
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
-from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
@@ -46,20 +43,17 @@ class Resumer:
         self._generators, self._inexact = Generators(run), InexactWarning(run)
         self._saved: SavedState | None = None
         """The state to resume from, until training has gone on from it."""
+        self._has_taken_over = False
         self._finishing: Phase | None = None
         """The saved phase, while the rest of its batch is run."""
         self._point.follow_all_saves(self._capture_rank)
         run.keep(_STORED_KIND, Part(self._gather, self._load, capture_alone=self._state_after_error))
-        run.state.around_collectives = run.use(LazySyncs).finished
         run.on(Event.RESTORED, self._begin, Order.DECIDE)
         run.on(Event.FIT_LOOP_DONE, self._end_finished_job, Order.TRACK)
         run.on_close(self._restart.restore_limits)
-        run.on(Event.RESET_FIT_LOOP, self._reset_fit_loop)
-        run.on(Event.EPOCH_START, self._resume_between_epochs, Order.TRACK)
-        run.on(Event.RESET_EPOCH_LOOP, lambda reset: None if self._saved else reset())
+        run.on(Event.EPOCH_START, self._start_epoch, Order.TRACK)
         run.on(Event.START_EPOCH_LOOP, self._resume_in_epoch)
         run.on(Event.IS_VALIDATION_DUE, self._is_validation_due)
-        run.on(Event.BEFORE_EPOCH_UPDATES, lambda: None)  # For its assertion: a resume makes those updates itself.
         run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
 
     def _begin(self) -> None:
@@ -71,7 +65,10 @@ class Resumer:
         of_training = self._buckets, self._metrics, SpikeWindows(run), PendingGradients(run)
         self._parts = [*in_model, self._validation, self._data, *of_training, self._generators]
         phase = self._saved.shared["phase"] if self._saved else None
-        self._point.has_rest_to_run = phase in (*_BEFORE_BATCH_DONE, "epoch_ending")
+        if phase:
+            run.on(Event.SET_UP_TRAIN_DATA, self._take_over_after, Order.EXIT)
+        if phase in (*_BEFORE_BATCH_DONE, "epoch_ending"):
+            self._point.expect_rest()
         if phase in _BEFORE_BATCH_DONE:
             self._restart.lift_limits()  # Or the last validation, the last hooks and the final files are skipped.
 
@@ -131,8 +128,9 @@ class Resumer:
             self._saved = SavedState(shared, own, rank >= size, list(own["reasons"]))
             self._data.park(self._saved)
             self._validation.park(self._saved)
-            loops = self._run.state.loading["loops"]["fit_loop"] = copy.deepcopy(shared["loops"])
+            loops = copy.deepcopy(shared["loops"])
             loops["state_dict"].pop("combined_loader", None)  # That is rank 0's.
+            self._run.state.replace_fit_loop(loops)
         elif not (shared and shared["phase"] == "unstarted"):
             why = "was saved in the middle of a batch" if shared else "holds no ExactResume state"
             self._inexact.start_as_stock(f"{self._run.state.source} {why}")
@@ -144,37 +142,42 @@ class Resumer:
             return
         if interrupted:
             self._averaging.make_swa_scheduler()
+            self._restart.take_over()
         if saved.shared["phase"] == "epoch_ending" and interrupted:
-            self._restart.take_over("epoch_ending")
-            self._resume_between_epochs()
-        elif saved.shared["phase"] == "epoch_ending" or saved.shared.get("in_epoch_hooks"):
+            self._resume_between_epochs(saved)
+        elif saved.shared["phase"] == "epoch_ending" or saved.shared["in_epoch_hooks"]:
             self._metrics.restore(saved)
             self._restart.finish_epoch(epoch - saved.after_epoch, log=interrupted, whole=saved.after_epoch)
 
-    def _reset_fit_loop(self, reset: Callable[[], None]) -> None:
-        if self._saved:
-            torch.set_grad_enabled(True)
-            self._restart.take_over(self._saved.shared["phase"])
-        else:
-            reset()
+    def _take_over_after(self, set_up_data: Callable[[], None]) -> None:
+        """Lightning works out next where it was restarted."""
+        set_up_data()
+        if self._saved and not (self._has_taken_over or self._run.progress.finished):
+            self._has_taken_over = True
+            self._restart.take_over()
 
-    def _resume_between_epochs(self) -> None:
+    def _start_epoch(self) -> None:
         self._restart.restore_limits()
-        saved = self._saved
-        if not (saved and saved.after_epoch):
-            return
+        if self._saved and self._saved.after_epoch:
+            self._resume_between_epochs(self._saved)
+        elif self._saved:
+            self._restart.skip_epoch_start()
+
+    def _resume_between_epochs(self, saved: SavedState) -> None:
         self._restore(saved)
         if saved.shared["phase"] == "epoch_ending":
-            self._position.epoch = self._trainer.current_epoch - 1
+            self._position.resume_epoch_end(self._trainer.current_epoch - 1)
             if metrics := self._run.find(GlobalMetrics):
-                metrics.epoch_unjudged = saved.shared.get("epoch_unjudged", False)
+                metrics.resume_epoch_end(unjudged=saved.shared["epoch_unjudged"])
             self._restart.finish_epoch(self._position.epoch, log=True)
             self._run.emit(Event.EPOCH_DONE)
 
     def _resume_in_epoch(self, start: Callable[[], None]) -> None:
-        start()
         if not (saved := self._saved):
+            start()
             return
+        self._restart.restore_counts()
+        start()
         self._run.loaders.make_train_iterator()
         if bar := self._trainer.progress_bar_callback:
             bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
@@ -191,8 +194,8 @@ class Resumer:
             self._trainer.accumulate_grad_batches = saved.shared["accumulation"]
         for part in self._parts:
             part.restore(saved)
-        self._point.phase, self._position.previous_step = saved.shared["phase"], saved.shared["previous_step"]
-        self._position.partial_epoch = False
+        self._point.resume_at(saved.shared["phase"])
+        self._position.resume_batch(saved.shared["previous_step"])
         self._inexact.start(saved.reasons, [*self._data.draws, *self._validation.draws])
 
     def _is_validation_due(self, ask_lightning: Callable[[], bool]) -> bool:
@@ -203,4 +206,4 @@ class Resumer:
 
     def _end_batch(self) -> None:
         if self._finishing == "validation_due":
-            self._position.stepped = True  # The step was made before the save.
+            self._position.resume_after_step()

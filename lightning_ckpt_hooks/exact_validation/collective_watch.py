@@ -31,8 +31,11 @@ class CollectiveWatch:
         """`on_seen` gets the name of the process group's method, and the size of this rank's part."""
         self._on_seen = on_seen
         self.compares = False
-        """Set this on all ranks at one point. It costs one small collective for each that is seen."""
         self._group = side_group("watch", timeout)
+
+    def compare(self, is_on: bool) -> None:
+        """All ranks call this at one point. It costs one small collective for each that is seen."""
+        self.compares = is_on
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -73,6 +73,9 @@ class Gathers:
             self.seen = self.seen or _GATHERS.format(getattr(frame.f_code, "co_qualname", frame.f_code.co_name))
         return False
 
+    def see_step(self, loader: int, collective_size: int) -> None:
+        self.steps[loader] = max(self.steps.get(loader, -1), collective_size)
+
     def end_pass(self) -> None:
         self._shown.add(_PASS)
 

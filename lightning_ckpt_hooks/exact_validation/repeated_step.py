@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.metrics.recorder import Line, LogRecorder
+from lightning_ckpt_hooks.metrics.recorder import LogRecorder
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects
 
@@ -22,18 +22,11 @@ class RepeatedStep:
     def __init__(self, run: Run, recorder: LogRecorder) -> None:
         self._trainer, self._recorder = run.trainer, recorder
         self._before: list[tuple[Any, str, Any]] | None = None
-        recorder.on_logged.append(lambda line: None if self._before is None else self.take_back(line))
+        recorder.on_logged.subscribe(lambda line: None if self._before is None else line.take_back())
         run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
 
     def comes_next(self) -> None:
         self._before = self._metric_states()
-
-    def take_back(self, line: Line) -> None:
-        """All that this rank has logged under one name. A repeat changes no minimum or maximum."""
-        line.weight = 0
-        if line.logged.is_tensor and line.logged.on_epoch and line.logged.op in ("mean", "sum"):
-            line.logged.clear()
-            line.samples = None if line.samples is None else line.logged.samples.clone()
 
     def _end_step(self) -> None:
         before, self._before = self._before, None
@@ -43,17 +36,16 @@ class RepeatedStep:
     def undone_on_error(self) -> Iterator[None]:
         """For a step that will be run again."""
         metrics = self._metric_states()
-        lines = {key: (line.samples, line.logged.totals()) for key, line in self._recorder.lines.items()}
+        lines = {key: line.totals() for key, line in self._recorder.lines.items()}
         try:
             yield
         except Exception:
             _restore(metrics)
             for key, line in self._recorder.lines.items():
                 if key in lines:
-                    line.samples = lines[key][0]
-                    line.logged.set_totals(lines[key][1])
+                    line.set_totals(lines[key])
                 else:
-                    self.take_back(line)
+                    line.take_back()
             raise
 
     def _metric_states(self) -> list[tuple[Any, str, Any]]:

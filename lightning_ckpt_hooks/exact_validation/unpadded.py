@@ -47,8 +47,7 @@ class UnpaddedEvaluation:
         self._run, self._trainer, self._ranks = run, run.trainer, run.ranks
         self._stage = "test" if run.stage == "test" else "validation"
         self._watch, self._gathers = CollectiveWatch(collective_timeout(run.trainer), self._see), Gathers(run)
-        self.is_asked_for = False
-        """Otherwise a monitor has brought it along, and padding that hardly counts is not worth a warning."""
+        self._is_asked_for = False
         self._step: int | None = None
         """The loader whose step is running."""
         self._has_padding = False
@@ -60,9 +59,9 @@ class UnpaddedEvaluation:
         self._warned: set[str] = set()
         run.use(EvaluationReducer)
         recorder = run.use(EvaluationValues).recorder
-        recorder.on_logged.append(self._count_in_floats)
+        recorder.on_logged.subscribe(self._count_in_floats)
         self._repeated = RepeatedStep(run, recorder)
-        recorder.on_logged.append(partial(self._weigh_mean_of_rank, recorder))
+        recorder.on_logged.subscribe(partial(self._weigh_mean_of_rank, recorder))
         run.on(Event.EVALUATE, self._evaluate)
         if run.is_fit:
             run.on(Event.END_EPOCH, self._end_epoch)
@@ -72,23 +71,26 @@ class UnpaddedEvaluation:
         run.on(Event.EVAL_BATCH_START, self._start_step, Order.EXIT)
         run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
 
+    def note_asked_for(self) -> None:
+        """Otherwise a monitor has brought it along, and padding that hardly counts is not worth a warning."""
+        self._is_asked_for = True
+
     def _count_in_floats(self, line: Line) -> None:
         """`sync_dist` divides by the ranks' mean count of samples, and Lightning would round that down."""
         if line.samples is not None:
-            line.logged.samples = line.logged.samples.to(line.logged.epoch_value.dtype)
+            line.logged.count_in_floats()
 
     def _weigh_mean_of_rank(self, recorder: LogRecorder, line: Line) -> None:
         """A value from the hooks at the end stands for all of this rank's samples."""
         logged = line.logged
         if self._own_samples == [0] and not logged.per_batch and len(self._run.loaders.evaluation) == 1:
-            return self._repeated.take_back(line)
+            return line.take_back()
         if logged.per_batch or line.epoch_key.op != "ratio" or not self._own_samples or recorder.size_was_given:
             return None
         if len(self._run.loaders.evaluation) > 1:
             self._unweighted[logged.name] = repr(float(line.value))
         else:
-            logged.add_weight(line.value, self._own_samples[0] - 1)
-            line.samples = None if line.samples is None else logged.samples.clone()
+            line.add_weight(self._own_samples[0] - 1)
         return None
 
     def _name_unweighted_means(self) -> None:
@@ -102,7 +104,7 @@ class UnpaddedEvaluation:
                 )
 
     def _evaluate(self, evaluate: Callable[[], Any]) -> Any:
-        self._watch.compares = False
+        self._watch.compare(False)
         result = self._watched(evaluate)
         if self._has_padding and not self._trainer.sanity_checking:
             self._gathers.end_pass()
@@ -136,7 +138,7 @@ class UnpaddedEvaluation:
         if self._has_padding:
             takes_uneven_data = self._gathers.see_collective(name)
             if self._step is not None:
-                self._gathers.steps[self._step] = max(self._gathers.steps[self._step], 0 if takes_uneven_data else size)
+                self._gathers.see_step(self._step, 0 if takes_uneven_data else size)
 
     def _reset(self, reset: Callable[[], None]) -> None:
         loaders, self._own_samples = self._run.loaders, []
@@ -153,14 +155,14 @@ class UnpaddedEvaluation:
     def _stand_in(self, index: int, padding: Padding | None) -> _StandIn | None:
         if padding is None or not self._run.loaders.evaluates_all_of(index):
             return None
-        if padding.drops_samples and self.is_asked_for:
+        if padding.drops_samples and self._is_asked_for:
             self._warn("ExactValidation cannot match one process: `drop_last` leaves out other samples here.")
         if padding.drops_samples or not padding.repeats:
             return None
         if reason := padding.why_it_stays() or self._obstacle or self._obstacle_in_code(index, padding, final=False):
             self._keep(padding, reason)
             return None
-        self._watch.compares = True
+        self._watch.compare(True)
         may_drop = partial(self._may_drop, index, padding)
         return _StandIn(padding.loader, partial(padding.batches, may_drop, self._note_whole_batch))
 
@@ -214,7 +216,7 @@ class UnpaddedEvaluation:
         steps, loaders = self._gathers.steps, range(index, len(self._run.loaders.evaluation))
         if reason := self._gathers.obstacle(steps_are_unseen=final and not steps.keys() >= set(loaders)):
             return reason
-        if reason := self._gathers.reliance_on(padding, is_asked_for=self.is_asked_for):
+        if reason := self._gathers.reliance_on(padding, is_asked_for=self._is_asked_for):
             return reason
         loses_a_batch = padding.last_batch_size == 1 and padding.samples >= self._ranks.size
         if steps.get(index, -1) > (-1 if loses_a_batch else 1):  # One number is the same size for any batch.
@@ -225,16 +227,16 @@ class UnpaddedEvaluation:
 
     def _start_step(self, loader: int) -> None:
         self._step = loader
-        self._gathers.steps.setdefault(loader, -1)
+        self._gathers.see_step(loader, -1)
 
     def _end_step(self) -> None:
-        model, steps, step, self._step = self._trainer.model, self._gathers.steps, self._step, None
+        model, step, self._step = self._trainer.model, self._step, None
         # After a step with gradients, DDP broadcasts its buffers again, from C++.
         if step is not None and isinstance(model, DistributedDataParallel) and model.will_sync_module_buffers():
-            steps[step] = max(steps[step], 0)
+            self._gathers.see_step(step, 0)
 
     def _keep(self, padding: Padding, reason: str) -> None:
-        if "keeps" not in self._warned and (self.is_asked_for or padding.repeats > _NOTICEABLE * padding.samples):
+        if "keeps" not in self._warned and (self._is_asked_for or padding.repeats > _NOTICEABLE * padding.samples):
             self._warned.add("keeps")
             adds = f"adds {padding.repeats} to {padding.samples} samples"
             self._warn(f"ExactValidation keeps the sampler's padding, which {adds}: {reason}.")

@@ -52,9 +52,12 @@ class FsspecStore:
 
     def inner(self, name: str) -> "FsspecStore":
         inner = copy.copy(self)
-        inner._root = self._key(name)
-        inner.url = inner.identity = self.path(name)
+        inner._descend(name)
         return inner
+
+    def _descend(self, name: str) -> None:
+        self._root, self.url = self._key(name), self.path(name)
+        self.identity = self.url
 
     def files(self) -> dict[str, Stat]:
         found = self._everything()

@@ -24,12 +24,10 @@ from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, UNSUPPORTED,
 
 
 class LocalStore:
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, *, replaces_in_one_act: bool = True) -> None:
         self.url = root
         self.identity = os.path.realpath(root)
-        self.replaces_in_one_act = self._appends = True
-        self.renames_folders: bool | None = None
-        """None until it has been tried."""
+        self.replaces_in_one_act, self._appends = replaces_in_one_act, True
 
     def path(self, name: str) -> str:
         return os.path.join(self.url, name)
@@ -46,9 +44,7 @@ class LocalStore:
         return {name: found for name in whole if (found := self.stat(name))}
 
     def inner(self, name: str) -> "LocalStore":
-        inner = LocalStore(self.path(name))
-        inner.replaces_in_one_act = self.replaces_in_one_act
-        return inner
+        return LocalStore(self.path(name), replaces_in_one_act=self.replaces_in_one_act)
 
     def files(self) -> dict[str, Stat]:
         names = []

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,6 +15,8 @@ FillFolder = Callable[[Store], object]
 """Writes files into the folder that it is given."""
 _ASIDE = ".ckpt-hooks-old.ckpt"
 """Two folders cannot be swapped in one act. So one that is being replaced has this ending, which readers see."""
+
+_known_to_rename: "weakref.WeakKeyDictionary[LocalStore, bool]" = weakref.WeakKeyDictionary()
 
 
 def put(store: Store, name: str, fill: FillFolder, *, is_spare: bool = False) -> None:
@@ -109,7 +112,7 @@ def _new_temporary_name() -> str:
 
 def _renames_folders(store: LocalStore) -> bool:
     """Mounts of buckets may rename files alone."""
-    if store.renames_folders is None:
+    if store not in _known_to_rename:
         with scratch(store) as probe:
             probe.inner("a").create()
             try:
@@ -117,8 +120,8 @@ def _renames_folders(store: LocalStore) -> bool:
             except OSError as error:
                 if error.errno not in CANNOT_RENAME:
                     raise
-            store.renames_folders = os.path.isdir(probe.path("b"))
-    return store.renames_folders and store.replaces_in_one_act
+            _known_to_rename[store] = os.path.isdir(probe.path("b"))
+    return _known_to_rename[store] and store.replaces_in_one_act
 
 
 def _move(store: Store, name: str, new_name: str) -> None:

@@ -19,7 +19,7 @@ from lightning_ckpt_hooks.formats.footer import ChecksumWriter
 from lightning_ckpt_hooks.formats.shards import Checksums
 
 
-@dataclass
+@dataclass(frozen=True)
 class Share:
     """What one rank holds of a checkpoint."""
 

@@ -22,6 +22,7 @@ from lightning_ckpt_hooks.formats.kinds import (
 )
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.formats.skim import skim
+from lightning_ckpt_hooks.formats.upgrade import upgrade
 
 T = TypeVar("T")
 _SHARED = ("epoch", "step", "order", "run", "resumable", "delegated", "diverged")
@@ -80,12 +81,12 @@ def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head:
             return _of_stock_file(blank, checkpoint, stamp, "lr_schedulers" if is_head else "optimizer_states")
     if own is None:
         return None
-    metadata.require_known_format(own, path)
+    own = upgrade(own, path)
     claim = own["names"].get(blank.name)
     if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
         scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
         claim = {key: scored.get(key) for key in _SCORE}
-    return replace(blank, **{key: own[key] for key in _SHARED if key in own}, **claim)
+    return replace(blank, **{key: own[key] for key in _SHARED}, **claim)
 
 
 def _plain_data(stream: IO[bytes]) -> Any:

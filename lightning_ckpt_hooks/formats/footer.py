@@ -9,12 +9,9 @@ import struct
 from collections.abc import Callable
 from typing import IO, Any
 
-from lightning_ckpt_hooks.formats import metadata
+from zlib_ng.zlib_ng import crc32  # The same checksum as zlib's, several times as fast.
 
-try:
-    from zlib_ng.zlib_ng import crc32  # The same checksum, four times as fast.
-except ImportError:  # The GPU check runs in a checkout, and installs nothing.
-    from zlib import crc32  # type: ignore[assignment]
+from lightning_ckpt_hooks.formats import metadata
 
 CHUNK = 4 << 20
 _OPEN, _CLOSE = b"\0ckpt-hooks\1", b"\2ckpt-hooks\0"

@@ -38,12 +38,12 @@ class InMemoryFile(io.RawIOBase):
         """Raises Damaged unless the checksums hold. Any other error says that the file could not be read."""
         with reading(store, entry.name) as stream:
             size = stream.seek(0, os.SEEK_END)
-            spool = cls(size)
+            file = cls(size)
             stream.seek(0)
             for start in range(0, size, _READ_BYTES):
-                spool.view[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
-            check(spool.stream(), entry)
-        return spool
+                file.view[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
+            check(file.stream(), entry)
+        return file
 
     @classmethod
     def named(cls, store: Store, name: str) -> "InMemoryFile":

@@ -25,8 +25,7 @@ def write_pipelined(fill: Fill, tensors: list[torch.Tensor], stream: IO[bytes]) 
             stream.write(piece)
             pipe.written.put(len(piece) if isinstance(piece, bytes) else 0)
     finally:
-        pipe.is_closed = True
-        pipe.written.put(0)
+        pipe.close()
         thread.join()
     if pipe.error:
         raise pipe.error
@@ -49,6 +48,10 @@ class _Pipe:
             self.error = error
         finally:
             self.pieces.put(None)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.written.put(0)
 
     def write(self, data: bytes) -> int:
         while self._copied > _COPIED_BYTES and not self.is_closed:

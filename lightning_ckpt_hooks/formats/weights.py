@@ -93,8 +93,8 @@ def read_into_memory(path: str | os.PathLike[str]) -> InMemoryFile:
     return InMemoryFile.named(*_existing(path))
 
 
-def load_from_memory(spool: InMemoryFile, path: str | os.PathLike[str], *, unpickle: bool) -> Any:
-    return _with_shards(_parse(spool, path, unpickle), path, unpickle)
+def load_from_memory(file: InMemoryFile, path: str | os.PathLike[str], *, unpickle: bool) -> Any:
+    return _with_shards(_parse(file, path, unpickle), path, unpickle)
 
 
 class _Index(NamedTuple):
@@ -125,14 +125,14 @@ def _load_file(store: Store, name: str, unpickle: bool) -> Any:
         return _with_note(stream, lambda: safetensors.torch.load_file(store.path(name)))
 
 
-def _parse(spool: InMemoryFile, path: str | os.PathLike[str], unpickle: bool) -> Any:
-    kind = kind_of(spool.stream())
+def _parse(file: InMemoryFile, path: str | os.PathLike[str], unpickle: bool) -> Any:
+    kind = kind_of(file.stream())
     if kind is Kind.INDEX:
-        return _Index(pretrained.weight_map(spool.stream()))
+        return _Index(pretrained.weight_map(file.stream()))
     if kind is Kind.SAFETENSORS:
-        return _with_note(spool.stream(), lambda: safetensors.torch.load(spool.take_bytes()))
+        return _with_note(file.stream(), lambda: safetensors.torch.load(file.take_bytes()))
     with _naming_refusal(path), allowing_inert_types():
-        return torch.load(spool.stream(last_use=True), map_location="cpu", weights_only=not unpickle)
+        return torch.load(file.stream(last_use=True), map_location="cpu", weights_only=not unpickle)
 
 
 def _with_note(stream: IO[bytes], read_safetensors: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -37,16 +37,25 @@ def other_frozen_weights(source: str, keys: list[str]) -> ValueError:
     )
 
 
-class Completion:
+class FrozenLoading:
     """Fills the module's own tensors in, so that Lightning and all hooks see a whole checkpoint."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._module = run, run.trainer.lightning_module
-        self.suppliers: list[Callable[[], object]] = []
-        """They load the weights with which a run begins. All ranks call them."""
+        self._suppliers: list[Callable[[], object]] = []
         self._on_all_ranks = False
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.SAVE)
         run.on(Event.READ_CHECKPOINT, self._read, Order.EXIT)
+
+    def add_supplier(self, supply: Callable[[], object]) -> None:
+        """It loads the weights with which a run begins, which the frozen ones may be. All ranks call it."""
+        self._suppliers.append(supply)
+
+    def supply(self) -> bool:
+        """Returns whether there was anything to load."""
+        for supply in self._suppliers:
+            supply()
+        return bool(self._suppliers)
 
     def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
         self._on_all_ranks = True
@@ -61,9 +70,7 @@ class Completion:
             return checkpoint
         ranks = self._run.ranks if self._on_all_ranks else Ranks(1)
         compare = partial(ranks.on_each, lambda: self._differing(note))
-        if (by_rank := compare())[0] and self.suppliers and self._on_all_ranks:
-            for supply in self.suppliers:
-                supply()
+        if (by_rank := compare())[0] and self._on_all_ranks and self.supply():
             by_rank = compare()
         if by_rank[0]:
             raise other_frozen_weights(str(path), by_rank[0])

@@ -13,8 +13,8 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_own_backend, shards_with_torch
 from lightning_ckpt_hooks.filesystems.locate import split, store_at
 from lightning_ckpt_hooks.formats import left_out
-from lightning_ckpt_hooks.frozen.loading import Completion
-from lightning_ckpt_hooks.frozen.sharded import ShardsAsBuilt
+from lightning_ckpt_hooks.frozen.loading import FrozenLoading
+from lightning_ckpt_hooks.frozen.sharded_saving import ShardsAsBuilt
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
 from lightning_ckpt_hooks.torch_state.digests import Known, digests, dtype_of, has_digest
@@ -36,7 +36,7 @@ class FrozenWeights:
         self._shards = ShardsAsBuilt(run) if run.is_fit and shards_with_torch(run.trainer) else None
         self._acts = bool(self._shards) or (run.is_global_zero and not is_sharded(run.trainer))
         run.keep("frozen", Part(lambda: _as_built.get(self._module), self._restore))
-        run.use(Completion)
+        run.use(FrozenLoading)
         if self._acts:
             run.on(Event.LOAD_CHECKPOINT, self._before_load, Order.SAVE)
 
@@ -69,12 +69,12 @@ class FrozenWeights:
         )
         return {key: digest for key, digest in found.items() if digest == wanted[key]}
 
-    def slim_checkpoint(self, checkpoint: dict[str, Any], known: Known) -> dict[str, Any]:
+    def strip_checkpoint(self, checkpoint: dict[str, Any], known: Known) -> dict[str, Any]:
         notes = [self.unchanged(weights, known) for weights in left_out.sections_of(checkpoint).values()] or [{}]
         in_all = {key: digest for key, digest in notes[0].items() if all(key in note for note in notes)}
         return left_out.checkpoint_without(checkpoint, in_all)
 
-    def slim_export(self, part: dict[str, Any], submodule: str, known: Known) -> dict[str, Any]:
+    def strip_export(self, part: dict[str, Any], submodule: str, known: Known) -> dict[str, Any]:
         prefix, module = find_submodule(self._module, submodule)
         keys = {prefix + name: plain_key(module, name) for name, _ in module.named_parameters(remove_duplicate=False)}
         note = self.unchanged({name: part[key] for name, key in keys.items() if key in part}, known)

@@ -31,7 +31,6 @@ from lightning_ckpt_hooks.formats.footer import Damaged
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.mirror.mirrors import Mirrors
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.savers.base import SavedFiles
 
 
 class Source(NamedTuple):
@@ -42,7 +41,8 @@ class Source(NamedTuple):
     monitor: str | None
     mode: str
     run_id: str | None
-    files: SavedFiles
+    on_best: Callable[[str, float | None], None]
+    """Hears the path and score of the file that "best" has turned out to mean."""
 
 
 class Aliases:
@@ -50,7 +50,7 @@ class Aliases:
         self._run, self._trainer, self._request = run, run.trainer, run.load_request
         self.sources, self._verifier = sources, verifier
         self.choice = Choice()
-        self.notice: str | None = None
+        self.warning: str | None = None
 
     def resolve(self) -> str | None:
         return self._last(resumable=self._run.is_fit) if self._request.alias == "last" else self._best()
@@ -85,17 +85,19 @@ class Aliases:
             if located := locate(path):
                 found[located[0].path(located[1].name)] = _by_step(located, found) if path in after_errors else located
         self.choice = catalog.first_intact(catalog.newest_first(found.values(), resumable=resumable), self._verifier)
-        self._run.state.passed_over = self.choice.passed_over(found.values())
+        self._run.state.note_passed_over(self.choice.passed_over(found.values()))
         if self.choice.path is None and (unranked := self._unranked(of_stock_savers)):
             self.choice = Choice()
             return unranked
         named_last = (store.path(name) for store, each in surveys for name in each.names if name.startswith("last"))
-        self.choice.foreign += sorted(path for path in named_last if path not in found and not self.choice.path)
+        if self.choice.path is None:
+            unread = sorted(path for path in named_last if path not in found)
+            self.choice = replace(self.choice, foreign=self.choice.foreign + unread)
         folders = " and ".join(store.url for store in stores.values())
         if self.choice.path is None and not resumable:
             raise ValueError(f'`ckpt_path="{self._request.alias}"` found no checkpoint in {folders}.')
         if self.choice.path is None and any(e.is_checkpoint and e.is_good and e.step >= 0 for _, e in found.values()):
-            self.notice = (
+            self.warning = (
                 f"No checkpoint in {folders} has both the optimizer state and the training weights to resume from. "
                 "Starting afresh."
             )

@@ -18,23 +18,23 @@ from lightning_ckpt_hooks.formats.weights import (
 )
 
 
-def deliver(ranks: Ranks, path: str, spool: InMemoryFile | None) -> InMemoryFile:
-    """All ranks call this. Rank 0 brings a `spool`, and so does a rank that is to load a file of its own."""
-    if ranks.size == 1 and spool:
-        return spool
-    mark = ranks.broadcast(mark_of(spool.stream()) if spool else (0, ""))
-    all_see_it = not ranks.any(spool is None and not _is_here(path, mark))
-    if all_see_it and spool is None:
+def deliver(ranks: Ranks, path: str, file: InMemoryFile | None) -> InMemoryFile:
+    """All ranks call this. Rank 0 brings a `file`, and so does a rank that is to load a file of its own."""
+    if ranks.size == 1 and file:
+        return file
+    mark = ranks.broadcast(mark_of(file.stream()) if file else (0, ""))
+    all_see_it = not ranks.any(file is None and not _is_here(path, mark))
+    if all_see_it and file is None:
         store, name = split(path)
         with suppress(OSError, Damaged):  # Rank 0 has it intact.
-            spool = InMemoryFile.verified(store, FileMetadata(name))
-            spool = spool if mark_of(spool.stream()) == mark else None
-    sent = spool
-    if not all_see_it or ranks.any(spool is None):
-        sent = spool if spool and ranks.is_global_zero else InMemoryFile(mark[0])
+            file = InMemoryFile.verified(store, FileMetadata(name))
+            file = file if mark_of(file.stream()) == mark else None
+    sent = file
+    if not all_see_it or ranks.any(file is None):
+        sent = file if file and ranks.is_global_zero else InMemoryFile(mark[0])
         ranks.broadcast_into(sent.view)
     assert sent is not None
-    return spool or sent
+    return file or sent
 
 
 def load_on_all(ranks: Ranks, path: str, *, unpickle: bool) -> Any:
@@ -45,9 +45,9 @@ def load_on_all(ranks: Ranks, path: str, *, unpickle: bool) -> Any:
         return own["content"]
     first = ranks.broadcast(path)
     is_its_own = ranks.is_global_zero or (path != first and (not is_local(path) or os.path.exists(path)))
-    ranks.on_each(lambda: own.update(spool=read_into_memory(path)) if is_its_own else None)
-    spool = deliver(ranks, first, own.get("spool"))
-    ranks.on_each(lambda: own.update(content=load_from_memory(spool, path, unpickle=unpickle)))
+    ranks.on_each(lambda: own.update(file=read_into_memory(path)) if is_its_own else None)
+    file = deliver(ranks, first, own.get("file"))
+    ranks.on_each(lambda: own.update(content=load_from_memory(file, path, unpickle=unpickle)))
     return own["content"]
 
 

@@ -14,15 +14,15 @@ from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned_names
 from lightning_ckpt_hooks.bridge.strategies import default_weights_only, has_own_writer, is_sharded
-from lightning_ckpt_hooks.exact_resume.parts.spikes import loadable_spike_detection
 from lightning_ckpt_hooks.filesystems.locate import is_misread_by_fsspec, split, store_at
 from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats import shards
 from lightning_ckpt_hooks.formats.in_memory import InMemoryFile
 from lightning_ckpt_hooks.formats.inert_types import allowing_inert_types, why_unloadable
-from lightning_ckpt_hooks.frozen.loading import Completion
+from lightning_ckpt_hooks.frozen.loading import FrozenLoading
 from lightning_ckpt_hooks.loading.hyperparameters import differing
 from lightning_ckpt_hooks.loading.sharded.loading import ShardedLoading
+from lightning_ckpt_hooks.loading.spike_detection import loadable_spike_detection
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.submodules import ignoring_compile, uncompiled
@@ -34,15 +34,18 @@ class Loading:
         self._weights_only: bool | None = False
         """What the Trainer passes to `torch.load`."""
         self._saves, self._warned = 0, False
-        self.spooled: tuple[str, InMemoryFile] | None = None
-        """The path that Lightning is about to read, and its verified bytes."""
-        run.use(Completion)
+        self._in_memory: tuple[str, InMemoryFile] | None = None
+        run.use(FrozenLoading)
         self._sharded = ShardedLoading(run) if is_sharded(run.trainer) else None
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
         run.on(Event.READ_CHECKPOINT, self._read, Order.TRACK)
         run.on(Event.LOAD_WEIGHTS, self._load_weights, Order.EXIT)
         run.on(Event.FINDER_SEARCH, self._search)
-        run.state.on_restored.append(self._compare_hyperparameters)
+        run.on(Event.STATE_LOADED, self._compare_hyperparameters)
+
+    def read_from_memory(self, path: str, file: InMemoryFile) -> None:
+        """Lightning is about to read this path, and is to get these verified bytes."""
+        self._in_memory = path, file
 
     def warn_if_unloadable(self, checkpoint: dict[str, Any]) -> None:
         """So that nobody learns of it after a pre-emption. It looks at saves 1, 2, 4, 8 and so on."""
@@ -75,8 +78,8 @@ class Loading:
     def _read(self, read: Callable[..., Any], path: Any) -> Any:
         if self._sharded:
             return self._sharded.read(read, path)
-        if self.spooled and self.spooled[0] == str(path):
-            stream, self.spooled = self.spooled[1].stream(last_use=True), None
+        if self._in_memory and self._in_memory[0] == str(path):
+            stream, self._in_memory = self._in_memory[1].stream(last_use=True), None
             torch.cuda.empty_cache()  # This, and the load, are what Lightning's own reader does.
             return torch.load(stream, map_location=lambda storage, _: storage, weights_only=self._weights_only)
         if str(path).startswith(("http://", "https://")) or has_own_writer(self._run.trainer):

@@ -25,14 +25,12 @@ from lightning_ckpt_hooks.loading.loading import Loading
 from lightning_ckpt_hooks.loading.verifier import Verifier
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.divergence import Divergence
-from lightning_ckpt_hooks.saving.driver import Checkpointer
 
 
 class _Found(NamedTuple):
     path: str | None
     entry: FileMetadata | None = None
-    is_spooled: bool = False
+    is_in_memory: bool = False
 
     @property
     def identity(self) -> object:
@@ -42,17 +40,22 @@ class _Found(NamedTuple):
 class Resolver:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._request = run, run.trainer, run.load_request
-        self.sources: list[Source] = []
-        self._aliases = Aliases(run, self.sources, self._verify)
-        self._spools = not has_own_reader(run.trainer)
-        self._spool: InMemoryFile | None = None
+        self._sources: list[Source] = []
+        self._aliases = Aliases(run, self._sources, self._verify)
+        self._reads_into_memory = not has_own_reader(run.trainer)
+        self._file: InMemoryFile | None = None
+        self.diverged: str | None = None
+        """The name of a tensor that had diverged in the chosen file."""
         self._unresolved = bool(self._request.alias or self._request.path)
         if run.writes or (run.trainer.world_size > 1 and initialized()):
             # A script that looks for the file itself finds none on the other nodes' disks.
             self._unresolved = run.ranks.any(self._unresolved)
         if self._unresolved:
-            self._loading, self._ranks, self._checks = run.use(Loading), run.ranks, run.use(Verifier)
+            self._loading, self._ranks, self._verifier = run.use(Loading), run.ranks, run.use(Verifier)
             run.on(Event.LOAD_CHECKPOINT, self._load)
+
+    def add_source(self, source: Source) -> None:
+        self._sources.append(source)
 
     def _load(self, load: Callable[[Any], None], weights_only: bool | None) -> None:
         self.resolve()
@@ -63,8 +66,9 @@ class Resolver:
         if not self._unresolved:
             return
         self._unresolved = False
-        self._checks.places += [each.dirpath for each in self.sources]
-        first = self._checks.on_rank_zero(self._choose)
+        for source in self._sources:
+            self._verifier.add_place(source.dirpath)
+        first = self._verifier.on_rank_zero(self._choose)
         reports = self._ranks.on_each(partial(self._follow, first))
         for rank, found in enumerate(reports):
             if found.identity != first.identity:
@@ -74,31 +78,29 @@ class Resolver:
                 )
         path = reports[self._ranks.rank].path
         if str(self._request.path) != path:
-            self._request.path = path
-        spool, self._spool = self._spool, None
-        if first.is_spooled:
-            self._loading.spooled = str(path), deliver(self._ranks, str(first.path), spool)
+            self._request.resolve_to(path)
+        file, self._file = self._file, None
+        if first.is_in_memory:
+            self._loading.read_from_memory(str(path), deliver(self._ranks, str(first.path), file))
         self._announce(first)
 
     def _announce(self, found: _Found) -> None:
-        choice, ranking = self._aliases.choice, next((each for each in self.sources if each.monitor), None)
+        choice, ranking = self._aliases.choice, next((each for each in self._sources if each.monitor), None)
         if self._request.alias == "best" and ranking and found.entry:
-            ranking.files.best_path = str(self._request.path)
-            ranking.files.scores[ranking.files.best_path] = found.entry.score
+            ranking.on_best(str(self._request.path), found.entry.score)
         if self._run.is_global_zero:
             choice.warn()
-            if self._aliases.notice:
-                warn(self._aliases.notice)
-        if checkpointer := self._run.find(Checkpointer):
-            checkpointer.damaged.update(choice.skipped)
-            is_verified = found.is_spooled or (choice.found and is_sharded(self._trainer))
-            checkpointer.verified = found.path if is_verified else checkpointer.verified
-            self._run.use(Divergence).in_loaded_file = found.entry.diverged if found.entry else None
+            if self._aliases.warning:
+                warn(self._aliases.warning)
+        self._verifier.note_damaged(choice.skipped)
+        if found.path and (found.is_in_memory or (choice.found and is_sharded(self._trainer))):
+            self._verifier.note_intact(found.path)
+        self.diverged = found.entry.diverged if found.entry else None
 
     def _choose(self) -> _Found:
         path = self._aliases.resolve() if self._request.alias else self._request.path
         if found := self._aliases.choice.found:
-            return _Found(path, found[1], self._spool is not None)
+            return _Found(path, found[1], self._file is not None)
         return self._named(str(path)) if path else _Found(None)
 
     def _follow(self, first: _Found) -> _Found:
@@ -106,7 +108,7 @@ class Resolver:
         request = self._request
         if self._ranks.is_global_zero or is_sharded(self._trainer):  # Those strategies load one path on all ranks.
             return first
-        if not first.is_spooled:
+        if not first.is_in_memory:
             return self._choose()
         if request.alias == "last" and first.entry and (newer := self._aliases.newer_on_own_disk(first.entry)):
             return _Found(newer)
@@ -117,22 +119,22 @@ class Resolver:
             if os.path.basename(request.path) != os.path.basename(str(first.path)):
                 raise
             return first  # It is this node's copy, and a bad one.
-        return own if own.is_spooled else first
+        return own if own.is_in_memory else first
 
     def _verify(self, store: Store, entry: FileMetadata) -> None:
-        self._spool = None
+        self._file = None
         if takes_local_paths_only(self._trainer):
-            self._checks.make_loadable(store, entry)
+            self._verifier.make_loadable(store, entry)
             return None
         stat = store.stat(entry.name)
-        if not (self._spools and stat and not stat.is_folder and not entry.delegated):
-            return self._checks.verify(store, entry)
-        self._spool = InMemoryFile.verified(store, entry)
+        if not (self._reads_into_memory and stat and not stat.is_folder and not entry.delegated):
+            return self._verifier.verify(store, entry)
+        self._file = InMemoryFile.verified(store, entry)
         return None
 
     def _named(self, path: str) -> _Found:
         """Verify a file that was asked for by name, if it is in a format that we can verify."""
-        self._spool = None
+        self._file = None
         if path.startswith(("http://", "https://")):
             return _Found(path)
         store, name = split(path)
@@ -141,12 +143,12 @@ class Resolver:
             return _Found(path, located[1] if (located := locate(path)) else None)
         if stat is None or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
             return _Found(path)
-        if not self._spools:
+        if not self._reads_into_memory:
             require_intact(store, name, verify)
             return _Found(path, located[1] if (located := locate(path)) else None)
-        self._spool = InMemoryFile.named(store, name)
+        self._file = InMemoryFile.named(store, name)
         try:
-            return _Found(path, describe_open(self._spool.stream(), path, FileMetadata(name)), True)
+            return _Found(path, describe_open(self._file.stream(), path, FileMetadata(name)), True)
         except NewerFormat:
             raise
         except Exception:  # It is no checkpoint, which the load will say.

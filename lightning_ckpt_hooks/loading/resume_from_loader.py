@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.bridge.strategies import has_own_writer, is_sharded
 from lightning_ckpt_hooks.filesystems.locate import split
 from lightning_ckpt_hooks.formats.examine import is_foreign_format
@@ -16,7 +15,7 @@ from lightning_ckpt_hooks.run.run import Run
 _LIGHTNING_KEYS = {"loops", "state_dict", "pytorch-lightning_version"}
 
 
-class ResumeFromLoader(Transient):
+class ResumeFromLoader:
     """It stands aside for the Trainer's own `ckpt_path`, and for a file that is no Lightning checkpoint."""
 
     def __init__(self, run: Run, path: str, read: Callable[[], Any], *, strict: bool) -> None:
@@ -24,7 +23,8 @@ class ResumeFromLoader(Transient):
         self._run, self._trainer, self._path, self._read, self._strict = run, run.trainer, path, read, strict
         self._ranks = run.ranks
         self._content: Any = None
-        self.handed_over = is_sharded(run.trainer)  # Some of those strategies load only after `on_fit_start`.
+        self.is_lightnings = is_sharded(run.trainer)
+        """Lightning loads the file itself. Some strategies that shard do so only after `on_fit_start`."""
         self.mismatch = ""
         self._is_loading = False
         run.use(Loading)
@@ -41,7 +41,7 @@ class ResumeFromLoader(Transient):
         if self._run.load_request.path:
             return load(*resolved)
         self._open()
-        if not self.handed_over:
+        if not self.is_lightnings:
             return load(*resolved)
         self._is_loading = self._content is not None  # A finder loads files of its own later.
         load(self._path)
@@ -50,12 +50,12 @@ class ResumeFromLoader(Transient):
 
     def _open(self) -> None:
         is_foreign = partial(self._ranks.on_rank_zero, lambda: is_foreign_format(*split(self._path)))
-        if self.handed_over or (has_own_writer(self._trainer) and is_foreign()):
-            self.handed_over = True
+        if self.is_lightnings or (has_own_writer(self._trainer) and is_foreign()):
+            self.is_lightnings = True
             return
         self._content = self._read()
         if isinstance(self._content, Mapping) and self._content.keys() >= _LIGHTNING_KEYS:
-            self._content, self.handed_over = {"lr_schedulers": [], **self._content}, True
+            self._content, self.is_lightnings = {"lr_schedulers": [], **self._content}, True
 
     def _load_weights(self, load: Callable[[], None], checkpoint: dict[str, Any]) -> None:
         """After the module's `on_load_checkpoint`, which may have changed the keys."""

@@ -1,13 +1,14 @@
-"""Verify a sharded folder, or download one, with each rank taking some of its files."""
+"""Verify checkpoints. Of a sharded folder, each rank verifies or downloads some of the files."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import collective_timeout, is_sharded
-from lightning_ckpt_hooks.distributed.coordinator import Coordinator, Each
+from lightning_ckpt_hooks.distributed.coordinator import Each, Workers
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.local import LocalStore
@@ -25,27 +26,48 @@ class Verifier:
 
     def __init__(self, run: Run) -> None:
         self._ranks, self._is_sharded = run.ranks, is_sharded(run.trainer)
-        self._crew = Coordinator(run.ranks.size if self._is_sharded else 1, "checks", collective_timeout(run.trainer))
+        self._workers = Workers(run.ranks.size if self._is_sharded else 1, "checks", collective_timeout(run.trainer))
         self._each: Each | None = None
         self._loadable: dict[str, str] = {}
         self._downloads = ExitStack()
-        self.places: list[Callable[[], str]] = [lambda: run.trainer.default_root_dir]
-        """Folders that all ranks share. Downloads go to the last that is on a disk."""
+        self._places: list[Callable[[], str]] = [lambda: run.trainer.default_root_dir]
+        self._intact: str | None = None
+        self.damaged: set[str] = set()
+        """The files that were passed over in choosing the one to load."""
         if self._is_sharded:
             run.on(Event.RESTORED, self._forget, Order.TRACK)
             run.on_close(self._forget)
 
+    def add_place(self, dirpath: Callable[[], str]) -> None:
+        """A folder that all ranks share. Downloads go to the last that is on a disk."""
+        self._places.append(dirpath)
+
+    def note_intact(self, path: str) -> None:
+        """This file has just been read whole."""
+        self._intact = path
+
+    def note_damaged(self, paths: Iterable[str]) -> None:
+        self.damaged.update(paths)
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """As that of `Ranks`. Meanwhile the other ranks help with what `work` verifies."""
-        if self._crew.size > 1 and not self._ranks.is_global_zero:
-            self._crew.serve(_confirm)
-        return self._ranks.on_rank_zero(partial(self._lead, work))
+        if self._workers.size > 1 and not self._ranks.is_global_zero:
+            self._workers.serve(_confirm)
+        return self._ranks.on_rank_zero(partial(self._coordinate, work))
 
     def verify(self, store: Store, entry: FileMetadata) -> None:
         if shards.is_folder(store, entry.name):
             self._share(shards.parts_of(store, entry), store.inner(entry.name))
         else:
             verify(store, entry)
+
+    def verify_once(self, store: Store, entry: FileMetadata) -> None:
+        """The file that this launch has loaded is not read again, under any of its names."""
+        path = store.path(entry.name)
+        with suppress(OSError):
+            if self._intact and (path == self._intact or os.path.samefile(path, self._intact)):
+                return
+        self.verify(store, entry)
 
     def make_loadable(self, store: Store, entry: FileMetadata) -> str:
         """Verify a checkpoint, and return its path on a disk. The strategies that shard read no URL."""
@@ -56,15 +78,15 @@ class Verifier:
             self._loadable[path] = home.path(entry.name)
         return self._loadable[path]
 
-    def _lead(self, work: Callable[[], T]) -> T:
+    def _coordinate(self, work: Callable[[], T]) -> T:
         try:
-            with self._crew.leading(_confirm) as self._each:
+            with self._workers.coordinating(_confirm) as self._each:
                 return work()
         finally:
             self._each = None
 
     def _download(self, store: Store, entry: FileMetadata) -> Store:
-        disks = [each for place in self.places if isinstance(each := store_at(place()), LocalStore)]
+        disks = [each for place in self._places if isinstance(each := store_at(place()), LocalStore)]
         if not disks:
             raise ValueError(f"There is no folder to download {store.path(entry.name)} to. Set `default_root_dir`.")
         home = self._downloads.enter_context(subfolders.scratch(disks[-1]))
@@ -77,7 +99,7 @@ class Verifier:
 
     def _share(self, items: list[Any], folder: Store, target: Store | None = None) -> None:
         """Rank 0 does again what another has not confirmed, so it alone decides that a folder is damaged."""
-        size, confirmed = self._crew.size, set()
+        size, confirmed = self._workers.size, set()
         if self._each and size > 1:
             tasks = [(items[rank::size], folder.url, target and target.url) for rank in range(size)]
             confirmed = {rank + size * at for rank, own in enumerate(self._each(tasks)) for at in own}

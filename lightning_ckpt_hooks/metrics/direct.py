@@ -33,6 +33,10 @@ class DirectValues:
         found = {name: [values[name] for _, values in everyones if name in values] for name in wanted}
         return {name: fmean(values) for name, values in found.items() if values and name not in self.not_direct}
 
+    def leave_out(self, names: Iterable[str]) -> None:
+        """We have put these there ourselves."""
+        self.not_direct.update(names)
+
     def is_fresh(self, name: str) -> bool:
         value = self._readers.callback_metrics.get(name)
         if not (is_scalar(value) or isinstance(value, numbers.Real)):

@@ -11,7 +11,7 @@ class EvaluationValues:
         rounds = run.use(EvalRounds)
         self.recorder = LogRecorder(run, training=False, tick=lambda: rounds.tick)
         self.values: dict[str, float] = {}
-        rounds.on_loader_end.append(self._reduce)
+        rounds.on_loader_end.subscribe(self._reduce)
         run.on(Event.EVAL_HOOKS_DONE, self._reduce, Order.SYNC)
 
     def _reduce(self) -> None:

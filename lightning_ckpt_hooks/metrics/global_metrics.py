@@ -71,13 +71,13 @@ class GlobalMetrics:
 
     def report(self, name: str, values: dict[str, float]) -> None:
         """Hand the global results of a callback's own evaluation to all monitors and loggers."""
-        self.check.promised.discard(name)
+        self.check.fulfil(name)
         device = self._trainer.strategy.root_device
         if device.type == "mps":  # It has no float64.
             device = torch.device("cpu")
         tensors = {key: torch.tensor(value, dtype=torch.float64, device=device) for key, value in values.items()}
-        self._readers.callback_metrics.update(tensors)
-        self.direct.not_direct.update(tensors)
+        self._readers.show(tensors)
+        self.direct.leave_out(tensors)
         step = self._run.progress.logging_step - self._position.in_epoch_hooks
         self._readers.log({"epoch": self._trainer.current_epoch, **tensors}, step)
         if self._position.in_epoch_hooks:
@@ -85,11 +85,14 @@ class GlobalMetrics:
         else:
             self._observe("evaluation", values)
 
+    def resume_epoch_end(self, *, unjudged: bool) -> None:
+        self.epoch_unjudged = unjudged
+
     def _capture(self) -> dict[str, Any]:
         return {"seen": sorted(self.check.seen), "validated": sorted(self._validated), "latest": dict(self.latest)}
 
     def _restore(self, fields: dict[str, Any]) -> None:
-        self.check.seen.update(fields["seen"])
+        self.check.see(fields["seen"])
         self._validated.update(fields["validated"])
         self.latest.update(fields["latest"])
 
@@ -133,7 +136,7 @@ class GlobalMetrics:
         trainer, step_values = self._trainer, partial(self._step_values, this_batch=kind == "batch")
         where = trainer.current_epoch, trainer.global_step, self._position.previous_step
         self.latest.update(values)
-        self.check.seen.update(values)
+        self.check.see(values)
         counters = {
             name: float(value) for name, value in zip(COUNTERS, where, strict=False) if name not in self.check.seen
         }
@@ -159,7 +162,7 @@ class GlobalMetrics:
 
     def _step_values(self, *, this_batch: bool) -> dict[str, float]:
         values = self._training.step_values(this_batch=this_batch)
-        self.check.seen.update(values)
+        self.check.see(values)
         return values
 
     def _warn_of_idle_monitors(self) -> None:

@@ -4,7 +4,6 @@ import torch
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.logging import Readers
-from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.metrics.recorder import scalars_in
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
@@ -24,12 +23,11 @@ class LastValues:
         return {**self._loaded, **scalars_in(self._readers.callback_metrics)}
 
     def _restore(self, values: dict[str, float] | None) -> None:
-        observed = self._run.state.loading.get(KEY, {}).get("latest", {})  # All that a file of 0.1.0 has.
-        self._loaded.update(values or observed)
+        self._loaded.update(values or {})
 
     def _hand_over(self) -> None:
-        for name, value in self._loaded.items():
-            self._readers.callback_metrics.setdefault(name, _tensor(value))
+        present = self._readers.callback_metrics
+        self._readers.show({name: _tensor(value) for name, value in self._loaded.items() if name not in present})
 
 
 def _tensor(value: float) -> torch.Tensor:

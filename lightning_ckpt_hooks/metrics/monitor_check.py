@@ -14,11 +14,20 @@ from lightning_ckpt_hooks.policy.scores import COUNTERS
 class MonitorCheck:
     def __init__(self, trainer: Trainer, ranks: Ranks, recorders: Iterable[LogRecorder], epoch_end_code: bool) -> None:
         self.seen: set[str] = set()
-        self.promised: set[str] = set()
-        """Names of evaluations that have yet to run."""
+        self._promised: set[str] = set()
         self._trainer, self._ranks, self._recorders = trainer, ranks, list(recorders)
         self._logged: set[str] = set()
         self._passed: set[str] = set() if epoch_end_code else {"epoch"}
+
+    def see(self, names: Iterable[str]) -> None:
+        self.seen.update(names)
+
+    def promise(self, name: str) -> None:
+        """An evaluation of this name has yet to run."""
+        self._promised.add(name)
+
+    def fulfil(self, name: str) -> None:
+        self._promised.discard(name)
 
     def passed(self, kind: str) -> None:
         self._passed.add(kind)
@@ -28,7 +37,7 @@ class MonitorCheck:
         trainer = self._trainer
         if name in self.seen or name in self._logged or "batch" not in self._passed:
             return
-        if any(name == each or name.startswith(f"{each}/") for each in self.promised):
+        if any(name == each or name.startswith(f"{each}/") for each in self._promised):
             return
         validates = trainer.enable_validation and any(trainer.num_val_batches or [1])
         if (validates and "validation" not in self._passed) or "epoch" not in self._passed:
@@ -46,5 +55,5 @@ class MonitorCheck:
         self._logged.update(*self._ranks.gather({each for recorder in self._recorders for each in recorder.names()}))
         if name in self._logged:
             return f"{who} monitors {name!r}, but training ended before it had a value to judge."
-        known = sorted(self.seen | self._logged | self.promised)
+        known = sorted(self.seen | self._logged | self._promised)
         return f"{who} monitors {name!r}, which was not logged. Logged: {listed(known)}.{did_you_mean(name, known)}"

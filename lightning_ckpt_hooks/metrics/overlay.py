@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.logging import Readers
 from lightning_ckpt_hooks.distributed.fused import Table, Total
 from lightning_ckpt_hooks.metrics.recorder import Key, Line, LogRecorder, Use
@@ -24,10 +24,11 @@ class Overlay:
         self._readers = Readers(run.trainer)
         self._reduced: dict[bool, dict[Key, _Reduced]] = {True: {}, False: {}}
         """By whether they are step values."""
-        recorder.on_logged.append(self._drop)
-        recorder.on_reduced.append(self._take)
+        recorder.on_logged.subscribe(self._drop)
+        recorder.on_reduced.subscribe(self._take)
         run.on(Event.READ_VALUES, self._read)
-        run.on(Event.RESET_VALUES, self._reset)
+        # Where Lightning has reset its own.
+        run.on(Event.EPOCH_DONE if self._results.training else Event.BEFORE_VAL_ITERATOR, self._reset, Order.TRACK)
 
     def _drop(self, line: Line) -> None:
         self._reduced[True].pop(line.step_key, None)
@@ -47,7 +48,7 @@ class Overlay:
                     reduced[key] = _Reduced(uses[key], tensor, number)
         if self._reaches_callbacks(on_step):
             named = {name: each.tensor for key, each in reduced.items() for name in (each.use.name, key.label)}
-            self._readers.callback_metrics.update(named)
+            self._readers.show(named)
 
     def _reaches_callbacks(self, on_step: bool) -> bool:
         return self._results.training or not on_step
@@ -68,7 +69,5 @@ class Overlay:
                     values["pbar"][key.label] = number
         return values
 
-    def _reset(self, reset: Callable[[], None], training: bool, everything: bool) -> None:
-        reset()
-        if everything and training == self._results.training:
-            self._reduced = {True: {}, False: {}}
+    def _reset(self) -> None:
+        self._reduced = {True: {}, False: {}}

@@ -10,6 +10,7 @@ import torch
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.logging import LoggedValue, Results
 from lightning_ckpt_hooks.distributed.fused import Share, Table, Total
+from lightning_ckpt_hooks.metrics.listeners import Listeners
 from lightning_ckpt_hooks.run.run import Run
 
 
@@ -46,6 +47,41 @@ class Line:
     samples: Any = None
     """For a synced mean, this rank's own count. Lightning's sync overwrites the result's."""
 
+    def note(self, value: Any, weight: float, tick: int) -> None:
+        self.value, self.weight, self.tick = value if self.logged.is_tensor else self.logged.step_value, weight, tick
+        if not self.use.local and self.epoch_key.op == "ratio":
+            self.samples = self.logged.samples.clone()
+
+    def stored(self) -> dict[str, Any]:
+        return {"value": self.value, "weight": self.weight, "tick": self.tick, "samples": self.samples}
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        for name, value in (stored or {"value": self.logged.step_value}).items():
+            setattr(self, name, value)
+
+    def add_weight(self, samples: int) -> None:
+        """Make the last value count for so many more samples in its epoch's mean."""
+        self.logged.add_weight(self.value, samples)
+        self._recount()
+
+    def take_back(self) -> None:
+        """All that this rank has logged here. A repeated sample changes no minimum or maximum."""
+        self.weight = 0
+        if self.logged.is_tensor and self.logged.on_epoch and self.logged.op in ("mean", "sum"):
+            self.logged.zero_totals()
+            self._recount()
+
+    def totals(self) -> tuple[Any, dict[str, Any]]:
+        return self.samples, self.logged.totals()
+
+    def set_totals(self, totals: tuple[Any, dict[str, Any]]) -> None:
+        self.samples = totals[0]
+        self.logged.set_totals(totals[1])
+
+    def _recount(self) -> None:
+        if self.samples is not None:
+            self.samples = self.logged.samples.clone()
+
 
 class LogRecorder:
     def __init__(self, run: Run, *, training: bool, tick: Callable[[], int]) -> None:
@@ -54,34 +90,22 @@ class LogRecorder:
         self.lines: dict[str, Line] = {}
         self.steps: Table[Key] = Table(run.ranks)
         self.epochs: Table[Key] = Table(run.ranks)
-        self.on_new_line: list[Callable[[Line], None]] = []
-        self.on_logged: list[Callable[[Line], None]] = []
-        self.on_reduced: list[Callable[[Table[Key], dict[Key, Total]], None]] = []
+        self.on_new_line: Listeners[[Line]] = Listeners()
+        self.on_logged: Listeners[[Line]] = Listeners()
+        self.on_reduced: Listeners[[Table[Key], dict[Key, Total]]] = Listeners()
         self._tick = tick
-        self._given_size: int | None = None
+        self.size_was_given = False
+        """For the value that was logged last."""
         self._inferred_size = (-1, 1)
-        run.on(Event.BATCH_SIZE_GIVEN, self._see_batch_size, Order.TRACK)
         run.on(Event.VALUE_LOGGED, self._see_value, Order.TRACK)
 
-    @property
-    def size_was_given(self) -> bool:
-        """For the value that was logged last."""
-        return self._given_size is not None
-
-    def _see_batch_size(self, training: bool, batch_size: int | None) -> None:
-        self._given_size = batch_size
-
-    def _see_value(self, training: bool, key: str, value: Any) -> None:
+    def _see_value(self, training: bool, key: str, value: Any, batch_size: int | None) -> None:
         if training != self.results.training:
             return
-        line = self.lines.get(key) or self.add_line(key)
-        line.tick = self._tick()
-        line.value = value if line.logged.is_tensor else line.logged.step_value
-        line.weight = self._batch_size(line.tick) if self._given_size is None else self._given_size
-        if not line.use.local and line.epoch_key.op == "ratio":
-            line.samples = line.logged.samples.clone()
-        for listener in self.on_logged:
-            listener(line)
+        line, tick = self.lines.get(key) or self.add_line(key), self._tick()
+        line.note(value, self._batch_size(tick) if batch_size is None else batch_size, tick)
+        self.size_was_given = batch_size is not None
+        self.on_logged.tell(line)
 
     def _batch_size(self, tick: int) -> int:
         """Lightning infers this for epoch means only, and we need it for steps too."""
@@ -99,9 +123,11 @@ class LogRecorder:
             Key(logged.epoch_label, "ratio" if logged.is_tensor and logged.op == "mean" else logged.op, logged.loader),
             Use(logged.name, logged.to_logger, logged.to_bar, logged.local, logged.double, logged.per_batch),
         )
-        for listener in self.on_new_line:
-            listener(line)
+        self.on_new_line.tell(line)
         return line
+
+    def forget_line(self, key: str) -> None:
+        self.lines.pop(key, None)
 
     def _live(self) -> Iterator[Line]:
         return (line for line in self.lines.values() if line.logged.is_live)
@@ -152,8 +178,7 @@ class LogRecorder:
 
     def _reduce(self, table: Table[Key], shares: dict[Key, Share]) -> dict[Key, Total]:
         totals = table.reduce(shares)
-        for listener in self.on_reduced:
-            listener(table, totals)
+        self.on_reduced.tell(table, totals)
         return totals
 
 

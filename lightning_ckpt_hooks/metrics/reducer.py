@@ -4,7 +4,8 @@ A collective cannot wait until someone reads a value, because a progress bar or 
 alone. So values are reduced at points that all ranks reach, wherever a reader is expected.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
@@ -15,7 +16,6 @@ from lightning_ckpt_hooks.metrics.overlay import Overlay
 from lightning_ckpt_hooks.metrics.recorder import Line
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
-from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.run import Run
 
 _HAS_LOGGER, _HAS_READER = 1, 2
@@ -23,9 +23,9 @@ _HAS_LOGGER, _HAS_READER = 1, 2
 
 class EvaluationReducer:
     def __init__(self, run: Run) -> None:
-        recorder = run.use(EvalRounds).step_recorder = run.use(EvaluationValues).recorder
+        recorder = run.use(EvaluationValues).recorder
+        run.use(EvalRounds).reduce_each_step(recorder)
         Overlay(run, recorder)
-        run.use(LazySyncs)
 
 
 class TrainingReducer:
@@ -33,36 +33,38 @@ class TrainingReducer:
         self._trainer, self._progress, self._readers = run.trainer, run.progress, Readers(run.trainer)
         self._training = run.use(TrainingValues)
         self._table = self._training.recorder.steps
-        self._table.own_flags = _HAS_LOGGER if run.trainer.loggers else 0
+        self._table.raise_flag(_HAS_LOGGER if run.trainer.loggers else 0)
         self._is_dev_run, self._first_batch = run.is_dev_run, True
-        self._in_passive_read = False
+        self._is_read_expected = False
         Overlay(run, self._training.recorder)
-        run.use(EpochValues).after_monitors_too = True
+        run.use(EpochValues).reduce_after_monitors_too()
         run.on(Event.READ_VALUES, self._see_read)
-        run.on(Event.PASSIVE_READ, self._passively)
         run.on(Event.BUILTIN_SAVER_STEP, self._before_builtin_saver)
         run.on(Event.BATCH_TRAINED, self._before_batch_hooks, Order.SYNC)
         run.on(Event.BATCH_HOOKS_DONE, self._after_batch_hooks, Order.SYNC)
         run.on(Event.BEFORE_VALIDATION, self._training.settle_steps, Order.SYNC)
         run.on(Event.BEFORE_EPOCH_HOOKS, self._before_epoch_hooks, Order.SYNC)
 
+    @contextmanager
+    def global_values(self, *, are_read: bool = True) -> Iterator[None]:
+        """All ranks enter this, in a hook that reads on some steps only. So the other steps need no collective."""
+        if are_read:
+            self._training.reduce_steps()
+        self._is_read_expected = True
+        try:
+            yield
+        finally:
+            self._is_read_expected = False
+
     def _see_read(self, read: Callable[[], Any], training: bool, on_step: bool) -> Any:
-        if training and on_step and not self._in_passive_read and in_hook(self._trainer):
-            self._table.own_flags |= _HAS_READER  # Some hook looks at `callback_metrics`.
+        is_news = training and on_step and not (self._is_read_expected or self._table.flags & _HAS_READER)
+        if is_news and in_hook(self._trainer) and not self._readers.is_passive_read():
+            self._table.raise_flag(_HAS_READER)  # Some hook looks at `callback_metrics`.
         return read()
 
-    def _passively(self, call: Callable[[], Any]) -> Any:
-        """The bar may show this rank's value, and `LearningRateMonitor` gets `callback_metrics` only to add to it."""
-        self._in_passive_read = True
-        try:
-            return call()
-        finally:
-            self._in_passive_read = False
-
     def _before_builtin_saver(self, call: Callable[[], None], may_save: bool) -> None:
-        if may_save:
-            self._training.reduce_steps()
-        self._passively(call)
+        with self.global_values(are_read=may_save):
+            call()
 
     def _before_batch_hooks(self) -> None:
         if self._first_batch or self._table.flags & _HAS_READER:
@@ -87,9 +89,9 @@ def skip_needless_moves(run: Run) -> None:
 
     def extend(line: Line) -> None:
         if line.logged.is_tensor:
-            run.seams.extend(Event.MOVE_VALUE, line.logged.result)
+            run.seams.install_on(Event.MOVE_VALUE, line.logged.result)
 
     run.on(Event.MOVE_VALUE, move_if_needed)
-    run.use(EvaluationValues).recorder.on_new_line.append(extend)
+    run.use(EvaluationValues).recorder.on_new_line.subscribe(extend)
     if run.is_fit:
-        run.use(TrainingValues).recorder.on_new_line.append(extend)
+        run.use(TrainingValues).recorder.on_new_line.subscribe(extend)

@@ -35,16 +35,18 @@ class EpochValues:
     def __init__(self, run: Run) -> None:
         self._recorder = run.use(TrainingValues).recorder
         self.values: dict[str, float] = {}
-        self.after_monitors_too = False
-        """A monitor may log as well."""
-        self._reduced = False
+        self._after_monitors_too = self._reduced = False
         run.on(Event.BEFORE_MONITORS, self._before_monitors, Order.SYNC)
         run.on(Event.EPOCH_HOOKS_DONE, self._after_hooks, Order.SYNC)
+
+    def reduce_after_monitors_too(self) -> None:
+        """A monitor may log as well."""
+        self._after_monitors_too = True
 
     def _before_monitors(self) -> None:
         self.values, self._reduced = self._recorder.reduce_epoch(complete=True), True
 
     def _after_hooks(self) -> None:
-        if self.after_monitors_too or not self._reduced:
+        if self._after_monitors_too or not self._reduced:
             self.values = self._recorder.reduce_epoch(complete=True)
         self._reduced = False

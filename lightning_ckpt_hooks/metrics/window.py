@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from lightning_ckpt_hooks.distributed.fused import Share, Table, floats
 from lightning_ckpt_hooks.metrics.recorder import Line, is_scalar
 from lightning_ckpt_hooks.metrics.training import TrainingValues
-from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
 
@@ -25,9 +24,8 @@ class Window:
         self._results, self._is_global_zero = recorder.results, run.is_global_zero
         self._table: Table[str] = Table(run.ranks)
         self._logged: dict[str, list[tuple[Any, float]]] = defaultdict(list)
-        recorder.on_logged.append(self._add)
+        recorder.on_logged.subscribe(self._add)
         run.keep(kind, Part(self._reduce, self._restore, capture_alone=self._own_means))
-        run.state.around_collectives = run.use(LazySyncs).finished
 
     def take(self) -> dict[str, float]:
         """The global means, and a new start. A collective."""

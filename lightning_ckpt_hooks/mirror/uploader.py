@@ -3,13 +3,13 @@
 import posixpath
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any
 
 from lightning_ckpt_hooks.directory import names
 from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.directory.last import LastName
 from lightning_ckpt_hooks.directory.scanning import age_rank, entry_for
 from lightning_ckpt_hooks.filesystems import retry, subfolders
 from lightning_ckpt_hooks.filesystems.base import COPY_BYTES, SizedFill, Store
@@ -19,47 +19,31 @@ from lightning_ckpt_hooks.formats.examine import check, read_description, stored
 from lightning_ckpt_hooks.formats.footer import Damaged
 from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
 from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.mirror.folder import MirroredFolder
 
 _DELEGATED: dict[str, Any] = {"names": ()}
 """Stands in for the description of what a strategy or plugin wrote."""
 
 
-class Mirror:
+class Uploader:
     """It compares the two folders after each commit, so it needs no queue, and skips what is obsolete by then."""
 
-    def __init__(
-        self, home: Folder, store: Store, spare_last_names: Callable[[FileMetadata], Iterable[str] | None]
-    ) -> None:
-        """`spare_last_names` gives None for a file that `last.ckpt` does not follow."""
-        self._home, self._spare_last_names = home, spare_last_names
-        self.folder = Folder(store, home.run)
+    def __init__(self, home: MirroredFolder, *, is_open: bool) -> None:
+        """`is_open` is False where the mirror has not answered yet."""
+        self._home, self._mirror = home, home.mirror
         self.error: Exception | None = None
         """Why the latest round has failed."""
-        self._is_open = self._warned = self._finished = False
-        self._seen: set[tuple[str, int]] = set()
-        """The files that `home` has held. Only those are ever deleted from the mirror."""
+        self._last = LastName(home.mirror) if is_open else None
+        self._warned = self._finished = False
+        self._seen = {(entry.name, entry.order) for entry in home.mirror.own_files()}
+        """The files that `home` has counted. Only those are ever deleted from the mirror."""
         self._gone: set[tuple[str, int]] = set()
-        self._changed, self._ending, self._stopped = threading.Event(), threading.Event(), threading.Event()
+        self._ending, self._stopped = threading.Event(), threading.Event()
         # A daemon, since a server that does not answer must not keep the process alive past the timeout.
         self._thread = threading.Thread(target=self._follow, name="ckpt-hooks-mirror", daemon=True)
 
-    def adopt(self, *, read_only: bool) -> None:
-        """Read the mirror, and let `home` count the run's files that only the mirror has."""
-        (self.folder.look if read_only else self.folder.open)()
-        self._is_open, home = not read_only, self._home
-        home.mirror, home.is_in_mirror = self.folder.store, self._has
-        own = {entry.name: entry for entry in self.folder.own_files()}
-        home.reserved = self.folder.names - own.keys() - {LAST}
-        for name, entry in own.items():
-            local = home.entries.get(name)
-            if not entry.damaged and (local is None or local.damaged or local.order < entry.order):
-                home.mirrored[name] = entry
-            self._seen.add((name, entry.order))
-        home.roll_back()
-
     def start(self) -> None:
-        self.folder.give_up.set()  # A round is tried again as a whole, since its files may be obsolete by then.
-        self._home.on_change = self._changed.set
+        self._mirror.stop_retrying()  # A round is tried again as a whole, since its files may be obsolete by then.
         self._wanted()
         self._thread.start()
 
@@ -67,26 +51,22 @@ class Mirror:
         """Wait for the mirror to catch up, and stop. Returns the names that it lacks."""
         self._finished = finished
         self._ending.set()
-        self._changed.set()
+        self._home.end_commit()
         try:
             self._thread.join(timeout)
         finally:
             self._stopped.set()
-        last = [LAST] if self._twin_for_last() else []
+        last = [LAST] if self._file_for_last() else []
         return [entry.name for entry in self._missing()] + last
 
     def lag(self) -> dict[str, Any]:
         """Any thread may ask."""
-        missing, here, there = self._missing(), _newest_step(self._home), _newest_step(self.folder)
+        missing, here, there = self._missing(), _newest_step(self._home), _newest_step(self._mirror)
         return {
             "missing": [each.name for each in missing],
             "steps_behind": max(here - there, 0),
             "error": str(self.error) if self.error and missing else None,
         }
-
-    def _has(self, entry: FileMetadata) -> bool:
-        copy = self.folder.entries.get(entry.name)
-        return copy is not None and copy.order == entry.order and not copy.damaged
 
     def _wanted(self) -> list[FileMetadata]:
         wanted = [entry for entry in self._home.own_files() if not entry.damaged]
@@ -95,7 +75,7 @@ class Mirror:
 
     def _missing(self) -> list[FileMetadata]:
         """The newest file that a run can go on from comes first, then the others from new to old."""
-        there = {name: entry.order for name, entry in dict(self.folder.entries).items() if not entry.damaged}
+        there = {name: entry.order for name, entry in dict(self._mirror.entries).items() if not entry.damaged}
         behind = (each for each in self._wanted() if there.get(each.name, -1) < each.order)
         missing = sorted((e for e in behind if (e.name, e.order) not in self._gone), key=age_rank, reverse=True)
         first = next((each for each in missing if each.resumable and each.is_good), None)
@@ -104,7 +84,6 @@ class Mirror:
     def _follow(self) -> None:
         failures = 0
         while not self._stopped.is_set():
-            self._changed.clear()
             is_last_round = self._ending.is_set()
             try:
                 obstacle = self._round()
@@ -118,29 +97,29 @@ class Mirror:
                 self._note_failure(obstacle)
             if is_last_round:
                 break
-            self._changed.wait()
-        self.folder.close(finished=self._finished and self.error is None and not self._stopped.is_set())
+            self._home.wait_for_commit()
+        self._mirror.close(finished=self._finished and self.error is None and not self._stopped.is_set())
 
     def _note_failure(self, error: Exception) -> None:
         self.error = error
         if not (self._warned or self._stopped.is_set()):
             self._warned = True
             warn(
-                f"The mirror {self.folder.store.url} has failed with {type(error).__name__}: {error}. "
+                f"The mirror {self._mirror.store.url} has failed with {type(error).__name__}: {error}. "
                 "Training and local saves go on, and it is tried again until they end."
             )
 
     def _round(self) -> Exception | None:
         """Returns what keeps a file from being copied, where waiting would not help."""
         if self.error:
-            self.folder.store.reconnect()
-        if not self._is_open:
-            self.folder.open()
-            self._is_open = True
+            self._mirror.store.reconnect()
+        if self._last is None:
+            self._mirror.open()
+            self._last = LastName(self._mirror)
         obstacles, is_ending = [], self._ending.is_set()
         if is_ending:  # Files may have been deleted there.
-            for name in self.folder.entries.keys() - self.folder.store.list().keys():
-                del self.folder.entries[name]
+            for name in self._mirror.entries.keys() - self._mirror.store.list().keys():
+                self._mirror.forget(name)
         for entry in self._missing():
             if self._ending.is_set() != is_ending:
                 return None  # The last round starts with the newest file.
@@ -148,12 +127,12 @@ class Mirror:
                 self._upload(entry)
             except (Damaged, FileExistsError) as error:  # These concern one file only.
                 obstacles.append(RuntimeError(f"{entry.name} cannot be copied: {error}"))
-            self._tidy()
-        self._tidy()
+            self._prune()
+        self._prune()
         return obstacles[0] if obstacles else None
 
     def _upload(self, entry: FileMetadata) -> None:
-        name, there = entry.name, self.folder.entries
+        name, there = entry.name, self._mirror.entries
         if self._home.entries.get(name) != entry:
             return
         if (name not in there or there[name].run != entry.run) and self._is_anothers(name):
@@ -166,7 +145,7 @@ class Mirror:
                 raise
             is_there = False
         if is_there:
-            self.folder.record(entry)
+            self._mirror.record(entry)
         else:
             self._gone.add((name, entry.order))
 
@@ -176,9 +155,9 @@ class Mirror:
             own = _DELEGATED if entry.delegated else read_description(stream)
             if own is None or own.get("order", entry.order) != entry.order:
                 return False
-            if not self._copy_twin(entry, own):
+            if not self._copy_on_server(entry, own):
                 check(stream, entry)
-                self.folder.store.write(entry.name, SizedFill(partial(self._copy, stream), entry.size))
+                self._mirror.store.write(entry.name, SizedFill(partial(self._copy, stream), entry.size))
         return True
 
     def _upload_folder(self, entry: FileMetadata) -> bool:
@@ -192,18 +171,18 @@ class Mirror:
             own = _DELEGATED if entry.delegated else stored_description(home, name)
             if own is None or own.get("order", entry.order) != entry.order:
                 return False
-            if not self._copy_twin(entry, own):
+            if not self._copy_on_server(entry, own):
                 verify(home, entry)
-                subfolders.put(self.folder.store, name, partial(self._copy_folder, home.inner(name)))
+                subfolders.put(self._mirror.store, name, partial(self._copy_folder, home.inner(name)))
         return True
 
-    def _copy_twin(self, entry: FileMetadata, own: dict[str, Any]) -> bool:
+    def _copy_on_server(self, entry: FileMetadata, own: dict[str, Any]) -> bool:
         """If the mirror has the content under another name, its server makes the copy."""
-        store, there = self.folder.store, self.folder.entries
-        twins = (there[each] for each in own["names"] if each in there and not there[each].damaged)
-        if twin := next((each for each in twins if (each.order, each.size) == (entry.order, entry.size)), None):
-            names.duplicate(store, entry.name, store, twin.name)
-        return twin is not None
+        store, there = self._mirror.store, self._mirror.entries
+        copies = (there[each] for each in own["names"] if each in there and not there[each].damaged)
+        if same := next((each for each in copies if (each.order, each.size) == (entry.order, entry.size)), None):
+            names.duplicate(store, entry.name, store, same.name)
+        return same is not None
 
     def _copy_folder(self, source: Store, target: Store) -> None:
         stats = source.files()
@@ -215,11 +194,11 @@ class Mirror:
 
     def _is_anothers(self, name: str) -> bool:
         """An upload of ours may have arrived although its answer has not."""
-        stat = self.folder.store.stat(name)
-        if stat and stat.is_folder and subfolders.is_partial(self.folder.store, name):
+        stat = self._mirror.store.stat(name)
+        if stat and stat.is_folder and subfolders.is_partial(self._mirror.store, name):
             return False
-        found = entry_for(self.folder.store, name, stat) if stat else None
-        return stat is not None and (found is None or found.run != self.folder.run)
+        found = entry_for(self._mirror.store, name, stat) if stat else None
+        return stat is not None and (found is None or found.run != self._mirror.run)
 
     def _copy(self, source: IO[bytes], target: IO[bytes]) -> None:
         source.seek(0)
@@ -228,22 +207,22 @@ class Mirror:
                 raise TimeoutError("the run has ended")
             target.write(data)
 
-    def _twin_for_last(self) -> FileMetadata | None:
+    def _file_for_last(self) -> FileMetadata | None:
         """The file that `last.ckpt` has yet to become."""
-        own = (e for e in self.folder.own_files() if e.is_good and self._spare_last_names(e) is not None)
-        newest, last = max(own, key=age_rank, default=None), self.folder.entries.get(LAST)
+        own = (each for each in self._mirror.own_files() if each.is_good and str(each.owner).startswith("interval"))
+        newest, last = max(own, key=age_rank, default=None), self._mirror.entries.get(LAST)
         return newest if newest and (last is None or last.order < newest.order) else None
 
-    def _tidy(self) -> None:
+    def _prune(self) -> None:
         """A file is deleted only while its series has more in the mirror than the saver keeps."""
-        if twin := self._twin_for_last():
-            self.folder.point_last(twin, self._spare_last_names(twin) or ())
-        wanted, own = self._wanted(), sorted(self.folder.own_files(), key=age_rank)
+        if self._last and (newest := self._file_for_last()):
+            self._last.point_at(newest)
+        wanted, own = self._wanted(), sorted(self._mirror.own_files(), key=age_rank)
         kept = {entry.name for entry in wanted}
         surplus = Counter(map(_series, own)) - Counter(map(_series, wanted))
         for entry in own:
             if surplus[_series(entry)] and entry.name not in kept and (entry.name, entry.order) in self._seen:
-                self.folder.prune(entry)
+                self._mirror.prune(entry)
                 surplus[_series(entry)] -= 1
 
 

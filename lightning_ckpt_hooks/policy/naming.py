@@ -42,7 +42,8 @@ def free_name(stem: str, suffix: str, is_free: Callable[[str], bool]) -> str:
 class Template:
     """`{epoch}-{val/acc:.2f}` gives `epoch=3-val_acc=0.93`, or `3-0.93` if it is not `labelled`."""
 
-    def __init__(self, template: str, *, labelled: bool = True) -> None:
+    def __init__(self, template: str, *, labelled: bool = True, score: str | None = None) -> None:
+        """`score` names a metric to put at the end. It may hold any character, so it is not parsed."""
         self._labelled = labelled
         stem = arguments.text("filename", template).removesuffix(".ckpt")
         try:
@@ -58,13 +59,8 @@ class Template:
         if example in ("", "last"):
             raise ValueError(f"`filename` cannot be {template!r}: that name is not free.")
         self.metrics = {name for _, name, _, _ in self._parts if name} - {"epoch", "step"}
-
-    @classmethod
-    def of_best(cls, monitor: str, *, labelled: bool) -> "Template":
-        """A metric's name may hold any character, so it is not parsed."""
-        template = cls("best-{epoch}-{step}", labelled=labelled)
-        template._parts.append(("-", monitor, ".4f", None))
-        return template
+        if score is not None:
+            self._parts.append(("-", score, ".4f", None))
 
     def render(self, epoch: int, step: int, values: Mapping[str, float]) -> str:
         known = {**values, "epoch": epoch, "step": step}

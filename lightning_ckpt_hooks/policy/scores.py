@@ -1,22 +1,13 @@
 """Which value is judged, which score is better, and when patience runs out."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple
 
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
 
-
-class Scored(Protocol):
-    @property
-    def score(self) -> float | None: ...
-    @property
-    def order(self) -> int: ...
-
-
-S = TypeVar("S", bound=Scored)
 EarnedBy = Literal["step", "validation", "epoch"]
 Kind = Literal["batch", "validation", "evaluation", "epoch"]
 COUNTERS = "epoch", "step"
@@ -107,19 +98,6 @@ class Monitor:
             return self.ties == "last"
         return gain > self.min_delta
 
-    def rank(self, file: Scored) -> tuple[float, int]:
-        """Sorts the best first."""
-        return self.gain(0, file.score or 0), file.order if self.ties == "first" else -file.order
-
-    def displaced(self, score: float, ranked: Sequence[S], top_k: int) -> list[S] | None:
-        """What `score` pushes out of the top k (-1 keeps all), or None if it does not get in."""
-        if top_k == 0 or not math.isfinite(score):
-            return None
-        if top_k == -1 or len(ranked) < top_k:
-            return []
-        losers = list(ranked[top_k - 1 :])
-        return losers if self.beats(score, losers[0].score) else None
-
 
 @dataclass
 class Patience:
@@ -130,6 +108,9 @@ class Patience:
     baseline: float | None = None
     best: float | None = None
     wait: int = 0
+
+    def go_on_from(self, best: float | None, wait: int) -> None:
+        self.best, self.wait = best, wait
 
     def check(self, score: float) -> None:
         self.wait += 1

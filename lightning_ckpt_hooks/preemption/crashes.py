@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.preemption.no_collectives import NoCollectives
 from lightning_ckpt_hooks.preemption.whole_step import WholeStep
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.driver import Checkpointer
+from lightning_ckpt_hooks.saving.driver import SaveDriver
 from lightning_ckpt_hooks.saving.requests import SavePoint
 
 _SECONDS_TO_NOTICE = 10
@@ -24,26 +24,26 @@ _SECONDS_TO_FINISH = 600
 
 class Crashes:
     def __init__(self, run: Run) -> None:
-        """Make this before the `Checkpointer`, so that it closes after that."""
+        """Make this before the `SaveDriver`, so that it closes after that."""
         run.on_close(self._close)
         self._closed, self._noticed = threading.Event(), threading.Event()
         self._undo_guard: Callable[[], None] = lambda: None
-        self._run, self._trainer, self._checkpointer = run, run.trainer, run.use(Checkpointer)
+        self._run, self._trainer, self._driver = run, run.trainer, run.use(SaveDriver)
         self._step: WholeStep | None = None
         if run.is_global_zero:
             run.on(Event.RESTORED, self._guard_files)
             run.on(Event.BEFORE_TRAIN_END, self._end_training, Order.EXIT)
             run.on(Event.EXCEPTION, self._on_exception, Order.MEASURE)
             if is_spawned(run.trainer):
-                run.on(Event.RUN_FIT_LOOP, self._announcing_exception)
+                run.on(Event.RUN_STAGE, self._announcing_exception)
 
     def save_on_exception(self) -> None:
         if self._run.is_global_zero:
             self._step = self._run.use(WholeStep)
 
-    def _announcing_exception(self, train: Callable[[], None]) -> None:
+    def _announcing_exception(self, train: Callable[[], object]) -> object:
         try:
-            train()
+            return train()
         except BaseException:
             note_interruption(self._trainer)
             self._run.emit(Event.EXCEPTION)
@@ -61,11 +61,11 @@ class Crashes:
 
     def _wait_for_files(self) -> None:
         """On the thread that is about to kill this process."""
-        checkpointer, deadline = self._checkpointer, time.monotonic() + _SECONDS_TO_FINISH
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
         if self._step:
             self._noticed.wait(_SECONDS_TO_NOTICE)
         while not self._closed.is_set() and time.monotonic() < deadline:
-            if not (self._noticed.is_set() or checkpointer.is_saving or checkpointer.flight.is_writing):
+            if not (self._noticed.is_set() or self._driver.is_saving):
                 return
             self._closed.wait(0.05)
 
@@ -86,5 +86,5 @@ class Crashes:
         (epoch, loops), metrics = step.place(), self._run.find(GlobalMetrics)
         at = SavePoint(epoch, self._trainer.global_step, after_error=True, values=metrics.latest if metrics else {})
         with NoCollectives() if self._trainer.world_size > 1 else nullcontext():  # type: ignore[no-untyped-call]
-            if self._checkpointer.save_after_error(at, loops):
+            if self._driver.save_after_error(at, loops):
                 log.info(f"Step {at.step} is saved, after the exception.")

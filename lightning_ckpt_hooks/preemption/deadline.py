@@ -7,8 +7,7 @@ from torch.nn.parameter import is_lazy
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.driver import Checkpointer
-from lightning_ckpt_hooks.saving.requests import SavePoint
+from lightning_ckpt_hooks.saving.pending import PendingSave
 from lightning_ckpt_hooks.torch_state.shards import local
 
 _ASSUMED_BYTES_PER_SECOND = 50e6
@@ -16,13 +15,12 @@ _ASSUMED_BYTES_PER_SECOND = 50e6
 
 class Deadline:
     def __init__(self, run: Run, seconds: float) -> None:
-        self._run, self._flight = run, run.use(Checkpointer).flight
+        self._run, self._pending = run, run.use(PendingSave)
         self._end = run.load_request.made_at + seconds
         self._last_chance: float | None = None
         self._longest_gap = self._assumed_write = 0.0
         self._first_step, self._warned = 0, False
         run.on(Event.RESTORED, self._start)
-        run.on(Event.SAVE_POINT, self._at_save_point)
 
     def _start(self) -> None:
         self._first_step = self._run.trainer.global_step
@@ -34,10 +32,6 @@ class Deadline:
         sizes = (local(each).nbytes * (3 if each.requires_grad else 1) for each in weights if not is_lazy(each))
         self._assumed_write = sum(sizes) / _ASSUMED_BYTES_PER_SECOND
 
-    def _at_save_point(self, at: SavePoint) -> None:
-        if at.stepped:
-            self.note_chance()
-
     def note_chance(self) -> None:
         """The run could stop here."""
         now = time.monotonic()
@@ -45,8 +39,8 @@ class Deadline:
         self._last_chance = now
 
     def is_near(self) -> bool:
-        """The ranks agree during one step and save after the next. A write in flight comes before the last one."""
-        write = self._assumed_write if self._flight.longest_write is None else self._flight.longest_write
+        """The ranks agree during one step and save after the next. A pending write comes before the last one."""
+        write = self._assumed_write if self._pending.longest_write is None else self._pending.longest_write
         is_near = time.monotonic() + 2 * self._longest_gap + 2.5 * write >= self._end
         if is_near and self._run.trainer.global_step == self._first_step:  # Each launch would stop at this step.
             if self._run.is_global_zero and self._run.state.source and not self._warned:

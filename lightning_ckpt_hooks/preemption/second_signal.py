@@ -34,14 +34,18 @@ if sys.platform != "win32":
 
 class SecondSignal:
     def __init__(self, run: Run) -> None:
-        self.spared: set[int] = set()
-        """Signals that the job's launcher sends more than once."""
+        """Make this before the `SaveDriver`, so that it closes later and a signal can end the wait for a write."""
+        self._watched = {signal.SIGTERM, signal.SIGINT}
         self._armed: dict[int, object] = {}
         self._lock = threading.Lock()
         self._listener: threading.Thread | None = None
         run.on(Event.RESTORED, self._install, Order.EXIT)
         run.on(Event.EPOCH_START, partial(self._disarm, signal.SIGINT))  # A debugger has caught it.
         run.on_close(self._close)
+
+    def spare(self, number: signal.Signals) -> None:
+        """The job's launcher sends this one more than once."""
+        self._watched.discard(number)
 
     def _install(self) -> None:
         """Lightning's teardown restores the earlier handlers."""
@@ -61,10 +65,6 @@ class SecondSignal:
             signal.set_wakeup_fd(taken)
             inbox.close()
             outbox.close()
-
-    @property
-    def _watched(self) -> set[signal.Signals]:
-        return {signal.SIGTERM, signal.SIGINT} - self.spared
 
     def _listen(self, inbox: socket.socket) -> None:
         with inbox:

@@ -11,38 +11,37 @@ from lightning_ckpt_hooks.bridge.restart import loop_state
 from lightning_ckpt_hooks.exact_resume.point import ResumePoint
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint, ParametersBeforeValidation
+from lightning_ckpt_hooks.saving.validated.swaps import Swaps
 
 
 class WholeStep:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
         self._point, self._position = run.use(ResumePoint), run.use(Position)
-        self._parameters = run.use(ParametersBeforeValidation)
+        self._swaps, self._progress = run.use(Swaps), run.progress
         self._applying = self._holds_interrupt = False
         self._interrupt: Callable[[], object] | None = None
         self._versions: list[int] | None = None
         """Those of the parameters, while a batch has yet to reach its optimizer."""
-        self._before_validation: Fingerprint | None = None
+        self._unfinished_scheduler_steps = 0
         self._mark: tuple[int, int, dict[str, Any]] | None = None
         """The step, the epoch and the loops at the last point between two steps."""
         self.first_step: int | None = None
         run.on(Event.RESTORED, self._start)
         run.on(Event.BATCH_START, self._start_batch)
         run.on(Event.STEP_BEGINS, self._begin_step)
-        run.on(Event.UPDATE_SCHEDULERS, self._update_schedulers)
+        run.on(Event.BATCH_TRAINED, self._end_step)
         run.on(Event.BATCH_LOGGED, self._pass_interrupt_on, Order.EXIT)
-        run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
-        run.on(Event.VALIDATION_DONE, self._end_validation)
+        run.on(Event.BEFORE_VALIDATION, self._swaps.watch, Order.EXIT)
         run.on(Event.BATCH_DONE, self._note_mark)
         run.on(Event.EPOCH_DONE, self._note_mark)
 
     def obstacle(self) -> str | None:
         """Why the present state must not be saved."""
-        if self._applying or self._versions not in (None, self._read_versions()):
+        in_scheduler = self._progress.unfinished_scheduler_steps != self._unfinished_scheduler_steps
+        if self._applying or in_scheduler or self._versions not in (None, self._read_versions()):
             return "it came while an optimizer step was being applied"
-        before, module = self._before_validation, self._trainer.lightning_module
-        if before and not before.matches(Fingerprint(module.parameters())):
+        if self._swaps.have_changed():
             return "a hook had swapped other weights in for the validation"
         return None
 
@@ -56,6 +55,7 @@ class WholeStep:
 
     def _start(self) -> None:
         self.first_step = self._trainer.global_step
+        self._unfinished_scheduler_steps = self._progress.unfinished_scheduler_steps  # A stock file may count one.
         if threading.current_thread() is threading.main_thread() and callable(own := signal.getsignal(signal.SIGINT)):
             signal.signal(signal.SIGINT, partial(self._hold_interrupt, own))
 
@@ -81,16 +81,8 @@ class WholeStep:
     def _begin_step(self) -> None:
         self._applying = self._holds_interrupt = True
 
-    def _update_schedulers(self, update: Callable[[], None]) -> None:
-        self._applying = True
-        update()
+    def _end_step(self) -> None:
         self._applying, self._versions = False, None
-
-    def _start_validation(self) -> None:
-        self._before_validation = self._parameters.get()
-
-    def _end_validation(self) -> None:
-        self._before_validation = None
 
     def _note_mark(self) -> None:
         self._versions = None

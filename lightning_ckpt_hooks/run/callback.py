@@ -23,7 +23,6 @@ _ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint
 
 
 class RunCallback(CopiedAsArguments, OwnCallback):
-    _needs_setup = True
     _run: Run | None = None
     _run_id: str | None = None
     _final_state: tuple[int, dict[str, Any]] | None = None
@@ -53,7 +52,7 @@ class RunCallback(CopiedAsArguments, OwnCallback):
             _start(trainer, getattr(stage, "value", stage))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is None and self._needs_setup:
+        if self._run is None:
             raise RuntimeError(f"`{type(self).__name__}.setup` has not run, so the callback would do nothing.")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -63,12 +62,25 @@ class RunCallback(CopiedAsArguments, OwnCallback):
         if self._final_state and self._final_state[0] == trainer.global_step:
             checkpoint[KEY] = self._final_state[1]
         elif self._run and self._run.is_fit:
-            checkpoint[KEY] = self._run.state.capture(alone=trainer.interrupted)
-            self._run.emit(Event.STAMPED, checkpoint)
+            checkpoint[KEY] = self._run.capture_state(alone=trainer.interrupted)
+            self._run.emit(Event.STATE_SAVED, checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._run and self._run.is_fit:
-            self._run.state.restore(checkpoint, str(trainer.ckpt_path))
+            self._run.restore_state(checkpoint, str(trainer.ckpt_path))
+
+    def _join(self, run: Run) -> None:
+        self._run, self._final_state = run, None
+
+    def _leave(self, outer: Run | None) -> None:
+        self._run = outer
+
+    def _remember_id(self, run: Run) -> None:
+        if run.writes:
+            self._run_id = run.state.id
+
+    def _keep_final_state(self, step: int, state: dict[str, Any]) -> None:
+        self._final_state = step, state
 
 
 def _followed_by(method: Callable[..., None], ours: Callable[..., None]) -> Callable[..., None]:
@@ -94,12 +106,13 @@ def _start(trainer: Trainer, stage: str) -> None:
     outer_runs = [each._run for each in callbacks]
     for outer in dict.fromkeys(filter(None, outer_runs)):  # One of its hooks has called `validate` or `test`.
         outer.emit(Event.SUSPENDING, outer.trainer is trainer)
-        outer.seams.suspended = True
-        _remember_id(outer)
+        outer.seams.suspend()
+        for each in _ours(outer.callbacks):
+            each._remember_id(outer)
     wrap_class(Event.SAVE_CHECKPOINT, save_apart)
     run = Run(trainer, stage, callbacks, callbacks[0]._run_id)
     for each in callbacks:
-        each._run, each._final_state = run, None
+        each._join(run)
     for event in Event.TEARDOWN, Event.EXCEPTION:
         run.on(event, partial(_close, run, outer_runs))
     for each in callbacks:
@@ -112,16 +125,10 @@ def _start(trainer: Trainer, stage: str) -> None:
         run.seams.mute_empty_hooks(each)
 
 
-def _remember_id(run: Run) -> None:
-    if run.writes:
-        for each in _ours(run.callbacks):
-            each._run_id = run.state.id
-
-
 def _keep_final_state(run: Run, *, alone: bool) -> None:
-    final = run.trainer.global_step, run.state.capture(alone=alone)
+    state = run.capture_state(alone=alone)
     for each in _ours(run.callbacks):
-        each._final_state = final
+        each._keep_final_state(run.trainer.global_step, state)
 
 
 def _close(run: Run, outer_runs: list[Run | None]) -> None:
@@ -130,9 +137,9 @@ def _close(run: Run, outer_runs: list[Run | None]) -> None:
         if run.is_fit and callbacks[0]._final_state is None:
             _keep_final_state(run, alone=True)
     finally:
-        _remember_id(run)
         for each, outer in zip(callbacks, outer_runs, strict=True):
-            each._run = outer
+            each._remember_id(run)
+            each._leave(outer)
             if outer:
-                outer.seams.suspended = False
+                outer.seams.resume()
         run.close()

@@ -1,5 +1,6 @@
 """A copy or a pickle of a callback is its arguments. Hyperparameters carry such copies into every checkpoint."""
 
+import sys
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -24,7 +25,7 @@ class CopiedAsArguments:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith(f"{PACKAGE}.callbacks."):
+        if cls.__module__.startswith(f"{PACKAGE}.") and cls.__name__ in sys.modules[PACKAGE].__all__:
             cls.__module__ = PACKAGE  # So that no file depends on where the class is defined.
 
     def _arguments(self) -> dict[str, Any]:

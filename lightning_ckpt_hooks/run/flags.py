@@ -1,6 +1,6 @@
 """The flags that the ranks exchange during each batch, and a user's request as one of them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.distributed.flags import SyncedFlags
@@ -8,36 +8,38 @@ from lightning_ckpt_hooks.run.run import Run
 
 
 class BatchFlags(SyncedFlags):
+    """Whoever acts on a flag calls `agree` first. What a rank learns inside a batch is acted on after the next."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run.ranks)
         if run.ranks.size > 1:  # Starting only at the batch's end would cost a short step a tenth.
             run.on(Event.BATCH_START, self.start, Order.SYNC)
-        run.on(Event.BATCH_END, self.finish, Order.SYNC)
+            run.on(Event.BEFORE_TRAIN_END, self.agree, Order.SYNC)  # No exchange may outlast training.
 
 
-@dataclass
 class Request:
-    """Made on any one rank, from any thread, and granted on all."""
+    """Made on any one rank, from any thread, and granted on all. It belongs to a callback, and outlives a run."""
 
-    _made: bool = False
-    granted: bool = False
+    def __init__(self) -> None:
+        self._is_made = False
 
     def make(self) -> None:
-        self._made = True
-
-    def attach(self, run: Run) -> None:
-        run.use(BatchFlags).add(self._read, self._grant)
+        self._is_made = True
 
     def take(self) -> bool:
-        """True once for each grant."""
-        granted, self.granted = self.granted, False
-        return granted
-
-    def _read(self) -> bool:
-        if not self._made:
+        """For a flag to read."""
+        if not self._is_made:
             return False
-        self._made = False
+        self._is_made = False
         return True
 
-    def _grant(self, _: int) -> None:
-        self.granted = True
+    def grants(self, run: Run) -> Callable[[], bool]:
+        """A function that is True once for each request. All ranks call it together."""
+        flags = run.use(BatchFlags)
+        flag = flags.flag(self.take)
+
+        def is_granted() -> bool:
+            flags.agree()
+            return bool(flag.take())
+
+        return is_granted

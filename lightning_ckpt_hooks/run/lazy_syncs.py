@@ -7,14 +7,16 @@ before they enter a collective of ours.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lightning.pytorch import Trainer
+
 from lightning_ckpt_hooks.bridge.logging import Readers, Results
-from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.distributed.ranks import Ranks
 
 
 class LazySyncs:
-    def __init__(self, run: Run) -> None:
-        self._trainer, self._ranks, self._readers = run.trainer, run.ranks, Readers(run.trainer)
-        self._results = {training: Results(run.trainer, training=training) for training in (True, False)}
+    def __init__(self, trainer: Trainer, ranks: Ranks) -> None:
+        self._trainer, self._ranks, self._readers = trainer, ranks, Readers(trainer)
+        self._results = {training: Results(trainer, training=training) for training in (True, False)}
 
     def finish(self) -> None:
         """Call this between hooks that may have read the epoch's values and collectives of ours."""

@@ -28,12 +28,23 @@ class Position:
         return self._trainer.global_step - self.previous_step
 
     def step_is_due(self, every: Every) -> bool:
-        """At `BATCH_END`."""
+        """From a batch's optimizer step to `BATCH_END`."""
         return every.due_between(self.previous_step, self._trainer.global_step)
 
     def epoch_is_due(self, every: Every) -> bool:
         """From the hooks at an epoch's end to `EPOCH_DONE`."""
         return self.epoch_finished and every.due_after(self.epoch)
+
+    def resume_batch(self, previous_step: int) -> None:
+        """An exact resume has brought back all of this epoch so far."""
+        self.previous_step, self.partial_epoch = previous_step, False
+
+    def resume_after_step(self) -> None:
+        """The batch that is being ended made its optimizer step before the save."""
+        self.stepped = True
+
+    def resume_epoch_end(self, epoch: int) -> None:
+        self.epoch = epoch
 
     def _start(self) -> None:
         self.epoch, self.previous_step = self._trainer.current_epoch, self._trainer.global_step

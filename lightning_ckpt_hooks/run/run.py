@@ -1,7 +1,7 @@
 """What all our callbacks in a Trainer share, for one call of `fit`, `validate`, `test` or `predict`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from lightning_ckpt_hooks.bridge.progress import Progress
 from lightning_ckpt_hooks.bridge.seams import Seams
 from lightning_ckpt_hooks.bridge.strategies import collective_timeout
 from lightning_ckpt_hooks.distributed.ranks import Ranks, initialized
+from lightning_ckpt_hooks.run.lazy_syncs import LazySyncs
 from lightning_ckpt_hooks.run.state import Part, RunState
 
 S = TypeVar("S")
@@ -33,7 +34,7 @@ class Run(Transient):
         self.is_first_fit = self.is_fit and trainer.global_step == 0
         """This Trainer has not trained before, so callbacks forget what they have from another."""
         self.load_request = take_load_request(trainer)
-        self.state = RunState(trainer, None if self.is_first_fit else earlier_id)
+        self.state = RunState(None if self.is_first_fit else earlier_id)
         self.seams = Seams(trainer, stage, callbacks[0])
         self._services: dict[Any, Any] = {}
         self._closing = ExitStack()
@@ -54,6 +55,10 @@ class Run(Transient):
     @cached_property
     def loaders(self) -> Loaders:
         return Loaders(self.trainer)
+
+    @cached_property
+    def lazy_syncs(self) -> LazySyncs:
+        return LazySyncs(self.trainer, self.ranks)
 
     def use(self, kind: Callable[["Run"], S]) -> S:
         """The one service of a kind, made at the first call."""
@@ -76,6 +81,17 @@ class Run(Transient):
     def keep(self, kind: str, part: Part) -> None:
         """Keep state in every checkpoint. `kind` is stored, so it must stay the same from release to release."""
         self.state.add(kind, part)
+
+    def capture_state(self, *, alone: bool) -> dict[str, Any]:
+        """What a checkpoint holds under our key. All ranks call this together, unless it is `alone`."""
+        with self.lazy_syncs.finished() if self.state.has_collectives and not alone else nullcontext():
+            return self.state.capture(alone=alone)
+
+    def restore_state(self, checkpoint: dict[str, Any], source: str) -> None:
+        if self.state.restore(checkpoint, source):
+            if self.is_global_zero:
+                self.state.announce(checkpoint.get("global_step", checkpoint.get("last_iter")))
+            self.emit(Event.STATE_LOADED, checkpoint)
 
     def on_close(self, action: Callable[[], object]) -> None:
         """The last to be added runs first. This follows an error on one rank too, so it must be no collective."""

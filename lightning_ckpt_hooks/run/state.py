@@ -3,13 +3,12 @@
 import os
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from lightning.pytorch import Trainer
-
+from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.formats import metadata
+from lightning_ckpt_hooks.formats.upgrade import upgrade
 from lightning_ckpt_hooks.messages import log
 
 
@@ -23,22 +22,18 @@ class Part(NamedTuple):
 
 
 class RunState:
-    def __init__(self, trainer: Trainer, earlier_id: str | None) -> None:
-        self.new_id = uuid.uuid4().hex
+    def __init__(self, earlier_id: str | None) -> None:
+        self.launch_id = uuid.uuid4().hex
         self._kept_id = earlier_id
         self.source = ""
         """The file that this run goes on from."""
-        self.passed_over: dict[str, str] = {}
-        """The newer files, each with the reason."""
         self.loading: dict[str, Any] = {}
         """Its content, while the parts are restored."""
         self.interrupted = False
         """The savers' folders say that this run's last launch did not reach the end of training."""
-        self.on_restored: list[Callable[[dict[str, Any]], None]] = []
         self.highest_order = 0
-        self.order_after_error: Callable[[], int] = self.next_order
-        self.around_collectives: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._trainer = trainer
+        self._passed_over: dict[str, str] = {}
+        self._order_after_error: Callable[[], int] = self.next_order
         self._parts: dict[str, Part] = {}
         self._fields: dict[str, Any] = {"seen": [], "validated": [], "latest": {}}
         self._fields_part = Part(lambda: self._fields, self._fields.update)
@@ -47,10 +42,21 @@ class RunState:
     @property
     def id(self) -> str:
         """A resumed run, and a second `fit` of one Trainer, are the same run."""
-        return self._kept_id or self.new_id
+        return self._kept_id or self.launch_id
+
+    def agree_on_id(self, ranks: Ranks) -> None:
+        self.launch_id = ranks.broadcast(self.launch_id)
 
     def adopt(self, run_id: str) -> None:
         self._kept_id = run_id
+
+    def note_unfinished(self, run_ids: Collection[str]) -> None:
+        """These runs have opened the savers' folders, and have not trained to their end."""
+        self.interrupted = self.id in run_ids
+
+    def note_passed_over(self, reasons: dict[str, str]) -> None:
+        """The files that are newer than the one to load, each with the reason why it is not that one."""
+        self._passed_over = reasons
 
     def add(self, kind: str, part: Part) -> None:
         count = sum(key.rpartition(" #")[0] == kind for key in self._parts)
@@ -60,26 +66,35 @@ class RunState:
         """For the fields "seen", "validated" and "latest", which are otherwise passed on as they were loaded."""
         self._fields_part = part
 
+    def note_order(self, order: int) -> None:
+        """A file has this order, so ours must be higher."""
+        self.highest_order = max(self.highest_order, order)
+
     def next_order(self) -> int:
         """The clock, where it has not gone back: that also orders files from different folders."""
         self.highest_order = max(self.highest_order + 1, time.time_ns() // 1000)
         return self.highest_order
 
-    def capture(self, *, alone: bool = False) -> dict[str, Any]:
-        """All ranks call this together, unless it is `alone`."""
+    def after_errors_order_by(self, order: Callable[[], int]) -> None:
+        self._order_after_error = order
+
+    @property
+    def has_collectives(self) -> bool:
+        return any(part.capture_alone for part in self._parts.values())
+
+    def capture(self, *, alone: bool) -> dict[str, Any]:
         self._captured = True
         captures = {key: (alone and part.capture_alone) or part.capture for key, part in self._parts.items()}
-        with nullcontext() if alone else self.around_collectives():
-            states = {key: state for key, capture in captures.items() if (state := capture()) is not None}
-        order = self.order_after_error() if alone else self.next_order()
+        states = {key: state for key, capture in captures.items() if (state := capture()) is not None}
+        order = self._order_after_error() if alone else self.next_order()
         own = {"format": metadata.FORMAT, "run": self.id, "order": order}
         return {**own, **self._fields_part.capture(), "callbacks": states}
 
-    def restore(self, checkpoint: dict[str, Any], source: str) -> None:
-        if self.source or self._captured:  # The Tuner goes back to a checkpoint that it has just made.
-            return
-        stored = checkpoint.get(metadata.KEY, {})
-        metadata.require_known_format(stored, source)
+    def restore(self, checkpoint: dict[str, Any], source: str) -> bool:
+        """False where the Tuner goes back to a checkpoint that it has just made."""
+        if self.source or self._captured:
+            return False
+        stored = upgrade(checkpoint.get(metadata.KEY, {}), source)
         self.source, self._kept_id, self.loading = source, stored.get("run"), checkpoint
         try:
             self._fields_part.restore({name: stored.get(name, empty) for name, empty in self._fields.items()})
@@ -87,13 +102,14 @@ class RunState:
                 part.restore(stored.get("callbacks", {}).get(key))
         finally:
             self.loading = {}
-        if self._trainer.is_global_zero:
-            self._announce(checkpoint.get("global_step", checkpoint.get("last_iter")))
-        for listener in self.on_restored:
-            listener(checkpoint)
+        return True
 
-    def _announce(self, step: object) -> None:
-        reasons = [f"{os.path.basename(path)} ({reason})" for path, reason in self.passed_over.items()]
+    def replace_fit_loop(self, state: dict[str, Any]) -> None:
+        """For a part that is being restored: Lightning is to load this in the place of the checkpoint's."""
+        self.loading["loops"]["fit_loop"] = state
+
+    def announce(self, step: object) -> None:
+        reasons = [f"{os.path.basename(path)} ({reason})" for path, reason in self._passed_over.items()]
         more = f" and {len(reasons) - 3} more" if len(reasons) > 3 else ""
         newer = f" Passed over {', '.join(reasons[:3])}{more}." if reasons else ""
         log.info(f"Resuming from {self.source} at step {step}.{newer}")

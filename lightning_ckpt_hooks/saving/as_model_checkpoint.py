@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.bridge.customizing import unheeded
 from lightning_ckpt_hooks.filesystems.locate import split, store_at
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.naming import Template
-from lightning_ckpt_hooks.saving.savers.base import SavedFiles
+from lightning_ckpt_hooks.saving.saved_files import SavedFiles
 
 
 class derived(property):
@@ -64,24 +64,24 @@ class AsModelCheckpoint(ModelCheckpointFacade):
     @property
     def best_model_path(self) -> str:
         self._wait_for_write()
-        return self._files.best_path
+        return self._files.view.best_path
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
-        self._files.best_path = path
+        self._files.assign(best_path=path)
 
     @property
     def last_model_path(self) -> str:
         self._wait_for_write()
-        return self._files.last_path
+        return self._files.view.last_path
 
     @last_model_path.setter
     def last_model_path(self, path: str) -> None:
-        self._files.last_path = path
+        self._files.assign(last_path=path)
 
     @derived
     def best_model_score(self) -> torch.Tensor | None:
-        return _tensor(self._files.scores.get(self._files.best_path))
+        return _tensor(self._files.best_score)
 
     @derived
     def current_score(self) -> torch.Tensor | None:
@@ -96,10 +96,8 @@ class AsModelCheckpoint(ModelCheckpointFacade):
     def kth_best_model_path(self) -> str:
         """The worst file that is kept. As in Lightning, it is empty until there are `save_top_k`."""
         self._wait_for_write()
-        scores = self._scores()
-        if not scores or len(scores) < self.save_top_k:
-            return ""
-        return (max if self.mode == "min" else min)(scores, key=scores.__getitem__)
+        scores, worst = self._scores(), self._files.view.worst_path
+        return worst if worst in scores and len(scores) >= self.save_top_k else ""
 
     @derived
     def kth_value(self) -> torch.Tensor | None:

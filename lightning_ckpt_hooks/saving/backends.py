@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
-from lightning_ckpt_hooks.directory.commit import Commit, Output, Taken
+from lightning_ckpt_hooks.directory.commit import Commit, Output
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.locate import split
 from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats.examine import description
@@ -16,106 +18,115 @@ from lightning_ckpt_hooks.formats.metadata import KEY, FileMetadata
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.contents import outputs_of, without_optimizer
+from lightning_ckpt_hooks.saving.cost import SaveCost
 from lightning_ckpt_hooks.saving.divergence import Divergence
+from lightning_ckpt_hooks.saving.dumper import Dump
+from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.saving.snapshots import Staging
-from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport, commit_outputs, failed_save, start_write
+from lightning_ckpt_hooks.saving.snapshots import Snapshots
+from lightning_ckpt_hooks.saving.writer import Write
 from lightning_ckpt_hooks.staging.stager import on_host
 
 
 class Backend(Protocol):
-    delegates: bool
-
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
-        """Called on all `ranks`. Rank 0 gets the pending save, which has any error that is that rank's alone."""
+    def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
+        """Called on all `ranks`. Rank 0 gets the write, which raises any error that is that rank's alone."""
 
 
 class FileBackend:
     """Rank 0 writes each checkpoint as one file."""
 
-    delegates = False
-
     def __init__(self, run: Run) -> None:
-        self._run, self._staging = run, run.use(Staging)
+        self._run = run
 
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
-        return _commit(self._run, plan, checkpoint, self._staging if plan.in_background else None)
+    def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
+        # After an error, only this thread is kept from collectives, so no other may serialize.
+        commit = Commit(pipelined=not (plan.in_background or plan.point.after_error))
+        return _stage(self._run, plan, dump, commit, cost) if ranks.is_global_zero else None
 
 
 class DelegatingBackend:
     """The strategy or a plugin writes and removes checkpoints, in the foreground. We write the exports."""
 
-    delegates = True
-
     def __init__(self, run: Run) -> None:
-        self._run, self._divergence = run, run.use(Divergence)
+        self._run, self._strategy = run, run.trainer.strategy
 
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
-        strategy = self._run.trainer.strategy
-        for path, with_optimizer, with_frozen, entry in ranks.on_rank_zero(partial(self._settle, plan, checkpoint)):
-            content = dict(checkpoint) if with_optimizer else without_optimizer(checkpoint)
+    def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
+        commit, checkpoint = Commit(self._strategy.remove_checkpoint), dump.checkpoint
+        names = ranks.on_rank_zero(partial(self._name, plan, checkpoint, commit))
+        for (saver, _), named in zip(plan.checkpoints, names, strict=True):
+            if named is None:
+                continue
+            path, entry = named
+            content = dict(checkpoint) if saver.options.with_optimizer else without_optimizer(checkpoint)
             content[KEY] = {**checkpoint.get(KEY, {}), "file": description([entry])}
-            if not with_frozen:
-                content = self._run.use(FrozenWeights).slim_checkpoint(content, {})
+            if not saver.options.with_frozen:
+                content = self._run.use(FrozenWeights).strip_checkpoint(content, {})
             try:
-                ranks.on_each(partial(strategy.save_checkpoint, content, path))
+                ranks.on_each(partial(self._strategy.save_checkpoint, content, path))
                 ranks.on_rank_zero(partial(self._require_written, path))
             except Exception as error:
                 raise with_context(error, f"Could not save {path}") from error
-        return _commit(self._run, plan, checkpoint, None, strategy.remove_checkpoint)
+        return _stage(self._run, plan, dump, commit, cost) if ranks.is_global_zero else None
+
+    def _name(
+        self, plan: SavePlan, checkpoint: dict[str, Any], commit: Commit
+    ) -> list[tuple[str, FileMetadata] | None]:
+        diverged, folders = self._run.use(Divergence).in_checkpoint(checkpoint), self._run.use(Folders)
+        named = (commit.name(plan.new_file(each, folders), diverged) for each in plan.checkpoints)
+        return [(each.folder.store.path(each.entry.name), each.entry) if each else None for each in named]
 
     def _require_written(self, path: str) -> None:
         store, name = split(path)
         if retrying(store, partial(store.stat, name)) is None:
-            strategy = self._run.trainer.strategy
-            writer = type(strategy if is_sharded(self._run.trainer) else strategy.checkpoint_io).__name__
+            writer = type(self._strategy if is_sharded(self._run.trainer) else self._strategy.checkpoint_io).__name__
             raise FileNotFoundError(f"{writer} has left nothing there, so no relaunch would find this checkpoint")
 
-    def _settle(self, plan: SavePlan, checkpoint: dict[str, Any]) -> list[tuple[str, bool, bool, FileMetadata]]:
-        diverged, taken = self._divergence.in_checkpoint(checkpoint), Taken()
-        for each in plan.checkpoints:
-            each.target.settle(diverged, taken)
-        wanted = ((saver.options, target) for saver, _, target in plan.checkpoints if not target.is_dropped)
-        return [(target.path, each.with_optimizer, each.with_frozen, target.entry) for each, target in wanted]
+
+def commit_outputs(commit: Commit, outputs: list[Output], plan: SavePlan, divergence: Divergence) -> None:
+    """On the thread that writes, once the tensors can be read."""
+    outputs = [replace(each, diverged=each.diverged or divergence.in_output(each)) for each in outputs]
+    if not plan.is_last:
+        return commit.run(outputs)
+    for is_local in True, False:  # A server that does not answer must not use up the time that is left.
+        files = ([f for f in each.files if isinstance(f.folder.store, LocalStore) == is_local] for each in outputs)
+        commit.run([replace(output, files=own) for output, own in zip(outputs, files, strict=True)])
+    return None
 
 
-def _commit(
-    run: Run,
-    plan: SavePlan,
-    checkpoint: dict[str, Any],
-    staging: Staging | None,
-    remove: Callable[[str], None] | None = None,
-) -> PendingSave | None:
-    """With `staging`, in the background."""
-    if not plan.files:
-        return None
+def _stage(run: Run, plan: SavePlan, dump: Dump, commit: Commit, cost: SaveCost) -> Write:
     try:
-        outputs, wait = _stage(run, plan, checkpoint, staging)
+        outputs, wait = _copies(run, plan, dump, cost) if plan.in_background else (_as_they_are(run, plan, dump), None)
     except Exception as error:
-        return failed_save(plan, error)
+        saver, request = plan.files[0]
+        failure = with_context(error, f"Could not save {run.use(Folders).store_of[saver].path(request.name)}")
+        return Write(commit, partial(_raise, failure))
 
-    def write() -> SaveReport:
-        wait()
-        # After an error, only this thread is kept from collectives.
-        commit = Commit(remove, two_threads=staging is None and not plan.after_error)
-        return commit_outputs(outputs, plan, run.use(Divergence), commit)
+    def write() -> None:
+        if wait:
+            wait()
+        commit_outputs(commit, outputs, plan, run.use(Divergence))
 
-    return start_write(plan, write, background=staging is not None, if_cancelled=wait)
+    return Write(commit, write, wait)
 
 
-def _stage(
-    run: Run, plan: SavePlan, checkpoint: dict[str, Any], staging: Staging | None
-) -> tuple[list[Output], Callable[[], None]]:
+def _as_they_are(run: Run, plan: SavePlan, dump: Dump) -> list[Output]:
+    """But an export must open without a GPU."""
+    outputs = outputs_of(run, plan, plan.files, dump)
+    return [
+        each if each.files[0].entry.is_checkpoint else replace(each, content=on_host(each.content)) for each in outputs
+    ]
+
+
+def _copies(run: Run, plan: SavePlan, dump: Dump, cost: SaveCost) -> tuple[list[Output], Callable[[], None]]:
     """What to write, and a function to call before its tensors are read."""
-    outputs = outputs_of(run, plan, checkpoint)
-    if staging is None:
-        for output in outputs:
-            if not output.targets[0].entry.is_checkpoint:
-                output.content = on_host(output.content)
-        return outputs, lambda: None
-    contents, targets = [copy.copy(each.content) for each in outputs], [each.targets for each in outputs]
+    outputs = outputs_of(run, plan, plan.files, dump)
+    contents, files = [copy.copy(each.content) for each in outputs], [each.files for each in outputs]
     outputs.clear()
-    checkpoint.clear()
-    plan.kept_checkpoint = None
-    staged, wait = staging.stage(plan, contents)
-    return list(map(Output, staged, targets)), wait
+    dump.release()
+    staged, wait = run.use(Snapshots).stage(plan, dump, contents, cost)
+    return list(map(Output, staged, files)), wait
+
+
+def _raise(error: Exception) -> None:
+    raise error

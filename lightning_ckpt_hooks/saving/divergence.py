@@ -5,7 +5,9 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import shards_with_torch
+from lightning_ckpt_hooks.directory.commit import Output
 from lightning_ckpt_hooks.formats.left_out import WEIGHTS
+from lightning_ckpt_hooks.loading.resolver import Resolver
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck
@@ -17,21 +19,23 @@ class Divergence:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
         self._check: DivergenceCheck | None = None
-        self._warned = self._agreed = False
-        self.in_loaded_file: str | None = None
-        if run.is_global_zero or shards_with_torch(run.trainer):
-            run.on(Event.BATCH_START, self.prepare)
+        self._warned = False
+        self._is_sharded = shards_with_torch(run.trainer)
+        run.on(Event.BATCH_START, self.prepare)
 
     def prepare(self) -> None:
-        """On the training thread, once the hooks at the start of training have run."""
-        self._check = self._check or DivergenceCheck(self._trainer.lightning_module, self.in_loaded_file)
-
-    def agree(self) -> None:
-        """All ranks of a sharded model call this. A value that is infinite on purpose may lie in any rank's shard."""
-        self.prepare()
-        if self._check and not self._agreed:
-            self._agreed = True
+        """All ranks call this, on the training thread, once the hooks at the start of training have run."""
+        if self._check or not (self._run.is_global_zero or self._is_sharded):
+            return
+        resolver = self._run.find(Resolver)
+        self._check = DivergenceCheck(self._trainer.lightning_module, resolver.diverged if resolver else None)
+        if self._is_sharded:  # A value that is infinite on purpose may lie in any rank's shard.
             self._check.excuse(set().union(*self._run.ranks.gather(self._check.on_purpose)))
+
+    def in_output(self, output: Output) -> str | None:
+        if output.content is None:
+            return None
+        return (self.in_checkpoint if output.files[0].entry.is_checkpoint else self.in_weights)(output.content)
 
     def in_weights(self, weights: Any) -> str | None:
         """The name of a tensor that has diverged. Any thread may call this."""

@@ -1,59 +1,103 @@
-"""The content of our checkpoints: the Trainer's present state, or that with the weights that earned a score."""
+"""The content of a save: the Trainer's present state, and that with the weights that earned a score."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
 
-from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, require_dump
+from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, require_dump, shards_with_torch
 from lightning_ckpt_hooks.exact_resume.point import ResumePoint
+from lightning_ckpt_hooks.loading.loading import Loading
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint
+from lightning_ckpt_hooks.saving.sharded.exports import Gathered, gather_exports
 from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
-from lightning_ckpt_hooks.saving.validated.kept import validated_weights
+from lightning_ckpt_hooks.saving.validated.kept import KeptWeights, validated_weights
+
+
+@dataclass(frozen=True)
+class Dump:
+    checkpoint: dict[str, Any]
+    """Empty where a save has only exports."""
+    gathered: Gathered = field(default_factory=dict)
+    """The exports of a sharded model."""
+    kept: KeptWeights | None = None
+    """The weights of a score, where they are no longer the ones at hand."""
+    kept_checkpoint: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint with those weights, where the ordinary one has others."""
+    weights_are_staged: bool = False
+    """Weights were kept and are still the ones at hand, so they need no second copy."""
+
+    def release(self) -> None:
+        """Hold the optimizers' state no more. Its copy is deferred only if nothing else holds it."""
+        self.checkpoint.clear()
+        self.kept_checkpoint.clear()
 
 
 class Dumper:
     def __init__(self, run: Run) -> None:
         require_dump(run.trainer)
-        self._trainer, self._point = run.trainer, run.use(ResumePoint)
+        self._run, self._trainer, self._point = run, run.trainer, run.use(ResumePoint)
         self.is_dumping = False
         self._weights_to_dump: dict[str, Any] | None = None
 
+    def dump(self, plan: SavePlan, kept: KeptWeights | None) -> Dump:
+        """All ranks call this. Only rank 0 has `kept` weights."""
+        gathered = gather_exports(self._run, plan) if shards_with_torch(self._trainer) else {}
+        checkpoint = self._checkpoint(plan.point) if plan.checkpoints else {}
+        if checkpoint and not plan.is_delegated:
+            self._run.use(Loading).warn_if_unloadable(checkpoint)
+        if not plan.uses_kept:
+            return Dump(checkpoint, gathered)
+        match self._run.ranks.on_rank_zero(partial(self._compare, plan, kept, checkpoint)):
+            case "unchanged":
+                return Dump(checkpoint, weights_are_staged=True)
+            case "need a checkpoint":
+                return Dump(checkpoint, kept=kept, kept_checkpoint=self._with_kept(plan.point, kept, checkpoint))
+        return Dump(checkpoint, kept=kept)
+
+    def dump_after_error(self, point: SavePoint, loops: dict[str, Any]) -> Dump:
+        checkpoint = self._checkpoint(point)
+        checkpoint.setdefault("loops", {})["fit_loop"] = loops
+        return Dump(checkpoint)
+
     def weights_for_dump(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A subscriber to `DUMP_WEIGHTS`."""
         weights = own()  # The module's `state_dict` may be a collective.
         return weights if self._weights_to_dump is None else self._weights_to_dump
 
-    def dump(self, at: SavePoint, weights: dict[str, Any] | None = None) -> dict[str, Any]:
-        """All ranks dump, because hooks may gather."""
+    def _checkpoint(self, point: SavePoint, weights: dict[str, Any] | None = None) -> dict[str, Any]:
         self._weights_to_dump, self.is_dumping = weights, True
         try:
             checkpoint = dump_checkpoint(self._trainer)
         finally:
             self._weights_to_dump, self.is_dumping = None, False
-        checkpoint["epoch"] = at.epoch
+        checkpoint["epoch"] = point.epoch
         if "loops" in checkpoint:
             checkpoint["loops"]["fit_loop"] = self._point.loops()
         return checkpoint
 
-    def compare_kept(self, plan: SavePlan, checkpoint: dict[str, Any]) -> bool:
-        """Returns whether the kept weights need a checkpoint of their own."""
-        assert plan.kept is not None
-        if not plan.kept.swapped and plan.kept.equal(validated_weights(self._trainer)):
-            plan.kept, plan.weights_are_staged = None, True
-            return False
+    def _compare(
+        self, plan: SavePlan, kept: KeptWeights | None, checkpoint: dict[str, Any]
+    ) -> Literal["unchanged", "need a checkpoint", "changed"]:
+        assert kept is not None
+        if not kept.swapped and kept.equal(validated_weights(self._trainer)):
+            return "unchanged"
+        is_wanted = any(request.earned_by in kept.scores for _, request in plan.checkpoints)
         # An averaging callback may have put the same weights there, and the training ones under another key.
-        return bool(plan.kept_checkpoints) and not plan.kept.equal(checkpoint.get("state_dict", {}))
+        return "need a checkpoint" if is_wanted and not kept.equal(checkpoint.get("state_dict", {})) else "changed"
 
-    def dump_kept(self, plan: SavePlan, at: SavePoint, ordinary: dict[str, Any]) -> None:
+    def _with_kept(self, point: SavePoint, kept: KeptWeights | None, ordinary: dict[str, Any]) -> dict[str, Any]:
         """A second dump, so that what `on_save_checkpoint` does to the weights holds for these too."""
-        checkpoint = self.dump(at, copy.copy(plan.kept.snapshot) if plan.kept else None)
-        if plan.kept:
-            checkpoint["state_dict"] = plan.kept.in_place_of_live(checkpoint["state_dict"], self._trainer)
-            plan.use_for_kept(checkpoint)
+        checkpoint = self._checkpoint(point, copy.copy(kept.snapshot) if kept else None)
+        if kept:
+            checkpoint["state_dict"] = kept.in_place_of_live(checkpoint["state_dict"], self._trainer)
             if Fingerprint(checkpoint["state_dict"].values()).matches(Fingerprint(ordinary["state_dict"].values())):
                 warn(
                     "The best files may lack the weights that earned their score: hooks have changed those since, and "
                     "`on_save_checkpoint` reads the module. Let it read `checkpoint['state_dict']`."
                 )
+        return checkpoint

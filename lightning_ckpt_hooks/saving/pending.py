@@ -1,110 +1,189 @@
-"""The one write in flight, which only rank 0 has, and its outcome."""
+"""The one save that may be under way. Rank 0 has its write, and all ranks learn its outcome."""
 
-import time
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
 
-from lightning_ckpt_hooks.distributed.tally import Tally
-from lightning_ckpt_hooks.messages import as_size, log, warn
+from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.distributed.mailbox import Mailbox
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving import writer
+from lightning_ckpt_hooks.saving.cost import SaveCost
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.folders import Folders
-from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport
+from lightning_ckpt_hooks.saving.plan import SavePlan
+from lightning_ckpt_hooks.saving.report import SavedFile, SaveReport
+from lightning_ckpt_hooks.saving.saved_files import SharedViews, View
+from lightning_ckpt_hooks.saving.writer import Write
+
+T = TypeVar("T")
 
 
-class Flight:
-    def __init__(self, run: Run, folders: Folders) -> None:
-        self._trainer, self._folders, self._divergence = run.trainer, folders, run.use(Divergence)
-        self.pending: PendingSave | None = None
-        self._put_off: Exception | None = None
+class PendingSave:
+    def __init__(self, run: Run) -> None:
+        self._trainer, self._ranks = run.trainer, run.ranks
+        self._folders, self._divergence = run.use(Folders), run.use(Divergence)
+        mailbox = Mailbox(f"ckpt-hooks/{run.state.launch_id}/views") if run.ranks.size > 1 else None
+        self._views = SharedViews(mailbox, self._show)
+        self._number = 0
+        """Of the latest save. Opening the folders counts as one."""
+        self._future: Future[SaveReport] | None = None
+        self._cost = SaveCost()
+        self._error: Exception | None = None
+        self._has_news = False
+        self._listeners: list[Callable[[SaveReport], None]] = []
         self.longest_write: float | None = None
-        self.on_report: list[Callable[[SaveReport], None]] = []
-        self._is_global_zero, self._started = run.is_global_zero, 0
-        self._ended = Tally(f"ckpt-hooks/{run.state.new_id}/saves") if run.ranks.size > 1 else None
 
-    def count_save(self) -> None:
-        """All ranks call this once a save has started, so that each can wait for its end."""
-        self._started += 1
-        if (ended := self._ended) and self._is_global_zero:
-            if self.pending:
-                self.pending.committed.add_done_callback(lambda _: ended.add_one())
-            else:
-                ended.add_one()
+    # On all ranks.
 
-    def wait_on_any_rank(self) -> None:
-        """For a reader of the savers' paths. No other rank waits with it."""
-        if self._ended and not self._is_global_zero:
-            self._ended.wait_for(self._started)
-        else:
-            self.wait()
+    def show_folders(self) -> None:
+        """Once they are open."""
+        self._number += 1
+        self.on_rank_zero(lambda: self._post(self._number, lambda folder: (e.name for e in folder.own_files())))
+
+    def start(self, plan: SavePlan, write: Write | None, cost: SaveCost) -> None:
+        """Only rank 0 has a `write`."""
+        self._number += 1
+        for saver, request in plan.files:
+            saver.expect(request)
+        if write:
+            (saver, request), self._cost = plan.files[0], cost
+            path = self._folders.store_of[saver].path(request.name)
+            work = partial(self._write, self._number, plan, write, cost)
+            self._future = writer.start(work, path, background=plan.in_background, cancel=write.cancel)
+
+    def finish(self) -> None:
+        """Wait for the write, and raise its error."""
+
+        def collect() -> None:
+            self.collect()
+            self._has_news = False
+            self.raise_error()
+
+        self.on_rank_zero(collect)
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """As that of `Ranks`, and then the savers of all ranks show the committed files."""
+        try:
+            result, posted = self._ranks.on_rank_zero(lambda: (work(), self._views.latest))
+        except Exception:
+            self._views.show(self._ranks.broadcast(self._views.latest))
+            raise
+        self._views.show(posted)
+        return result
+
+    # On any one rank.
+
+    def wait(self) -> None:
+        """Afterwards the savers' paths name files that exist. No other rank waits with this one."""
+        if not self._ranks.is_global_zero:
+            self._views.fetch(self._number)
+        elif self._future:
+            with self._cost.stalling():
+                self._future.exception()
+            self._views.show(self._views.latest)
+
+    def has_news(self) -> bool:
+        """Whether a save has failed, or has lost a score to divergence. All ranks must then `finish`."""
+        return self._has_news
+
+    def close(self) -> None:
+        """Let the write finish. The exception that ends the run is another one, so its own is only a warning."""
+        if not self._ranks.is_global_zero:
+            self._views.fetch(self._number, wait=False)
+            return
+        self.collect()
+        self._views.close()
+        error, self._error = self._error, None
+        if error:
+            warn(str(error))
+
+    # On rank 0.
 
     @property
     def is_writing(self) -> bool:
         """Any thread may ask."""
-        pending = self.pending
-        return pending is not None and not pending.committed.done()
+        future = self._future
+        return future is not None and not future.done()
 
-    def wait(self) -> bool:
-        """Afterwards the savers' paths name files that exist. Returns whether the plan has not come true."""
-        committed = self.pending.committed if self.pending else None
-        if committed is None:
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def on_report(self, listener: Callable[[SaveReport], None]) -> None:
+        """It hears of each save that has succeeded, on the training thread."""
+        self._listeners.append(listener)
+
+    def when_done(self, callback: Callable[[SaveReport | None], None]) -> None:
+        """It is called on any thread, or at once with None if no save is pending."""
+        if self._future:
+            self._future.add_done_callback(lambda future: callback(future.result()))
+        else:
+            callback(None)
+
+    def holds_after_write(self, is_needed: Callable[[], bool]) -> bool:
+        """Whether something that depends on the committed files is still needed once the write has ended.
+
+        A commit only ever makes a file less needed, so a first "no" spares the wait.
+        """
+        if self.is_writing and not is_needed():
             return False
-        start = time.monotonic()
-        if not committed.exception():
-            committed.result().stall.seconds += time.monotonic() - start
-            if not committed.result().revised:
-                return False
-        self._folders.roll_back()
-        return True
+        self.wait()
+        return is_needed()
 
-    def has_news(self) -> bool:
-        """Whether a write has ended in a way that all ranks must learn of. One that went as planned is reported."""
-        return self.pending is not None and not self.is_writing and (self.wait() or self.collect())
-
-    def collect(self) -> bool:
-        """Wait, and report or raise. Returns whether the plan has not come true."""
-        revised = self.wait()
-        pending, self.pending, earlier, self._put_off = self.pending, None, self._put_off, None
-        try:
-            if pending:
-                self._report(pending)
-        finally:
-            if earlier:
-                raise earlier
-        return revised
-
-    def put_error_off(self) -> bool:
-        """Collect, and leave any error for the next `collect` to raise. Returns whether there is one."""
-        try:
+    def poll(self) -> None:
+        if self._future and self._future.done():
             self.collect()
+
+    def collect(self) -> None:
+        """Wait for the write, and report it. An error is kept for `raise_error`."""
+        self.wait()
+        future, self._future = self._future, None
+        try:
+            if future:
+                self._report(future.result())
         except Exception as error:
-            self._put_off = error
-        return self._put_off is not None
+            self._error, self._has_news = self._error or error, True
 
-    def collect_foreground(self) -> None:
-        """Also a background write for which an earlier error has been put off."""
-        if self.pending and (self._put_off or not self.pending.in_background):
-            self._folders.show_on_rank_zero()  # The loggers read this.
-            self.collect()
+    def raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
 
-    def _report(self, pending: PendingSave) -> None:
-        report = pending.committed.result()
-        self.longest_write = max(self.longest_write or 0, report.seconds)
+    def _write(self, number: int, plan: SavePlan, write: Write, cost: SaveCost) -> SaveReport:
+        commit, errors = write.commit, []
+        try:
+            write.run()
+        except Exception as error:
+            errors.append(error)
+        cost.note_commit()
+        changed = [(file.folder, each.name) for file in commit.touched for each in (file.entry, *file.obsolete)]
+        self._post(number, lambda folder: (name for home, name in changed if home is folder))
+        written = {(each.folder, each.entry.owner): SavedFile.of(each.folder, each.entry) for each in commit.committed}
+        planned = ((saver, (self._folders.of[saver], request.owner)) for saver, request in plan.files)
+        files = [(saver, written[key]) for saver, key in planned if key in written]
+        if len(files) < len(plan.files):
+            self._has_news = True
+        failure = next(iter([*errors, *commit.errors]), None)
+        return SaveReport(plan.point.step, files, failure, commit.warnings, commit.diverged, cost)
+
+    def _report(self, report: SaveReport) -> None:
+        if report.error:
+            raise report.error
+        self.longest_write = max(self.longest_write or 0, report.cost.commit_seconds)
         for message in report.warnings:
             warn(message)
         if report.diverged:
-            self._divergence.warn_once(str(report.diverged.diverged), report.diverged.step)
-        for listener in self.on_report:
+            self._divergence.warn_once(report.diverged, report.step)
+        for listener in self._listeners:
             listener(report)
-        for saver, file in report.files:
-            if saver.options.verbose:
-                log.info(
-                    f"Saved {file.path} ({as_size(file.size)}): training lost {report.stall.seconds:.3f} s, "
-                    f"and it was committed after {report.seconds:.3f} s."
-                )
-        for saver in dict(report.files):
-            if saver.options.model_checkpoint:
-                callback: Any = weakref.proxy(saver.options.model_checkpoint)
-                for logger in self._trainer.loggers:
-                    logger.after_save_checkpoint(callback)
+        report.tell_user_and_loggers(self._trainer)
+
+    def _post(self, number: int, changed: Callable[[Folder], Iterable[str]]) -> None:
+        self._views.post(number, [saver.view(folder, changed(folder)) for saver, folder in self._folders.of.items()])
+
+    def _show(self, views: list[View | None]) -> None:
+        for saver, view in zip(self._folders.savers, views, strict=True):
+            saver.show(view)

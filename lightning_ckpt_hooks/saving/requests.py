@@ -3,24 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lightning_ckpt_hooks.formats.metadata import FileMetadata
-from lightning_ckpt_hooks.policy.scores import EarnedBy, Monitor
+from lightning_ckpt_hooks.policy.scores import EarnedBy
 
 
 @dataclass(frozen=True)
 class SavePoint:
-    """A point where files can be written."""
+    """A point where files can be written. It is the same on all ranks."""
 
     epoch: int
     step: int
+    stepped: bool = True
+    """False in the middle of a gradient accumulation."""
+    between_epochs: bool = False
     final: bool = False
+    weights_changed: bool = False
+    """The hooks after training have changed the weights since the final save."""
+    requested: bool = False
+    """By `ckpt-hooks save` or `stop`."""
     signal: int = 0
     out_of_time: bool = False
     after_error: bool = False
-    stepped: bool = True
-    """False in the middle of a gradient accumulation."""
-    weights_changed: bool = False
-    """The hooks after training have changed the weights since the final save."""
     values: Mapping[str, float] = field(default_factory=dict)
     """The latest global value of each metric, for file names."""
 
@@ -34,15 +36,11 @@ class SaveRequest:
     """A file that a saver wants written."""
 
     owner: str
-    stem: str
-    suffix: str = ".ckpt"
-    obsolete: list[FileMetadata] = field(default_factory=list)
-    monitor: Monitor | None = None
+    """The series that it joins."""
+    name: str
+    """It gets `-v1` or the like if this one is taken."""
     score: float | None = None
     earned_by: EarnedBy | None = None
     """Hooks may have changed the weights since a step or a validation."""
-    is_last: bool = False
     submodule: str | None = None
     """The path of the part to export. None for a checkpoint."""
-    keep: int | None = None
-    """How many diverged files to keep, beside the good ones."""

@@ -11,7 +11,8 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, is_strategy
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.costs import Stall
+from lightning_ckpt_hooks.saving.cost import SaveCost
+from lightning_ckpt_hooks.saving.dumper import Dump
 from lightning_ckpt_hooks.saving.expected_size import expected_size
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.savers.base import Saver
@@ -21,7 +22,7 @@ from lightning_ckpt_hooks.staging.optimizer_guard import Guard, is_known, unshar
 from lightning_ckpt_hooks.staging.stager import SnapshotPart, Stager
 
 
-class Staging:
+class Snapshots:
     """It acts on rank 0 alone, unless the model is sharded."""
 
     def __init__(self, run: Run) -> None:
@@ -45,28 +46,30 @@ class Staging:
         self._stager.release()
 
     def keep(self, weights: dict[str, Any], *, swapped: bool) -> KeptWeights:
-        is_slim = not any(saver.options.with_frozen for saver in self._savers)
-        left_out = self._run.use(FrozenWeights).unchanged(weights, {}) if is_slim else {}
+        needs_frozen = any(saver.options.with_frozen for saver in self._savers)
+        left_out = {} if needs_frozen else self._run.use(FrozenWeights).unchanged(weights, {})
         return KeptWeights(weights, self._stager, left_out, swapped=swapped)
 
-    def stage(self, plan: SavePlan, contents: list[Any]) -> tuple[list[Any], Callable[[], None]]:
+    def stage(
+        self, plan: SavePlan, dump: Dump, contents: list[Any], cost: SaveCost
+    ) -> tuple[list[Any], Callable[[], None]]:
         """Copies of `contents`, and a function to call before their tensors are read.
 
         Only optimizer state is deferred: any layer or hook may change a weight, and torch does not tell us before.
         This empties `contents`. What anything else still holds of them counts as shared, and is copied at once.
         """
-        if any(saver.options.with_optimizer for saver in plan.savers):
+        if any(saver.options.with_optimizer for saver, _ in plan.files):
             self._next_look = None
-        optimizers = list(filter(is_known, self._trainer.optimizers)) if self._batches and not plan.exiting else []
+        optimizers = list(filter(is_known, self._trainer.optimizers)) if self._batches and not plan.is_last else []
         states = _optimizer_states_in(contents) if optimizers else {}
         targets = {key: dict.fromkeys(state) for key, state in states.items()}
-        part: SnapshotPart = "rest of unchanged" if plan.weights_are_staged else "rest" if plan.kept else "whole"
+        part: SnapshotPart = "rest of unchanged" if dump.weights_are_staged else "rest" if dump.kept else "whole"
         snapshot, copies = self._stager.lay_out(contents, part=part, instead=targets)
         copies.start()
         parts = [(targets[key], state.copy()) for key, state in states.items()]
         contents.clear()
         states.clear()
-        waits = [copies.wait, *self._stage_optimizers(optimizers, parts, plan.stall)]
+        waits = [copies.wait, *self._stage_optimizers(optimizers, parts, cost)]
 
         def wait() -> None:
             with ExitStack() as stack:  # All of them, whatever fails.
@@ -82,7 +85,7 @@ class Staging:
         return snapshot, copies.wait
 
     def _stage_optimizers(
-        self, optimizers: list[Optimizer], parts: list[Part], stall: Stall
+        self, optimizers: list[Optimizer], parts: list[Part], cost: SaveCost
     ) -> list[Callable[[], None]]:
         if not any(state for _, state in parts):
             return []
@@ -97,7 +100,7 @@ class Staging:
             return [copies.wait]
         gpus = {each.get_device() for _, state in parts for own in state.values() for each in own.values()} - {-1}
         deferred = Deferred(self._stager, parts, [torch.device("cuda", index) for index in gpus])
-        fence = stall.timing()(deferred.fence)
+        fence = cost.stalling()(deferred.fence)
         return [copies.wait, deferred.wait, *[Guard(optimizer, fence).lift for optimizer in unshared]]
 
     def _end_batch(self) -> None:

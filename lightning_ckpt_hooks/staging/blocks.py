@@ -47,11 +47,11 @@ class Block:
         self._count = self._most = 0
         self._pin_tried = False
 
-    def take_back(self) -> None:
+    def take_back(self, *, keep: int) -> None:
         self._most = max(self._most, self._count)
         if len(self._buffers) > 4 * self._most:  # Sizes keep changing.
             self._buffers.clear()
-        self.used = self._count = 0
+        self.used, self._count = keep, 0
 
     def carve(self, size: int) -> Buffer:
         """The same place gives the same buffer, which saves making its tensors again."""

@@ -55,8 +55,7 @@ class Pool:
         """Take back what was lent since `begin`."""
         self.lacking = 0
         for number, block in enumerate(self.blocks):
-            block.take_back()
-            block.used = self._kept[number] if number < len(self._kept) else 0
+            block.take_back(keep=self._kept[number] if number < len(self._kept) else 0)
 
     def lend(self, size: int) -> Buffer | None:
         if not size:

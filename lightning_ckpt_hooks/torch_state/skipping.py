@@ -42,8 +42,7 @@ class IndexTap:
 
     def __init__(self, loader: Any, on_draw: Callable[[Any], None]) -> None:
         self._loader, self._on_draw = loader, on_draw
-        self.is_shut = False
-        """Meanwhile it is empty, and the sampler is left alone."""
+        self._is_shut = False
         self.detour: Detour | None = None
         """For the next pass that is read."""
         self._draws: Iterator[Any] = iter(())
@@ -56,6 +55,18 @@ class IndexTap:
         with with_fields(loader, {"sampler" if loader.batch_sampler is None else "batch_sampler": self}):
             yield
 
+    @contextmanager
+    def shut(self) -> Iterator[None]:
+        """In the block it is empty, and the sampler is left alone."""
+        self._is_shut = True
+        try:
+            yield
+        finally:
+            self._is_shut = False
+
+    def plan_detour(self, detour: Detour) -> None:
+        self.detour = detour
+
     def remove(self) -> None:
         if has_indices(self._loader):
             give_persistent_workers(self._loader, index_sampler_of(self._loader))
@@ -65,7 +76,7 @@ class IndexTap:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.is_shut:
+        if self._is_shut:
             return iter(())
         self._draws = iter(self._sampler)
         return self._read()

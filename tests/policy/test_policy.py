@@ -1,5 +1,3 @@
-import math
-from collections import namedtuple
 from datetime import timedelta
 
 import pytest
@@ -10,39 +8,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template, free_name, safe
-from lightning_ckpt_hooks.policy.retention import Retention
-from lightning_ckpt_hooks.policy.scores import Monitor
 
-File = namedtuple("File", "order score step")
 seeded = settings(derandomize=True, database=None, max_examples=200, deadline=None)
-
-
-@seeded
-@given(
-    st.lists(st.sampled_from([0.0, 1.0, -2.0, 3.0, math.nan, math.inf, -math.inf]), max_size=12),
-    st.sampled_from(["max", "min"]),
-    st.sampled_from(["first", "last"]),
-    st.integers(1, 4),
-)
-def test_the_top_k_is_what_sorting_all_scores_gives(scores, mode, ties, top_k):
-    monitor, kept = Monitor("m", mode, ties=ties), []
-    files = [File(order, score, 0) for order, score in enumerate(scores)]
-    for file in files:
-        if (losers := monitor.displaced(file.score, kept, top_k)) is not None:
-            kept = sorted([each for each in kept if each not in losers] + [file], key=monitor.rank)
-    finite = [each for each in files[:: 1 if ties == "first" else -1] if math.isfinite(each.score)]
-    assert kept == sorted(finite, key=lambda each: each.score, reverse=mode == "max")[:top_k]
-
-
-@seeded
-@given(st.integers(1, 200), st.integers(1, 5) | st.integers(60, 70), st.integers(0, 7))
-def test_retention_keeps_the_newest_and_the_milestones(count, last, milestone):
-    kept = []
-    for step in range(1, count + 1):
-        expired = Retention(last, milestone).expired(kept, lambda each: True, pruned=True)
-        kept = [each for each in kept if each not in expired] + [File(step, 0, step)]
-    expected = [step for step in range(1, count + 1) if step > count - last or (milestone and step % milestone == 0)]
-    assert [each.step for each in kept] == expected
 
 
 @seeded

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
 from tests.kit import Crash, Model, at, contents, count_in, crash, crash_after, fit, load, names, our_warnings
 from tests.ranks import launch
+from tests.saving.test_faults import fault_at
 from tests.saving.test_validated_weights import Scored, shift
-from tests.storage.test_faults import fault_at
 
 
 def job(root, scores=(1, 2)):

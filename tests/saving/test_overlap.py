@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
-from lightning_ckpt_hooks.saving.snapshots import Staging
+from lightning_ckpt_hooks.saving.snapshots import Snapshots
 from lightning_ckpt_hooks.staging import copies
 from lightning_ckpt_hooks.staging.deferred import Deferred
 from tests.kit import at, fit, load
@@ -28,7 +28,7 @@ class HeldBack(L.Callback):
 
     def __init__(self, monkeypatch):
         self.go, self.deferred = threading.Event(), []
-        stage, defer, wait = Staging.stage, Deferred.__init__, Deferred.wait
+        stage, defer, wait = Snapshots.stage, Deferred.__init__, Deferred.wait
         side_stream = copies._side_stream
 
         def counted_stage(*args):
@@ -49,7 +49,7 @@ class HeldBack(L.Callback):
                 torch.cuda._sleep(10**8)
             return side_stream(gpu)
 
-        monkeypatch.setattr(Staging, "stage", counted_stage)
+        monkeypatch.setattr(Snapshots, "stage", counted_stage)
         monkeypatch.setattr(Deferred, "__init__", counted_defer)
         monkeypatch.setattr(Deferred, "wait", late_wait)
         monkeypatch.setattr(copies, "_side_stream", busy_stream)

@@ -31,7 +31,7 @@ def joined(built: list[tuple[str, Any]]) -> list[Any]:
     by_step = next((each for each in savers if not each._save_final), None)
     spare = [each for each in savers if each._save_final] if by_step else []
     if by_step and spare:
-        by_step._save_final = True
+        by_step._save_final_too()
     if any(isinstance(callback, LogPrinter) and kind not in _TIMERS for kind, callback in built):
         spare += [callback for kind, callback in built if kind in _TIMERS]
     return [callback for _, callback in built if callback not in spare]

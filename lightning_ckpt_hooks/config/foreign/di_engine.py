@@ -24,7 +24,7 @@ def load_ckpt(position: str = "before_run", load_path: str | None = "") -> Any:
     if load_path is None or load_path == "":
         return []
     loader = CheckpointLoader(load_path, resume=True)
-    loader._weights_suffice = True
+    loader._let_weights_suffice()
     return loader
 
 

@@ -28,7 +28,7 @@ def eval_callback(
         every_n_epochs=arguments.count("interval", interval, least=1),
         after_epochs=arguments.count("eval_start_epoch", eval_start_epoch),
     )
-    evaluation._passes_module = False
+    evaluation._call_without_module()
     if not arguments.flag("save_best_ckpt", save_best_ckpt):
         return evaluation
     mode = direction_of(metrics_name, "Choose another `metrics_name`.")

@@ -35,7 +35,7 @@ _DREW = (
 class CatchUp:
     count: int
     """How many items to skip."""
-    trail: dict[str, int | None]
+    fingerprints: dict[str, int | None]
     """The stored fingerprints. One that is missing is taken on trust."""
     random: RandomState
     before_last: dict[str, Any] | None
@@ -48,8 +48,11 @@ class CatchUp:
     reloads: Callable[[], None] | None = None
     """If given, the items are indices, and the skipped ones are to be loaded all the same. It is called before."""
     undo: Callable[[], None] | None = None
-    """Takes back what we have written into a sampler."""
     goes_by_itself: bool = False
+
+    def undo_with(self, undo: Callable[[], None]) -> None:
+        """It takes back what we have written into a sampler."""
+        self.undo = undo
 
     def __call__(self, items: Iterator[Any], again: Callable[[], Iterator[Any]] | None = None) -> Iterator[Any]:
         """The items from the saved point on."""
@@ -74,8 +77,10 @@ class CatchUp:
         """For a loader that has been moved. It is asked no sooner than stock Lightning asks, and as it is then."""
         state = self.random.get_global()
         first = next(items, END)
-        is_telling = self.count == 1 or self.trail["first"] != self.trail["last"]  # All batches may look alike.
-        if is_telling and first is not END and fingerprint(first) == self.trail["first"]:
+        is_telling = (
+            self.count == 1 or self.fingerprints["first"] != self.fingerprints["last"]
+        )  # All batches may look alike.
+        if is_telling and first is not END and fingerprint(first) == self.fingerprints["first"]:
             self._skip(first, items)  # What the user had restored was no position.
             self.random.set_global(state)
             yield from rest_of(items)
@@ -83,7 +88,7 @@ class CatchUp:
             yield from self._checked(itertools.chain([first], rest_of(items)), drew=False)
 
     def _is(self, item: Any, which: str) -> bool:
-        expected = self.trail.get(which)
+        expected = self.fingerprints.get(which)
         return item is not END and (expected is None or fingerprint(item) == expected or self.is_noisy())
 
     def _skip(self, first: Any, items: Iterator[Any]) -> None:
@@ -104,7 +109,7 @@ class CatchUp:
 
     def _checked(self, items: Iterator[Any], *, drew: bool) -> Iterator[Any]:
         first = next(items, END)
-        if self.trail.get("next") is not None:
+        if self.fingerprints.get("next") is not None:
             if not self._is(first, "next"):
                 self.reasons.append(_OTHER_NEXT if self.knows_its_place else _NOT_REPEATABLE)
         elif not self.knows_its_place:

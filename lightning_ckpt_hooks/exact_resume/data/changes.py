@@ -10,6 +10,7 @@ from lightning_ckpt_hooks.exact_resume.data.cursor import Cursor
 from lightning_ckpt_hooks.exact_resume.data.field_forms import epochs_in
 from lightning_ckpt_hooks.exact_resume.fingerprints import fingerprint
 from lightning_ckpt_hooks.exact_resume.part import SavedState
+from lightning_ckpt_hooks.formats.upgrade import blank_mark
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.loader_parts import length_of, parts
 
@@ -38,14 +39,15 @@ class DataChanges:
         return [fingerprint(vars(each).get("indices")) for each in subsets]
 
     def has_other_subsets(self, saved: SavedState) -> bool:
-        return saved.own.get("subsets") not in (None, self._subsets())
+        return saved.own["subsets"] not in (None, self._subsets())
 
     def have_come(self, saved: SavedState, marks: Marks, *, may_be_cut: bool) -> bool:
         """On any rank. A collective. `may_be_cut` is whether the user's code may have left out the finished samples."""
         changes = self._changes(saved, marks)
-        saved.reasons[:0] = changes
+        for change in reversed(changes):
+            saved.inexact(change, first=True)
         if not (changes or may_be_cut or self._makes_new_loaders(saved)) and self.has_other_subsets(saved):
-            saved.reasons.append(_OTHER_SPLIT)
+            saved.inexact(_OTHER_SPLIT)
         return self._run.ranks.any(bool(changes))
 
     def _makes_new_loaders(self, saved: SavedState) -> bool:
@@ -66,7 +68,7 @@ class DataChanges:
 
     def _is_same_epoch(self, saved: SavedState, marks: Marks, data_lengths: tuple[Any, Any]) -> bool:
         """Lightning takes the length of all epochs from the first. In this launch it has asked at another point."""
-        if saved.own.get("limit") != self._trainer.limit_train_batches or len(marks) != len(saved.own["limits"]):
+        if saved.own["limit"] != self._trainer.limit_train_batches or len(marks) != len(saved.own["limits"]):
             return False
         if math.inf in (saved.shared["batches"], self._trainer.num_training_batches):
             return False
@@ -87,20 +89,20 @@ class DataChanges:
             done = done * batches // saved.shared["batches"]
             if not saved.own["data_over"]:
                 done -= done % self._trainer.accumulate_grad_batches
-                saved.reasons.append("some samples of this epoch may come twice or not at all")
+                saved.inexact("some samples of this epoch may come twice or not at all")
         if not saved.after_epoch:
             self._restart.set_batches_done_in_epoch(done)
         rescaled = []
         for cursor, mark, knows in zip(cursors, marks, know_their_place, strict=True):
             start = {"at_first": mark["start"]["at_iter"], **mark["start"], "before_last": None}
-            place = {"count": done % (length_of(cursor) or done + 1), "shift": shift, "stays": knows and not shift}
-            fields = {"fields": epochs_in(mark["fields"])} if "fields" in mark else {}
-            rescaled.append({"start": start, "exhausted": False, "own": None, **place, **fields})
+            count = done % (length_of(cursor) or done + 1)
+            kept = {"start": start, "fields": epochs_in(mark["fields"]), "exhausted": False, "own": None}
+            rescaled.append({**blank_mark(count), **kept, "shift": shift, "stays": knows and not shift})
         return {**saved.own["data"], **self._loaders.iterator_state_after(done)}, rescaled
 
     def _shift_for(self, cursors: list[Cursor], marks: Marks) -> dict[str, Any] | None:
         """The epoch keeps its new length, and as many batches count as done as leave room for the rest."""
-        (cursor, *others), seen = cursors, marks[0].get("seen")
+        (cursor, *others), seen = cursors, marks[0]["seen"]
         if others or not (seen and cursor.order) or len(cursor) != self._trainer.num_training_batches:
             return None
         left = cursor.order.count_batches_after(seen["count"])

@@ -1,10 +1,9 @@
-"""How far one train loader has got in this epoch. `returning.py` has the way back to that point."""
+"""How far one train loader has got in this epoch. `rewind.py` has the way back to that point."""
 
 import copy
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from lightning_ckpt_hooks.exact_resume.data.field_forms import Forms
 from lightning_ckpt_hooks.exact_resume.data.fingerprint_log import FingerprintLog
 from lightning_ckpt_hooks.exact_resume.data.global_order import GlobalOrder
 from lightning_ckpt_hooks.exact_resume.data.loader_fields import LoaderFields
+from lightning_ckpt_hooks.exact_resume.data.loader_pass import Pass
 from lightning_ckpt_hooks.torch_state import random_state
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring
 from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, parts
@@ -23,42 +23,6 @@ from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices
 
 _LOOKS = 8
-
-
-@dataclass
-class _OwnState:
-    count: int
-    pickled: bytes
-    """That is many times quicker than `deepcopy`, and most of these copies are never read."""
-
-
-@dataclass
-class Pass:
-    """One run through a loader.
-
-    A sampler draws its order when the iterator is made, or when its first batch is asked for. So the random state and
-    the loader's fields are kept for both moments, "at_iter" and "at_first".
-    """
-
-    iterator: Iterator[Any] = field(default_factory=lambda: iter(()))
-    start: dict[str, Any] = field(default_factory=dict)
-    fields: dict[str, Forms] = field(default_factory=dict)
-    trail: FingerprintLog = field(default_factory=FingerprintLog)
-    count: int = 0
-    exhausted: bool = False
-    length: int | None = None
-    """As Lightning was told. We never ask by ourselves, since a sampler may shuffle to find it."""
-    own: _OwnState | None = None
-    own_before: Any = None
-    """The loader's own state at the end of the pass before."""
-    shift: dict[str, Any] | None = None
-    """After a change of the global batch: the samples "seen" by then, their "order", and that batch's "count"."""
-    before_last: dict[str, Any] | None = None
-    """The global random state in which the latest batch was made. The model draws between batches, and a skip not."""
-    is_from_own_state: bool = False
-    is_second_try: bool = False
-    older_iterators: dict[str, Any] = field(default_factory=dict)
-    """Those that the loader's parts held before this pass."""
 
 
 class Cursor(Transient):
@@ -81,12 +45,12 @@ class Cursor(Transient):
         self.current = Pass()
         self.knows_its_place = False
         """Whether a resume has shown that the user's code gives the loader its position."""
-        self._first_trail: FingerprintLog | None = None
+        self._first_fingerprints: FingerprintLog | None = None
         """That of the run's first pass."""
         self._on_first_batch: Callable[[FingerprintLog], None] | None = None
 
     def __len__(self) -> int:
-        self.current.length = length = len(self.loader)
+        self.current.note_length(length := len(self.loader))
         return length
 
     def __iter__(self) -> "Cursor":
@@ -107,7 +71,7 @@ class Cursor(Transient):
             older_iterators=self.fields.iterators(),
         )
         with self.tapped():
-            self.current.iterator = iter(self.loader)
+            self.current.go_on_with(iter(self.loader))
         return self
 
     def __next__(self) -> Any:
@@ -115,24 +79,26 @@ class Cursor(Transient):
         if now.exhausted or self._parked:
             raise StopIteration
         if now.count == 0:
-            now.start = {**now.start, "at_first": self._random.get()}
-            now.fields["at_first"] = self.fields.changed()
+            now.before_first(self._random.get())
+            now.note_fields("at_first", self.fields.changed())
         else:
-            now.before_last = self._random.get_global() if self._draws or self._looks_left else None
+            now.before_next(self._random.get_global() if self._draws or self._looks_left else None)
         try:
             batch = next(now.iterator)
         except StopIteration:
             if self._on_first_batch and not now.count and not now.is_second_try:
                 return self._try_again()
-            now.exhausted = True
+            now.end()
             raise
         if now.count and self._looks_left:
             self._draws = random_state.encode(now.before_last) != random_state.encode(self._random.get_global())
             self._looks_left = 0 if self._draws else self._looks_left - 1
-        now.count += 1
+        now.count_batch()
         if self._follows_batches:
-            now.trail.add(batch)
-        now.trail.forget_up_to(now.count - 3)  # A validation's bookmark is a batch behind what Lightning has read.
+            now.fingerprints.add(batch)
+        now.fingerprints.forget_up_to(
+            now.count - 3
+        )  # A validation's bookmark is a batch behind what Lightning has read.
         if now.count == 1:
             self._after_first_batch()
         return batch
@@ -141,21 +107,24 @@ class Cursor(Transient):
         """A loader that restores its position, saved on an epoch's last batch, has just ended that epoch."""
         start = self.current.start
         self._random.set(start["at_iter"])
-        iter(self).current.is_second_try = True
+        iter(self).current.note_second_try()
         self._random.set_global(start["at_first"])
         return next(self)
 
     def _after_first_batch(self) -> None:
         self.fields.find_holders()
-        self.current.fields["after_first"] = self.fields.changed()
-        self._first_trail = self._first_trail or FingerprintLog(self.current.trail.first)
+        self.current.note_fields("after_first", self.fields.changed())
+        self._first_fingerprints = self._first_fingerprints or FingerprintLog(self.current.fingerprints.first)
         if look := self._on_first_batch:
             self._on_first_batch = None
-            look(self.current.trail)
+            look(self.current.fingerprints)
 
     def _see_draw(self, draw: Any) -> None:
         if self.follows_indices:
-            self.current.trail.add(draw)
+            self.current.fingerprints.add(draw)
+
+    def set_knows_its_place(self, knows: bool) -> None:
+        self.knows_its_place = knows
 
     def random_state(self) -> RandomState:
         return RandomState(self._device, [self.loader])
@@ -166,14 +135,15 @@ class Cursor(Transient):
     def go_on_with(
         self, resumed: Pass, origin: int | None, look: Callable[[FingerprintLog], None] | None = None
     ) -> None:
-        """`look` gets the trail of the next pass, once that has its first batch."""
+        """`look` gets the fingerprints of the next pass, once that has its first batch."""
         self.current, self._parked, self._on_first_batch = resumed, False, look
-        self._first_trail = None if origin is None else FingerprintLog(origin)
+        self._first_fingerprints = None if origin is None else FingerprintLog(origin)
         self._random = self.random_state()
 
     def release(self) -> None:
         """Let the iterator's workers stop. Persistent ones do when their loader is freed, so no cycle may hold it."""
-        self.current.iterator, self._on_first_batch = iter(()), None
+        self.current.go_on_with(iter(()))
+        self._on_first_batch = None
         self.tap.remove()
 
     def kept_iterators(self) -> list[str]:
@@ -185,7 +155,7 @@ class Cursor(Transient):
         """Work that only a save needs belongs in `stored`."""
         now = self.current
         if not (for_each_batch and now.own and now.count - now.own.count < self._batches_per_state):
-            now.own = _OwnState(now.count, pickle.dumps(self.loader.state_dict() if self.is_stateful else None))
+            now.note_own_state(self.loader.state_dict() if self.is_stateful else None)
         return {
             "pass": now,
             "start": {**now.start, "before_last": now.before_last},
@@ -206,8 +176,8 @@ class Cursor(Transient):
             "own_before": marked.own_before,
             "shift": marked.shift,
             "seen": self._seen(marked, mark["count"]),
-            "trail": marked.trail.stored(mark["count"]),
-            "origin": self._first_trail and self._first_trail.first,
+            "trail": marked.fingerprints.stored(mark["count"]),
+            "origin": self._first_fingerprints and self._first_fingerprints.first,
             "fields": self.fields.stored({**marked.fields, "saved": fields}),
             "kept": self.kept_iterators(),
             "length": marked.length,

@@ -149,7 +149,7 @@ class LoaderFields:
     def has_other_dataset(self, stored: dict[str, Any]) -> bool:
         """Whether a whole number in a map-style dataset, which may be an offset, is another in this launch."""
         now = self._dataset_numbers(but={})
-        return any(now.get(path, then) != then for path, then in stored.get("dataset", {}).items())
+        return any(now.get(path, then) != then for path, then in stored["dataset"].items())
 
     def _constants(self, but: Forms) -> dict[str, int]:
         """Whole numbers in the user's sampler or stream, or a datamodule that it reads. One may be its place."""
@@ -223,7 +223,7 @@ class LoaderFields:
         blocked = {path.rpartition(".")[0] for path in unkept}
         blocked_for_hooks = {path.rpartition(".")[0] for path in unkept if not self._changes_in_loading(path)}
         # A sampler may have worked its order out from settings that the user has since changed.
-        is_stale = any(self._settings.get(path, then) != then for path, then in stored.get("settings", {}).items())
+        is_stale = any(self._settings.get(path, then) != then for path, then in stored["settings"].items())
         forms = {}
         for path, form in forms_at(stored, moment).items():
             holder, _, name = path.rpartition(".")

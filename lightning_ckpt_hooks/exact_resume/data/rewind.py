@@ -11,10 +11,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks.exact_resume.data.catching_up import CatchUp
-from lightning_ckpt_hooks.exact_resume.data.cursor import Cursor, Pass
+from lightning_ckpt_hooks.exact_resume.data.cursor import Cursor
 from lightning_ckpt_hooks.exact_resume.data.fingerprint_log import FingerprintLog
+from lightning_ckpt_hooks.exact_resume.data.loader_pass import Pass
 from lightning_ckpt_hooks.exact_resume.data.users_code import reads_progress
 from lightning_ckpt_hooks.exact_resume.data.worker_draws import WorkerDraws
+from lightning_ckpt_hooks.formats.upgrade import is_unknown
 from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.torch_state import random_state
 from lightning_ckpt_hooks.torch_state.data_libraries import end_restoring, forget_loaded_state, has_shuffle_buffer
@@ -26,19 +28,18 @@ SHARED_STREAM = (
     "position in the datamodule's `state_dict`, or train it as one epoch with `max_steps`"
 )
 _LOST_BUFFER = "a shuffled Hugging Face dataset leaves its buffer out of its state, so this epoch lacks those samples"
-_NO_FIELDS: dict[str, Any] = {"built": {}, "saved": {}, "constants": {}}
 
 
-class Return:
+class Rewind:
     """Made once the user's own `load_state_dict` and `on_load_checkpoint` have run."""
 
     def __init__(self, cursor: Cursor, mark: dict[str, Any], reasons: list[str], *, built_by_step: bool) -> None:
         """`built_by_step` is whether `train_dataloader` reads how far the Trainer is."""
         self._cursor, self._loader, self._fields = cursor, cursor.loader, cursor.fields
         self._mark, self._reasons, self._built_by_step = mark, reasons, built_by_step
-        self._stored = mark.get("fields", _NO_FIELDS)
+        self._stored = mark["fields"]
         self._fields.find_holders()
-        cursor.knows_its_place = mark.get("knows_its_place", False) or self._fields.was_told_more(self._stored)
+        cursor.set_knows_its_place(mark["knows_its_place"] or self._fields.was_told_more(self._stored))
         self._random = cursor.random_state()
         self.draws = WorkerDraws()
         self.goes_by_itself = False
@@ -46,7 +47,7 @@ class Return:
     def to_epoch_end(self, *, warm: bool) -> None:
         """Leave the loader as it was between two epochs. Lightning makes the next iterator."""
         cursor, loader, mark = self._cursor, self._loader, self._mark
-        cursor.go_on_with(Pass(start=mark["start"], own_before=mark["own"]), mark.get("origin"), self._see_next_epoch)
+        cursor.go_on_with(Pass(start=mark["start"], own_before=mark["own"]), mark["origin"], self._see_next_epoch)
         self.finish()
         with self.draws.watching(loader, warm):
             self._end_epoch_with(mark["own"])
@@ -54,35 +55,35 @@ class Return:
                 iter(loader)  # Or Lightning's call of `state_dict` would make the next epoch's iterator.
             self._start_workers(warm)
 
-    def _see_next_epoch(self, trail: FingerprintLog) -> None:
+    def _see_next_epoch(self, fingerprints: FingerprintLog) -> None:
         mark = self._mark
-        origin, is_cut = mark.get("origin"), not mark["exhausted"] and mark["count"] != mark.get("length")
+        origin, is_cut = mark["origin"], not mark["exhausted"] and mark["count"] != mark["length"]
         had_moved_on = origin is not None and not has_indices(self._loader) and mark["trail"]["first"] != origin
-        if is_cut and (mark.get("kept") or had_moved_on) and trail.first == origin:
+        if is_cut and (mark["kept"] or had_moved_on) and fingerprints.first == origin:
             self._reasons.append(SHARED_STREAM)
 
     def into_epoch(self, random_at_save: dict[str, Any], on_skipped: Callable[[], object], *, replay: bool) -> None:
         cursor, loader, mark = self._cursor, self._loader, self._mark
-        trail = mark.get("trail", {})
+        fingerprints = mark["trail"]
         self._pass = Pass(
             start=mark["start"],
             fields={name: self._stored.get(name, {}) for name in ("at_iter", "at_first", "after_first")},
-            trail=FingerprintLog(trail.get("first"), mark["count"], trail.get("last")),
+            fingerprints=FingerprintLog(fingerprints.get("first"), mark["count"], fingerprints.get("last")),
             count=mark["count"],
             exhausted=mark["exhausted"],
-            before_last=mark["start"].get("before_last"),
-            length=mark.get("length"),
-            own_before=mark.get("own_before"),
-            shift=mark.get("shift") if cursor.order else None,
+            before_last=mark["start"]["before_last"],
+            length=mark["length"],
+            own_before=mark["own_before"],
+            shift=mark["shift"] if cursor.order else None,
             older_iterators=self._fields.iterators(),
         )
-        cursor.go_on_with(self._pass, mark.get("origin"))
+        cursor.go_on_with(self._pass, mark["origin"])
         if mark["exhausted"]:
             return
         loses_buffer = has_shuffle_buffer(loader)
-        # A file of 0.1.0 lacks the state from which a loader with one of its own could be replayed.
+        # A loader with a state of its own can be replayed only from that with which it began the epoch.
         is_stateless = has_indices(loader) and not hasattr(loader.dataset, "state_dict")
-        replays = (replay or loses_buffer) and (is_stateless or "own_before" in mark)
+        replays = (replay or loses_buffer) and (is_stateless or not is_unknown(mark["own_before"]))
         if mark["own"] is not None and cursor.is_stateful and not replays:
             self._by_own_state()
             self._reasons += [_LOST_BUFFER] if loses_buffer and mark["count"] else []
@@ -90,7 +91,7 @@ class Return:
         if replays and (loses_buffer or cursor.is_stateful):
             forget_loaded_state(loader)
             self._end_epoch_with(None if is_stateless else self._pass.own_before)
-        may_be_moved = bool(trail) and not (cursor.is_stateful or loses_buffer)
+        may_be_moved = bool(fingerprints) and not (cursor.is_stateful or loses_buffer)
         self._catch_up(may_be_moved and self._was_moved(random_at_save), on_skipped, replay=replay)
 
     def finish(self) -> None:
@@ -135,9 +136,8 @@ class Return:
             loader.load_state_dict(copy.deepcopy(mark["own"]))
             iterator = iter(loader)
         starts_late = mark["count"] and isinstance(loader, DataLoader) and inspect.isgenerator(iterator)
-        self._pass.iterator = self._starting_late(iterator) if starts_late else iterator
-        self._pass.is_from_own_state = True
-        for _ in range(mark.get("own_count", mark["count"]), mark["count"]):
+        self._pass.go_on_with(self._starting_late(iterator) if starts_late else iterator, from_own_state=True)
+        for _ in range(mark["own_count"], mark["count"]):
             next(self._pass.iterator, END)
 
     def _starting_late(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -154,27 +154,27 @@ class Return:
         cursor, loader, start, shift = self._cursor, self._loader, self._mark["start"], self._pass.shift
         by_indices = has_indices(loader) and (cursor.follows_indices or not replay or bool(shift))
         catch_up = CatchUp(
-            count=0 if self._mark.get("stays") else self._pass.count - (shift["count"] if shift else 0),
-            trail={} if shift else self._mark.get("trail", {}),
+            count=0 if self._mark["stays"] else self._pass.count - (shift["count"] if shift else 0),
+            fingerprints={} if shift else self._mark["trail"],
             random=self._random,
             before_last=self._pass.before_last,
             reasons=self._reasons,
             knows_its_place=is_moved or self.was_restored() or self.was_told_its_place,
             is_noisy=lambda: start["warm"] and not by_indices and self.draws.seen,
             on_skipped=on_skipped,
-            reloads=self._pass.trail.begin_again if by_indices and replay and not (shift or is_moved) else None,
+            reloads=self._pass.fingerprints.begin_again if by_indices and replay and not (shift or is_moved) else None,
         )
         way = catch_up.when_read if is_moved else catch_up
         if shift and cursor.order:
             batches = cursor.order.batches_after(shift["seen"], shift["order"])
-            cursor.tap.detour = lambda *_: catch_up(iter(batches))
+            cursor.tap.plan_detour(lambda *_: catch_up(iter(batches)))
         elif by_indices:
-            cursor.tap.detour = way
+            cursor.tap.plan_detour(way)
         as_found = self._fields.snapshot(), self._random.get()
 
         def go_back_to(moment: str) -> None:
             if not is_moved and self._fields.rewind(self._stored, moment, earlier="at_iter") and by_indices:
-                catch_up.undo = lambda: self._undo(*as_found)
+                catch_up.undo_with(lambda: self._undo(*as_found))
             self._random.set(start[moment], self._fields.generator_ids() if is_moved else ())
 
         set_warm(loader, False)
@@ -182,19 +182,19 @@ class Return:
             self._start_workers(start["warm"])
             go_back_to("at_iter")
             with cursor.tap.in_place() if by_indices else nullcontext():
-                self._pass.iterator = iter(loader)
+                self._pass.go_on_with(iter(loader))
         if (cursor.tap.detour or not by_indices) and (self._pass.count or shift):  # Workers have taken it already.
             go_back_to("at_first")
             if by_indices:
                 cursor.tap.take_detour()
             else:
-                self._pass.iterator = way(self._pass.iterator)
+                self._pass.go_on_with(way(self._pass.iterator))
         if catch_up.reloads and not catch_up.goes_by_itself:
             for number, _ in zip(range(catch_up.count), rest_of(self._pass.iterator), strict=False):
-                self._pass.trail.forget_up_to(number)
+                self._pass.fingerprints.forget_up_to(number)
                 on_skipped()
-        self.goes_by_itself = is_moved or catch_up.goes_by_itself or bool(self._mark.get("stays"))
-        cursor.knows_its_place |= self.goes_by_itself and catch_up.knows_its_place
+        self.goes_by_itself = is_moved or catch_up.goes_by_itself or bool(self._mark["stays"])
+        cursor.set_knows_its_place(cursor.knows_its_place or (self.goes_by_itself and catch_up.knows_its_place))
 
     def _undo(self, fields: dict[str, Any], random: dict[str, Any]) -> None:
         self._fields.write(fields)
@@ -202,11 +202,8 @@ class Return:
 
     def _start_workers(self, warm: bool) -> None:
         """Persistent ones, with nothing to load. The sampler must not see one more pass."""
-        tap = self._cursor.tap
-        tap.is_shut = True
-        with self._cursor.tapped():
+        with self._cursor.tap.shut(), self._cursor.tapped():
             set_warm(self._loader, warm)
-        tap.is_shut = False
 
     def _end_epoch_with(self, own: Any) -> None:
         if own is not None and self._cursor.is_stateful:

@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase, Restart
 from lightning_ckpt_hooks.exact_resume.data.changes import DataChanges
 from lightning_ckpt_hooks.exact_resume.data.cursor import Cursor
 from lightning_ckpt_hooks.exact_resume.data.field_forms import epochs_in
-from lightning_ckpt_hooks.exact_resume.data.rewind import SHARED_STREAM, Return
+from lightning_ckpt_hooks.exact_resume.data.rewind import SHARED_STREAM, Rewind
 from lightning_ckpt_hooks.exact_resume.data.users_code import UsersCode, reads_progress
 from lightning_ckpt_hooks.exact_resume.data.worker_draws import WorkerDraws
 from lightning_ckpt_hooks.exact_resume.part import ResumePart, SavedState
@@ -36,7 +36,7 @@ class TrainData(ResumePart):
         """The random state in which the loaders were made."""
         self._built_in = 0
         self._before_fetch: dict[str, Any] = {}
-        run.loaders.stand_ins = self._cursors_for
+        run.loaders.train_with(self._cursors_for)
         self._users = UsersCode(run)
         run.on(Event.SET_UP_TRAIN_DATA, self._set_up)
         run.on(Event.TRAIN_LOADERS_RESTORED, self._show_new_cursors)
@@ -110,7 +110,9 @@ class TrainData(ResumePart):
             for way in ways:
                 way.into_epoch(at_save, bar.update, replay=self._replay)
             self._loaders.restore_iterator(data)
-            saved.by_itself = [each.fields for each, way in zip(self.cursors, ways, strict=True) if way.goes_by_itself]
+            for cursor, way in zip(self.cursors, ways, strict=True):
+                if way.goes_by_itself:
+                    saved.leave_to_user(cursor.fields)
             if self._loaders.reads_ahead:
                 self._read_ahead(random_state.decode(data["random"]), saved)
         for way in ways:
@@ -120,26 +122,25 @@ class TrainData(ResumePart):
     def _left_alone(self, cursor: Cursor, mark: dict[str, Any], saved: SavedState, may_be_cut: bool) -> dict[str, Any]:
         """Two loaders must not be skipped although they begin as before: a dataset that is cut or shifted to the saved
         position has the same indices, and a queue that the steps fill would never give the skipped batches."""
-        if "fields" not in mark:
-            return mark
         if has_indices(cursor.loader):
             stays = may_be_cut and (
                 cursor.fields.has_other_dataset(mark["fields"]) or self._changes.has_other_subsets(saved)
             )
         else:
             stays = self._users.fills_a_queue_of(cursor.fields.iterated)
-            saved.reasons += ["the train loader reads a queue that training fills, so no batch was skipped"] * stays
+            if stays:
+                saved.inexact("the train loader reads a queue that training fills, so no batch was skipped")
         return {**mark, "stays": True, "fields": epochs_in(mark["fields"])} if stays else mark
 
-    def _name_what_is_lost(self, ways: list[Return], saved: SavedState) -> None:
+    def _name_what_is_lost(self, ways: list[Rewind], saved: SavedState) -> None:
         datasets = [each for cursor in self.cursors for each in cursor.fields.datasets]
         by_hooks = self._users.names_in_epoch_hooks(datasets, after_epoch=saved.own["data_over"])
         for way in ways:
             way.name_what_is_lost(by_hooks, after_epoch=saved.own["data_over"])
 
-    def _ways_to(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Return]:
+    def _ways_to(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Rewind]:
         pairs = zip(self.cursors, marks, strict=True)
-        return [Return(cursor, mark, saved.reasons, built_by_step=self._users.builds_by_step) for cursor, mark in pairs]
+        return [Rewind(cursor, mark, saved.reasons, built_by_step=self._users.builds_by_step) for cursor, mark in pairs]
 
     def _read_ahead(self, random: dict[str, Any] | None, saved: SavedState) -> None:
         self._random = random_state_of(self._run)

@@ -44,7 +44,7 @@ class ValidationData(ResumePart):
             set_warm(loader, False)
             with self.draws[-1].watching(loader, warm):
                 set_warm(loader, warm)
-        for loader, passes in zip(loaders.evaluation, saved.own.get("validation_passes", []), strict=False):
+        for loader, passes in zip(loaders.evaluation, saved.own["validation_passes"], strict=False):
             set_passes(loader, passes)
-        self._restart.reload_epochs = saved.own["reloads"]
+        self._restart.restore_reload_epochs(saved.own["reloads"])
         self._built_in = None

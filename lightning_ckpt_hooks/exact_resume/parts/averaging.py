@@ -6,9 +6,10 @@ import torch
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import Phase
-from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import unsaved_buffers_of
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
 
@@ -41,7 +42,7 @@ class Averaging(ResumePart):
         while self._unrounded:
             weight, loaded = self._unrounded.pop()
             weight.data.copy_(loaded)
-        for buffers, stored in zip(self._buffers(), saved.own.get("averaged_buffers", []), strict=False):
+        for buffers, stored in zip(self._buffers(), saved.own["averaged_buffers"], strict=False):
             for name in buffers.keys() & stored.keys():
                 if buffers[name].shape == stored[name].shape:
                     buffers[name].copy_(stored[name])

@@ -51,7 +51,7 @@ class Buckets(ResumePart):
         sparse = any(getattr(module, "sparse", False) is True for module in self._ddp.modules())
         steps_in_backward = self._hooked or any(hasattr(w, "_in_backward_optimizers") for w in self._weights.values())
         if set(order) != set(self._weights) or self._ddp.static_graph or sparse or steps_in_backward:
-            saved.reasons.append(
+            saved.inexact(
                 "DDP's bucket layout cannot be restored for this model, so the first step may round differently"
             )
             return

@@ -42,14 +42,14 @@ class Generators(ResumePart):
 
     def restore(self, saved: SavedState) -> None:
         if random_state.is_hidden_in_cudnn(self._run.trainer.lightning_module):
-            saved.reasons.append("cuDNN keeps the random state of a recurrent layer's `dropout` to itself")
+            saved.inexact("cuDNN keeps the random state of a recurrent layer's `dropout` to itself")
         random = random_state_of(self._run, evaluation=bool(saved.own["validation_warm"]))  # Were they made by then?
         if saved.is_new_rank:
             return
         leave = saved.users_generators()
-        self._held().set(random_state.decode(saved.own.get("module_random", "{}")), leave)
+        self._held().set(random_state.decode(saved.own["module_random"]), leave)
         if not random.set(random_state.decode(saved.own["random"]), leave):
-            saved.reasons.append("the loaders have other generators than before")
+            saved.inexact("the loaders have other generators than before")
 
     def _start_validation(self) -> None:
         # The epoch's end is saved as it is, so a validation that a longer run lacks must leave no trace.

@@ -8,8 +8,9 @@ import torch
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import AFTER_EPOCH, Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, is_strategy
-from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.shards import is_shard, local
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 

@@ -7,9 +7,10 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
-from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import set_buffer
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
@@ -94,7 +95,7 @@ class ModuleState(ResumePart):
             weight.requires_grad = trainable.get(uncompiled(name), weight.requires_grad)
         for name, module, _ in self._modules:
             module.training = modes.get(uncompiled(name), module.training)
-        rates = by_uncompiled_name(state.get("rates", {}).items())
+        rates = by_uncompiled_name(state["rates"].items())
         for name, module, rate, _ in self._rates:
             vars(module)[rate] = rates.get(uncompiled(f"{name}.{rate}"), vars(module)[rate])
         owners = by_uncompiled_name(self._module.named_modules())

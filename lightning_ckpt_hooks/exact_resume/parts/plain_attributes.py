@@ -143,7 +143,7 @@ class PlainAttributes(ResumePart):
 
     def restore(self, saved: SavedState) -> None:
         self._start()
-        stored, watched = saved.own.get("attributes", {"prints": {}, "sums": {}}), {**self._read, **self._added_to}
+        stored, watched = saved.own["attributes"], {**self._read, **self._added_to}
         for path, (packed, is_stacked) in stored["sums"].items():
             if (each := self._added_to.get(path)) and _is_blank(each.value) and not saved.is_new_rank:
                 value = unpack(packed, self._run.trainer.strategy.root_device)
@@ -154,7 +154,7 @@ class PlainAttributes(ResumePart):
         may_be_saved = may_save_state(self._run.trainer)
         prints = [(path, then) for path, then in stored["prints"].items() if then is not None or not may_be_saved]
         if lost := [path for path, then in prints if path in watched and fingerprint(watched[path].value) != then]:
-            saved.reasons.append(_LOST.format(listed(lost, limit=3)))
+            saved.inexact(_LOST.format(listed(lost, limit=3)))
 
 
 def _may_hold_state(thing: Any) -> bool:

@@ -49,7 +49,7 @@ class Pruning(ResumePart):
         if not self._is_used:
             return
         if not (stored := saved.shared["ranks"][0].get("pruning")):
-            saved.reasons.append("ModelPruning's masks are not in the file, or were too large to keep")
+            saved.inexact("ModelPruning's masks are not in the file, or were too large to keep")
             return
         modules = by_uncompiled_name(self._trainer.lightning_module.named_modules())
         for path, name, weight, mask, product in stored["masks"]:

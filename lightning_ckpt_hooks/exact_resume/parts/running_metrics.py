@@ -10,17 +10,16 @@ from torchmetrics import Metric, MetricCollection, MetricTracker
 from lightning_ckpt_hooks.bridge.callbacks import callbacks_of
 from lightning_ckpt_hooks.bridge.restart import Phase, Restart
 from lightning_ckpt_hooks.exact_resume.packing import is_plain
-from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.exact_resume.parts import resharding
 from lightning_ckpt_hooks.formats.serialize import tensors_in
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.metrics.training import TrainingValues
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attributes import is_users
+from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_length, set_state, state_of, trackers
 from lightning_ckpt_hooks.torch_state.submodules import uncompiled
-
-_LINE_FIELDS = "value", "weight", "tick", "samples"
 
 
 class RunningMetrics(ResumePart):
@@ -53,7 +52,7 @@ class RunningMetrics(ResumePart):
         results, training = self._restart.running_results(reasons), self._run.find(TrainingValues)
         for key, result in results.items():
             line = training.recorder.lines.get(key) if training else None
-            result["line"] = {name: getattr(line, name) for name in _LINE_FIELDS} if line else {}
+            result["line"] = line.stored() if line else {}
         validated = set(map(id, self._restart.validated_objects()))
         holder = self._holder()
         objects = metric_objects(holder)
@@ -86,31 +85,29 @@ class RunningMetrics(ResumePart):
         regrouped = len(states) != ranks.size
         results = resharding.results_for(states, ranks.size) if regrouped else state["results"]
         if metrics := self._run.find(GlobalMetrics):
-            metrics.direct.pass_over({each.name for _, each in metrics.monitors} - set(state.get("unjudged", ())))
+            metrics.direct.pass_over({each.name for _, each in metrics.monitors} - set(state["unjudged"]))
         holder = self._holder()
         for name, tracker in trackers(holder).items():
-            set_length(tracker, state.get("trackers", {}).get(uncompiled(name), len(tracker)))
+            set_length(tracker, state["trackers"].get(uncompiled(name), len(tracker)))
         objects, training = metric_objects(holder), self._run.find(TrainingValues)
         names = {uncompiled(name): name for name in objects}
-        for name in names.keys() & state.get("dtypes", {}).keys():
+        for name in names.keys() & state["dtypes"].keys():
             vars(objects[names[name]])["_dtype"] = state["dtypes"][name]
         for stored_name in state["objects"]:
             if not (name := names.get(uncompiled(stored_name), "")):
                 continue
             fields = resharding.object_state_for(objects[name], stored_name, states, ranks.rank, ranks.size)
             if fields and not set_state(objects[name], copied_to(fields, objects[name].device)):
-                saved.reasons.append(f"the metric {name!r} has other states than before, so it starts anew")
+                saved.inexact(f"the metric {name!r} has other states than before, so it starts anew")
         for key, result in copied_to(results, device).items():
             if attribute := result["meta"]["metric_attribute"]:
                 result["meta"]["metric_attribute"] = names.get(uncompiled(attribute))
             if self._restart.restore_result(key, result, objects, partial(self._forget_line, key)) and training:
-                line = training.recorder.add_line(key)
-                for name, value in (result["line"] or {"value": line.logged.step_value}).items():
-                    setattr(line, name, value)
+                training.recorder.add_line(key).restore(result["line"])
 
     def _forget_line(self, key: str) -> None:
         if training := self._run.find(TrainingValues):
-            training.recorder.lines.pop(key, None)
+            training.recorder.forget_line(key)
 
 
 def _plain_values(values: Any) -> Any:

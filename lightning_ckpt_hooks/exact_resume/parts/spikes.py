@@ -1,30 +1,13 @@
-"""Lightning's `SpikeDetection`, whose own state lacks its window of losses, and fails to load."""
+"""Lightning's `SpikeDetection`, whose own state lacks its window of losses."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
-from lightning_ckpt_hooks.bridge.patches import Patches
 from lightning_ckpt_hooks.bridge.restart import Phase
-from lightning_ckpt_hooks.exact_resume.part import ResumePart, SavedState, copied_to
+from lightning_ckpt_hooks.exact_resume.part import ResumePart, SavedState
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.metric_objects import set_state, state_of
-
-
-@contextmanager
-def loadable_spike_detection(trainer: Trainer) -> Iterator[None]:
-    """Its `load_state_dict` calls its `running_mean` by the name `running`."""
-    patches = Patches()
-    for each in builtin_callbacks(trainer, "SpikeDetection"):
-        if not hasattr(each, "running"):
-            patches.set(each, "running", each.running_mean)
-    try:
-        yield
-    finally:
-        patches.undo()
 
 
 class SpikeWindows(ResumePart):
@@ -37,7 +20,7 @@ class SpikeWindows(ResumePart):
         return {"spike_windows": copied_to(windows, "cpu")} if windows else {}
 
     def restore(self, saved: SavedState) -> None:
-        windows = copied_to(saved.own.get("spike_windows", []), self._device)
+        windows = copied_to(saved.own["spike_windows"], self._device)
         for detector, window in zip(self._detectors, windows, strict=False):
             detector.last_val = window["last"]
             set_state(detector.running_mean.to(self._device), window["mean"])

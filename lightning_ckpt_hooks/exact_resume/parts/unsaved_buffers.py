@@ -56,8 +56,8 @@ class UnsavedBuffers(ResumePart):
     def restore(self, saved: SavedState) -> None:
         self._start()
         stored, modules = saved.shared["ranks"][0], by_uncompiled_name(self._module.named_modules())
-        if (buffers := stored.get("unsaved_buffers", {})) is None:
-            saved.reasons.append("the buffers with `persistent=False` were too large to keep. Make them persistent")
+        if (buffers := stored["unsaved_buffers"]) is None:
+            saved.inexact("the buffers with `persistent=False` were too large to keep. Make them persistent")
             return
         device, restored = self._run.trainer.strategy.root_device, set()
         for key, buffer in buffers.items():
@@ -67,11 +67,11 @@ class UnsavedBuffers(ResumePart):
             # One that training has made may be a cache, worked out from settings that the user has since changed.
             settings = stored["buffer_settings"].get(path, {}).items()
             if other := [name for name, then in settings if vars(modules[path]).get(name) != then]:
-                saved.reasons.append(f"the buffer {key.lstrip('.')!r} is made anew, since {listed(other)} has changed")
+                saved.inexact(f"the buffer {key.lstrip('.')!r} is made anew, since {listed(other)} has changed")
                 continue
             set_buffer(modules[path], name, buffer, device)
             restored.add(path)
-        for path, numbers in saved.own.get("buffer_numbers", {}).items():
+        for path, numbers in saved.own["buffer_numbers"].items():
             if path in restored:
                 vars(modules[path]).update(numbers)
 

@@ -1,24 +1,15 @@
-"""What the save path asks of a saver."""
+"""What the driver asks of a saver."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_ckpt_hooks.directory.folder import Folder
-from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.directory.retention import Keep
+from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
-
-
-@dataclass
-class SavedFiles:
-    """What a callback shows of its files. It is the same on all ranks, and outlives the run."""
-
-    best_path: str = ""
-    best_epoch: int | None = None
-    last_path: str = ""
-    newest_score: float | None = None
-    scores: dict[str, float | None] = field(default_factory=dict)
+from lightning_ckpt_hooks.saving.saved_files import View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +34,23 @@ class Saver(ABC):
     commit_order = 0
     """Where one step has several files, the one that a resume would pick is committed last."""
     submodules: tuple[str, ...] = ("",)
+    monitor: Monitor | None = None
     names_metrics = False
-    resumes_runs = False
-    """Its files are there for training to go on from."""
+    moves_last = False
+    """`last.ckpt` follows its files."""
 
     def __init__(self, options: SaverOptions) -> None:
         self.options = options
         self.owner = options.kind
+        self.key = f"{options.kind} {options.arguments}"
+
+    def share_folder(self) -> None:
+        """Another of its kind saves there. A lone saver's files stay its own when its arguments change."""
+        self.owner = self.key
+
+    @abstractmethod
+    def keeps(self) -> dict[str, Keep]:
+        """For each of its series, by owner, which files stay."""
 
     @abstractmethod
     def is_due(self, at: SavePoint) -> bool: ...
@@ -59,7 +60,8 @@ class Saver(ABC):
         """On rank 0, when due. This must change nothing."""
 
     @abstractmethod
-    def served(self, at: SavePoint) -> None: ...
+    def served(self, at: SavePoint) -> None:
+        """What was due has been planned, or was not needed."""
 
     @abstractmethod
     def unserved(self) -> dict[str, Any]:
@@ -68,17 +70,13 @@ class Saver(ABC):
     @abstractmethod
     def take_up(self, unserved: dict[str, Any]) -> None: ...
 
-    @abstractmethod
-    def inspect(self, folder: Folder) -> FileMetadata | None:
-        """On rank 0, once the folder is open. Returns the file that `last.ckpt` should be, if any."""
-
-    @abstractmethod
-    def surplus(self, folder: Folder) -> list[FileMetadata]:
-        """On rank 0: the files that are past the saver's limit."""
-
-    def view(self, folder: Folder) -> Any:
-        """On rank 0: what every rank should `show`."""
+    def expect(self, request: SaveRequest) -> None:
+        """This file is being written. The next `show` has the outcome."""
         return None
 
-    def show(self, view: Any) -> None:
+    def view(self, folder: Folder, changed: Iterable[str]) -> View | None:
+        """On rank 0, from any thread: what every rank should `show`, once the files of these names may have changed."""
+        return None
+
+    def show(self, view: View | None) -> None:
         return None

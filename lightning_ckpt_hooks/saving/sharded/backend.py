@@ -1,4 +1,4 @@
-"""Each rank stages and writes its own shards. Rank 0 leads them, and commits the folder as it would a file."""
+"""Each rank stages and writes its own shards. Rank 0 coordinates them, and commits the folder as it would a file."""
 
 import threading
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from lightning_ckpt_hooks.bridge.strategies import (
     is_strategy,
     sharded_weights_key,
 )
-from lightning_ckpt_hooks.directory.commit import Commit, Output, Target
-from lightning_ckpt_hooks.distributed.coordinator import Coordinator, Each
+from lightning_ckpt_hooks.directory.commit import Commit, NewFile, Output
+from lightning_ckpt_hooks.distributed.coordinator import Each, Workers
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -27,12 +27,15 @@ from lightning_ckpt_hooks.formats.shards import Checksums
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.backends import commit_outputs
 from lightning_ckpt_hooks.saving.contents import outputs_of
+from lightning_ckpt_hooks.saving.cost import SaveCost
 from lightning_ckpt_hooks.saving.divergence import Divergence
-from lightning_ckpt_hooks.saving.dumper import Dumper
+from lightning_ckpt_hooks.saving.dumper import Dump, Dumper
+from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
-from lightning_ckpt_hooks.saving.snapshots import Staging
-from lightning_ckpt_hooks.saving.writing import PendingSave, SaveReport, commit_outputs, start_write, start_writer
+from lightning_ckpt_hooks.saving.snapshots import Snapshots
+from lightning_ckpt_hooks.saving.writer import Write, start_thread
 from lightning_ckpt_hooks.torch_state.shards import holds_shards, is_shard
 
 
@@ -41,7 +44,7 @@ class _Variant(NamedTuple):
     with_frozen: bool
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Snapshot:
     """What one rank's writer works from."""
 
@@ -72,12 +75,10 @@ class _Snapshot:
 
 
 class ShardedBackend:
-    delegates = False
-
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._weights_key = run, run.trainer, str(sharded_weights_key(run.trainer))
-        self._staging, self._divergence, self._dumper = run.use(Staging), run.use(Divergence), run.use(Dumper)
-        self._crew = Coordinator(run.ranks.size, "writes", collective_timeout(run.trainer))
+        self._snapshots, self._divergence, self._dumper = run.use(Snapshots), run.use(Divergence), run.use(Dumper)
+        self._workers = Workers(run.ranks.size, "writes", collective_timeout(run.trainer))
         self._shares = Shares()
         self._warned_of: set[str] = set()
         self._serving: threading.Thread | None = None
@@ -86,26 +87,25 @@ class ShardedBackend:
             run.on(Event.DUMP_WEIGHTS, self._weights_on_device)
             run.on(Event.DUMP_OPTIMIZER, self._optimizer_on_device)
 
-    def start(self, plan: SavePlan, checkpoint: dict[str, Any], ranks: Ranks) -> PendingSave | None:
-        exports = outputs_of(self._run, replace(plan, files=plan.exports), {})
+    def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
+        commit, checkpoint, background = Commit(), dump.checkpoint, plan.in_background
+        exports = outputs_of(self._run, plan, plan.exports, dump) if ranks.is_global_zero else []
         if not checkpoint:
-            write = partial(commit_outputs, exports, plan, self._divergence, Commit())
-            return start_write(plan, write, background=True, if_cancelled=lambda: None) if exports else None
-        background, is_slim = ranks.broadcast((plan.in_background, any(t.is_slim for _, _, t in plan.checkpoints)))
+            return Write(commit, partial(commit_outputs, commit, exports, plan, self._divergence)) if exports else None
         self._join()  # Rank 0 has waited for the last write, so this is quick.
-        frozen = self._run.use(FrozenWeights).unchanged(checkpoint["state_dict"], {}) if is_slim else {}
-        snapshots: list[_Snapshot] = []
+        has_all = all(saver.options.with_frozen for saver, _ in plan.checkpoints)
+        frozen = {} if has_all else self._run.use(FrozenWeights).unchanged(checkpoint["state_dict"], {})
+        own: list[_Snapshot] = []
         try:
-            ranks.on_each(lambda: snapshots.append(self._stage(checkpoint, frozen, background=background)))
+            ranks.on_each(lambda: own.append(self._snapshot(checkpoint, frozen, background=background)))
         except Exception as error:
             raise with_context(error, f"Could not save step {self._trainer.global_step}") from error
         if ranks.is_global_zero:
-            lead = partial(self._lead, plan, snapshots[0], exports)
-            return start_write(plan, lead, background=background, if_cancelled=self._crew.dismiss)
+            return Write(commit, partial(self._coordinate, commit, plan, own[0], exports), self._workers.dismiss)
         if background:
-            self._serving = start_writer(partial(self._crew.serve, snapshots[0].do))
+            self._serving = start_thread(partial(self._workers.serve, own[0].do))
         else:
-            self._crew.serve(snapshots[0].do)
+            self._workers.serve(own[0].do)
         return None
 
     def _join(self) -> None:
@@ -114,20 +114,21 @@ class ShardedBackend:
             self._serving.join()
             self._serving = None
 
-    def _stage(self, checkpoint: dict[str, Any], frozen: dict[str, str], *, background: bool) -> _Snapshot:
+    def _snapshot(self, checkpoint: dict[str, Any], frozen: dict[str, str], *, background: bool) -> _Snapshot:
         state = {self._weights_key: checkpoint.pop("state_dict")}
         state |= {f"optimizer_{index}": each for index, each in enumerate(checkpoint.pop("optimizer_states", []))}
         share, head = self._shares.of(state), dict(checkpoint) if self._run.is_global_zero else {}
         self._warn_of_shards_in(head)
-        snapshot = _Snapshot(share, head, self._weights_key, frozen, lambda: None, self._divergence)
-        if background:
-            are_copies = is_strategy(self._trainer, "FSDPStrategy")  # It cuts each shard out of a gathered tensor.
-            values = enumerate(zip(share.values, share.origins, strict=True))
-            live = {at: each for at, (each, origin) in values if not (are_copies and is_shard(origin, "ShardedTensor"))}
-            (staged, snapshot.head), snapshot.wait = self._staging.stage_at_once((live, head))
-            share.values = [staged.get(at, each) for at, each in enumerate(share.values)]
-        share.origins = []
-        return snapshot
+        if not background:
+            return _Snapshot(
+                replace(share, origins=[]), head, self._weights_key, frozen, lambda: None, self._divergence
+            )
+        are_copies = is_strategy(self._trainer, "FSDPStrategy")  # It cuts each shard out of a gathered tensor.
+        values = enumerate(zip(share.values, share.origins, strict=True))
+        live = {at: each for at, (each, origin) in values if not (are_copies and is_shard(origin, "ShardedTensor"))}
+        (staged, head), wait = self._snapshots.stage_at_once((live, head))
+        share = replace(share, values=[staged.get(at, each) for at, each in enumerate(share.values)], origins=[])
+        return _Snapshot(share, head, self._weights_key, frozen, wait, self._divergence)
 
     def _warn_of_shards_in(self, head: dict[str, Any]) -> None:
         if keys := [key for key, each in head.items() if key not in self._warned_of and holds_shards(each)]:
@@ -137,24 +138,25 @@ class ShardedBackend:
                 "is saved, and a resume gives that to every rank. Gather them with `full_tensor()` when you save."
             )
 
-    def _lead(self, plan: SavePlan, snapshot: _Snapshot, exports: list[Output]) -> SaveReport:
-        targets: dict[_Variant, list[Target]] = {}
-        for saver, _, target in sorted(plan.checkpoints, key=lambda each: each.target.is_slim):
-            variant = _Variant(saver.options.with_optimizer, not (target.is_slim and snapshot.frozen))
-            targets.setdefault(variant, []).append(target)
-        with self._crew.leading(snapshot.do) as each:
+    def _coordinate(self, commit: Commit, plan: SavePlan, snapshot: _Snapshot, exports: list[Output]) -> None:
+        files: dict[_Variant, list[NewFile]] = {}
+        for file in sorted(plan.checkpoints, key=lambda each: not each.saver.options.with_frozen):
+            variant = _Variant(file.saver.options.with_optimizer, file.saver.options.with_frozen or not snapshot.frozen)
+            files.setdefault(variant, []).append(plan.new_file(file, self._run.use(Folders)))
+        with self._workers.coordinating(snapshot.do) as each:
             try:
-                diverged = next(filter(None, each([("diverged",)] * self._crew.size)), None)
+                diverged = next(filter(None, each([("diverged",)] * self._workers.size)), None)
             except Exception as error:
-                raise with_context(error, f"Could not save {plan.checkpoints[0].target.path}") from error
+                first = next(iter(files.values()))[0]
+                raise with_context(error, f"Could not save {first.folder.store.path(first.entry.name)}") from error
             outputs = []
-            for variant, own in targets.items():
+            for variant, own in files.items():
                 head = left_out.checkpoint_without(snapshot.head, {} if variant.with_frozen else snapshot.frozen)
                 outputs.append(Output(head, own, diverged, partial(self._write_parts, each, variant)))
-            return commit_outputs([*exports, *outputs], plan, self._divergence, Commit())
+            commit_outputs(commit, [*exports, *outputs], plan, self._divergence)
 
     def _write_parts(self, each: Each, variant: _Variant, folder: Store) -> Checksums:
-        whole = GlobalPlan(each([("plan", variant)] * self._crew.size))
+        whole = GlobalPlan(each([("plan", variant)] * self._workers.size))
         return whole.finish(folder.url, each([("write", folder.url, own) for own in whole.plans]))
 
     @property

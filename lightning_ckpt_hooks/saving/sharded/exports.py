@@ -3,20 +3,22 @@
 from collections import OrderedDict
 from typing import Any
 
-from lightning_ckpt_hooks.exact_resume.part import copied_to
 from lightning_ckpt_hooks.formats.left_out import weights_without
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.plan import SavePlan
+from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.shards import gathered, sharded_weights
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, uncompiled
 
+Gathered = dict[tuple[str, bool], dict[str, Any]]
+"""Each export's content, by its submodule and by whether it has the frozen weights."""
 
-def gather_exports(run: Run, plan: SavePlan) -> None:
+
+def gather_exports(run: Run, plan: SavePlan) -> Gathered:
     """All ranks call this."""
-    wanted = dict.fromkeys((str(request.submodule), saver.options.with_frozen) for saver, request, _ in plan.exports)
-    for path, with_frozen in run.ranks.broadcast(list(wanted)):
-        plan.gathered[path, with_frozen] = _gather(run, path, with_frozen=with_frozen)
+    wanted = dict.fromkeys((str(request.submodule), saver.options.with_frozen) for saver, request in plan.exports)
+    return {(path, with_frozen): _gather(run, path, with_frozen=with_frozen) for path, with_frozen in wanted}
 
 
 def _gather(run: Run, path: str, *, with_frozen: bool) -> dict[str, Any]:

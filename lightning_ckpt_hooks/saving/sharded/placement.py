@@ -22,7 +22,7 @@ def require_disk(run: Run, dirpath: str) -> None:
 def require_shared(run: Run, store: Store) -> None:
     """All ranks call this. Each writes a file, which rank 0 must see."""
     ranks = run.ranks
-    names = [temporary_name(f"{run.state.new_id}-{rank}") for rank in range(ranks.size)]
+    names = [temporary_name(f"{run.state.launch_id}-{rank}") for rank in range(ranks.size)]
     try:
         ranks.on_each(partial(retrying, store, partial(store.write, names[ranks.rank], lambda stream: None)))
         unseen = ranks.on_rank_zero(lambda: [rank for rank, name in enumerate(names) if not store.stat(name)])

@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import stable_parameters
 from lightning_ckpt_hooks.distributed.fused import floats
-from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.shards import local
 
 _TAIL = 1024
@@ -28,37 +25,20 @@ class Fingerprint:
                     self._marks += _marks(each)
                     self._places.append(place)
 
-    @classmethod
-    def joined(cls, parts: Iterable["Fingerprint"]) -> "Fingerprint":
-        whole = cls(())
-        whole._marks = [mark for part in parts for mark in part._marks]
-        return whole
-
     def by_name(self, names: Sequence[str]) -> dict[str, str]:
         """Each tensor's own fingerprint. `names` are those of the weights that were given, in their order."""
         values = floats(self._marks)
         places = ((index, place) for index, place in enumerate(self._places) if place < len(names))
         return {names[place]: repr(values[2 * index : 2 * index + 2]) for index, place in places}
 
+    @staticmethod
+    def all_match(parts: Iterable["Fingerprint"], whole: "Fingerprint") -> bool:
+        """Whether the parts, one after the other, are the whole."""
+        marks = [mark for part in parts for mark in part._marks]
+        return repr(floats(marks)) == repr(floats(whole._marks))  # As text, NaN equals NaN.
+
     def matches(self, other: "Fingerprint") -> bool:
-        return repr(floats(self._marks)) == repr(floats(other._marks))  # As text, NaN equals NaN.
-
-
-class ParametersBeforeValidation:
-    """One fingerprint for each validation, however many ask for it."""
-
-    def __init__(self, run: Run) -> None:
-        self._trainer = run.trainer
-        self._taken: Fingerprint | None = None
-        run.on(Event.BEFORE_VALIDATION, self._forget, Order.TRACK)
-
-    def get(self) -> Fingerprint:
-        """Call this at `BEFORE_VALIDATION`."""
-        self._taken = self._taken or Fingerprint(stable_parameters(self._trainer))
-        return self._taken
-
-    def _forget(self) -> None:
-        self._taken = None
+        return self.all_match([self], other)
 
 
 def _marks(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

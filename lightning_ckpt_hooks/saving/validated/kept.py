@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
-from lightning_ckpt_hooks.saving.requests import SaveRequest
+from lightning_ckpt_hooks.policy.scores import EarnedBy
 from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 from lightning_ckpt_hooks.staging.stager import Stager
 from lightning_ckpt_hooks.torch_state.digests import Known, place_of
@@ -25,19 +25,18 @@ class KeptWeights:
     def __init__(self, weights: dict[str, Any], stager: Stager, left_out: dict[str, str], *, swapped: bool) -> None:
         """`swapped` says that they are in the module for a validation only. What files will leave out is not copied."""
         self.swapped = swapped
+        self.scores: tuple[EarnedBy, ...] = ("validation",) if swapped else ("validation", "step")
+        """The kinds of score that these weights have earned."""
         self.snapshot = copy.copy(weights)
         self.snapshot.update(stager.take({k: v for k, v in weights.items() if k not in left_out}, part="first"))
-        self.known: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
+        self.digests: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
         self._fingerprints = {key: Fingerprint([value]) for key, value in weights.items()}
-
-    def serve(self, request: SaveRequest) -> bool:
-        return request.earned_by == "validation" or (request.earned_by == "step" and not self.swapped)
 
     def equal(self, weights: Mapping[str, Any]) -> bool:
         """Whether `weights` holds these, or a part of them. False if it has keys of its own."""
         if not weights.keys() <= self._fingerprints.keys():
             return False
-        return Fingerprint.joined(self._fingerprints[key] for key in weights).matches(Fingerprint(weights.values()))
+        return Fingerprint.all_match((self._fingerprints[key] for key in weights), Fingerprint(weights.values()))
 
     def in_place_of_live(self, node: Any, trainer: Trainer) -> Any:
         """A copy of a state dict, in which what a hook has taken from a module, or a cast of it, is the kept tensor."""

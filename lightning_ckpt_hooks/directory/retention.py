@@ -1,0 +1,92 @@
+"""Which of a saver's files a new one makes obsolete. These rules only decide, and change nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lightning_ckpt_hooks.directory.series import Series
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.policy.scores import Monitor
+
+Exists = Callable[[FileMetadata], bool]
+"""False for a file that was deleted by hand. Such a file holds no place."""
+_CHECKED = 64
+"""How many of its files a saver looks for on disk, so that a save does not slow as files add up."""
+
+
+@dataclass(frozen=True)
+class KeepLatest:
+    """The newest `last` files (None is all), and those whose step is a multiple of `milestone`."""
+
+    last: int | None = None
+    milestone: int | None = None
+    stride: int = 1
+    """Steps in a batch. With several optimizers, the first step past a multiple stands for it."""
+    one_per_epoch: bool = False
+
+    def obsolete(self, new: FileMetadata, good: Series, diverged: Series, exists: Exists) -> list[FileMetadata]:
+        """Diverged files are counted apart, so that they push no good one out."""
+        if new.diverged:
+            others = [each for each in diverged.by_age if each.step != new.step]
+            surplus = 0 if self.last is None else max(len(others) - self.last + 1, 0)
+            return [each for each in diverged.by_age if each.step == new.step] + others[:surplus]
+        redone = good.at(new.epoch, None if self.one_per_epoch else new.step)  # After a resume from an older file.
+        for each in redone:
+            good = good.minus(each)
+        passed = (each for each in diverged.by_age if each.step == new.step or (self.last and each.step < new.step))
+        return [*redone, *self._expired(good.by_age, exists, were_pruned=good.has_grown), *passed]
+
+    def surplus(self, files: Series, exists: Exists) -> list[FileMetadata]:
+        """Those that are past the limit already."""
+        return self._expired(files.by_age[:-1], exists, were_pruned=False)
+
+    def _expired(self, earlier: Sequence[FileMetadata], exists: Exists, *, were_pruned: bool) -> list[FileMetadata]:
+        """What one more file pushes out. If these limits have been applied before, the oldest are all milestones."""
+        if self.last is None or len(earlier) < self.last:
+            return []
+        places, end, gone = self.last - 1, len(earlier), []
+        while places and end > max(len(earlier) - _CHECKED, 0):
+            end -= 1
+            if exists(earlier[end]):
+                places -= 1
+            else:
+                gone.append(earlier[end])
+        end = max(end - places, 0)
+        old = earlier[max(end - _CHECKED, 0) if were_pruned else 0 : end]
+        return [each for each in (*gone, *reversed(old)) if not self._is_milestone(each)]
+
+    def _is_milestone(self, entry: FileMetadata) -> bool:
+        return bool(self.milestone and entry.step % self.milestone < self.stride)
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    """The `top_k` files with the best scores. -1 keeps all."""
+
+    monitor: Monitor
+    top_k: int
+
+    def admits(self, score: float, files: Series, exists: Exists) -> bool:
+        if self.top_k == 0 or not math.isfinite(score):
+            return False
+        losers, _ = self._losers(files, exists)
+        return not losers or self.monitor.beats(score, losers[0].score)
+
+    def obsolete(self, new: FileMetadata, good: Series, diverged: Series, exists: Exists) -> list[FileMetadata]:
+        losers, gone = self._losers(good, exists)
+        return [*losers, *gone]
+
+    def surplus(self, files: Series, exists: Exists) -> list[FileMetadata]:
+        return list(files.by_rank[self.top_k :]) if self.top_k > 0 else []
+
+    def _losers(self, files: Series, exists: Exists) -> tuple[Sequence[FileMetadata], list[FileMetadata]]:
+        """The files that one more would push out, best first, and those that are gone."""
+        if self.top_k == -1:
+            return (), []
+        checked = files.by_rank[:_CHECKED]
+        gone = [each for each in checked if not exists(each)]
+        ranked = (*(each for each in checked if each not in gone), *files.by_rank[_CHECKED:]) if gone else files.by_rank
+        return ranked[self.top_k - 1 :], gone
+
+
+Keep = KeepLatest | KeepBest

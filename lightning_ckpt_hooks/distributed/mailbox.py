@@ -1,0 +1,23 @@
+"""A value that rank 0 posts and any other rank can fetch, with no collective: the others go on meanwhile."""
+
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+
+class Mailbox:
+    """It lies in the default group's store, and holds the latest value only."""
+
+    def __init__(self, key: str) -> None:
+        self._store, self._key = dist.distributed_c10d._get_default_store(), key
+
+    def post(self, value: object) -> None:
+        """From any thread."""
+        with suppress(RuntimeError):
+            self._store.set(self._key, pickle.dumps(value))  # type: ignore[arg-type]
+
+    def fetch(self) -> Any:
+        """None if nothing has been posted. A RuntimeError says that the store is gone, and so is rank 0."""
+        return pickle.loads(self._store.get(self._key)) if self._store.check([self._key]) else None

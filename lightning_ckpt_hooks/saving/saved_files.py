@@ -1,0 +1,113 @@
+"""What a callback shows of its files, and how every rank comes to know that."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from lightning_ckpt_hooks.distributed.mailbox import Mailbox
+
+_POLL_SECONDS = 0.005
+
+
+class View(NamedTuple):
+    """A saver's files after a commit."""
+
+    changed: dict[str, tuple[str, float | None] | None]
+    """By name, each file that has come, with its path and score, or has gone. The whole list could be long."""
+    best_path: str = ""
+    best_epoch: int | None = None
+    worst_path: str = ""
+    last_path: str = ""
+    newest_score: float | None = None
+
+
+class SavedFiles:
+    """It is the same on all ranks, and outlives the run."""
+
+    def __init__(self) -> None:
+        self.view = View({})
+        self.scores: dict[str, float | None] = {}
+        """By path."""
+        self._paths: dict[str, str] = {}
+        self._pending: tuple[float, bool] | None = None
+
+    @property
+    def best_score(self) -> float | None:
+        return self._pending[0] if self._pending and self._pending[1] else self.scores.get(self.view.best_path)
+
+    @property
+    def newest_score(self) -> float | None:
+        return self._pending[0] if self._pending else self.view.newest_score
+
+    def expect(self, score: float, *, is_best: bool) -> None:
+        """A file with this score is being written. So a reader of the scores need not wait for it."""
+        self._pending = score, is_best
+
+    def show(self, view: View) -> None:
+        for name, file in view.changed.items():
+            self.scores.pop(self._paths.pop(name, ""), None)
+            if file:
+                self._paths[name], self.scores[file[0]] = file
+        self.view, self._pending = view._replace(changed={}), None
+
+    def forget_files(self) -> None:
+        """Opening the folder shows them all again."""
+        self.scores, self._paths = {}, {}
+
+    def show_loaded(self, path: str, score: float | None) -> None:
+        """`ckpt_path="best"` has turned out to mean this file."""
+        changed: Any = {os.path.basename(path): (path, score)}
+        self.show(self.view._replace(changed=changed, best_path=path, worst_path=self.view.worst_path or path))
+
+    def assign(self, **paths: str) -> None:
+        """Tools may set a stock saver's paths."""
+        self.view = self.view._replace(**paths)  # type: ignore[arg-type]
+
+
+class Posted(NamedTuple):
+    number: int
+    """How many saves had ended."""
+    views: list[View | None]
+    is_last: bool = False
+
+
+class SharedViews:
+    """Rank 0 posts the savers' views after each save. The other ranks get them with the next plan.
+
+    A rank that needs them sooner, for a reader of `best_model_path`, fetches them, and no other rank waits with it.
+    """
+
+    def __init__(self, mailbox: Mailbox | None, show: Callable[[list[View | None]], None]) -> None:
+        self._mailbox, self._show = mailbox, show
+        self.latest = Posted(0, [])
+        """On rank 0."""
+        self._shown = 0
+
+    def post(self, number: int, views: list[View | None]) -> None:
+        """On rank 0, from any thread."""
+        self.latest = Posted(number, views)
+        if self._mailbox:
+            self._mailbox.post(self.latest)
+
+    def show(self, posted: Posted) -> None:
+        if posted.number > self._shown:
+            self._shown = posted.number
+            self._show(posted.views)
+
+    def fetch(self, number: int, *, wait: bool = True) -> None:
+        """On another rank: show the views of this save."""
+        with suppress(RuntimeError):
+            while self._mailbox and self._shown < number:
+                posted = self._mailbox.fetch() or Posted(0, [])
+                if posted.number == number:
+                    self.show(posted)
+                if posted.number >= number or posted.is_last or not wait:
+                    return
+                time.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        """On rank 0. No rank may go on waiting for a save that an error has kept from starting."""
+        if self._mailbox:
+            self._mailbox.post(self.latest._replace(is_last=True))
