@@ -62,7 +62,7 @@ test-trials: .venv/has-dev
 
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.
 FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0 \
-	lightning-utilities==0.10.0 fsspec==2022.5.0 tqdm==4.57.0 'numpy<2' 'setuptools<80'
+	lightning-utilities==0.10.0 fsspec==2022.5.0 filelock==3.30.0 tqdm==4.57.0 'numpy<2' 'setuptools<80'
 
 .venv-floors/has-it: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -70,11 +70,13 @@ FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightn
 		hypothesis psutil pytest pytest-timeout pytest-xdist requests torchdata 'rich<14'
 	touch $@
 
-# The files that are left out need a newer torchmetrics.
+FLOOR_TESTS := bridge callbacks cli distributed exact_resume exact_validation formats frozen loading metrics mirror \
+	preemption run saving directory/test_folder.py test_drop_in.py test_ordinary_projects.py
+
+# The file that is left out needs a newer torchmetrics.
 test-floors: .venv-floors/has-it
 	PROJECTS=2 .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded and not data' -k 'not mlflow' \
-		tests/bridge tests/formats tests/run tests/saving tests/resume tests/callbacks tests/distributed \
-		tests/test_drop_in.py tests/test_ordinary_projects.py tests/cli/test_cli.py tests/directory/test_folder.py \
+		$(addprefix tests/,$(FLOOR_TESTS)) \
 		--ignore tests/exact_resume/test_exact_resume.py $(PYTEST_ARGS)
 
 test-install: .venv/has-dev

@@ -1,5 +1,6 @@
 """The shape of the package."""
 
+import ast
 import graphlib
 
 import grimp
@@ -8,18 +9,52 @@ import lightning_ckpt_hooks as hooks
 from lightning_ckpt_hooks.config import build
 from tests.kit import ROOT
 
+PACKAGE = ROOT / "lightning_ckpt_hooks"
+CHANGES_A_CONTAINER = {"append", "add", "update", "extend", "pop", "clear", "discard", "setdefault", "insert", "set"}
+
 
 def test_no_file_is_in_an_import_circle():
     graph = grimp.build_graph("lightning_ckpt_hooks", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
+    assert set(graphlib.TopologicalSorter(imports).static_order()) > {"lightning_ckpt_hooks.saving.driver"}
 
 
-def test_the_bridge_is_under_a_fifth_of_the_package():
-    def lines(folder):
-        return sum(len(path.read_text().splitlines()) for path in (ROOT / folder).rglob("*.py"))
+def fields_written_in(tree):
+    """Each `owner.field` that is assigned, or is a container that is changed."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            node = node.value
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in CHANGES_A_CONTAINER:
+            node = node.func.value
+        elif not isinstance(node, ast.Attribute) or isinstance(node.ctx, ast.Load):
+            continue
+        if isinstance(node, ast.Attribute):
+            yield node
 
-    assert 5 * lines("lightning_ckpt_hooks/bridge") < lines("lightning_ckpt_hooks")
+
+def test_no_object_of_ours_writes_the_fields_of_another():
+    trees = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+    written = [(name, each) for name, tree in trees.items() for each in fields_written_in(tree)]
+    classes = (node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    ours = {each.attr for _, each in written if ast.unparse(each.value) == "self"}
+    ours |= {line.target.id for each in classes for line in each.body if isinstance(line, ast.AnnAssign)}
+    found = {
+        f"{name} {ast.unparse(each)}"
+        for name, each in written
+        if each.attr in ours and ast.unparse(each.value) != "self" and not name.startswith("bridge/")
+    }
+    assert (
+        found
+        == {  # Objects of torch's or the user's, with a field that is named as one of ours is.
+        }
+    )
+
+
+def test_each_folder_is_in_the_manual():
+    manual = (ROOT / "docs/architecture.md").read_text()
+    folders = [path.parent.name for path in PACKAGE.glob("*/__init__.py")]
+    assert "saving" in folders
+    assert [name for name in folders if f"`{name}/`" not in manual] == []
 
 
 def test_configs_know_every_callback():

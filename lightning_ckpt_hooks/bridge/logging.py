@@ -4,7 +4,7 @@
 start a collective. So we read the loop's result collection, which every `self.log` goes through.
 """
 
-import sys
+import inspect
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -142,7 +142,7 @@ class Readers:
 
         That gets `callback_metrics` only to add to it. If Lightning renames these methods, we merely reduce more often.
         """
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = inspect.currentframe()
         while frame := frame and frame.f_back:
             if frame.f_code.co_name in _PASSIVE_READS and isinstance(frame.f_locals.get("self"), self._passive):
                 return True

@@ -28,6 +28,7 @@ class Handlers(NamedTuple):
 
 def handlers_of(trainer: Trainer, number: int) -> Handlers:
     """What runs on a signal, apart from Lightning's handlers for SIGTERM."""
+    require(trainer, "_signal_connector")
     connector = trainer._signal_connector
     require(connector, "_slurm_sigusr_handler_fn received_sigterm")
     handler = signal.getsignal(number)

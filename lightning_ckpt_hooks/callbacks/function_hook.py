@@ -55,7 +55,8 @@ class FunctionHook(RunCallback):
     def _after_batch(self, run: Run, position: Position) -> None:
         if position.step_is_due(self._every):
             reducer = run.find(TrainingReducer)
-            with reducer.global_values() if reducer else nullcontext(), as_hook(run.trainer, "on_train_batch_end"):
+            reading = reducer.expected_read(reduce=reducer.reduces_this_batch) if reducer else nullcontext()
+            with reading, as_hook(run.trainer, "on_train_batch_end"):
                 self._fn(run.trainer, run.trainer.lightning_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

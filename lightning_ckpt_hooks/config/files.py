@@ -25,8 +25,9 @@ def read(path: str | os.PathLike[str]) -> Any:
         content = json.loads(data, object_pairs_hook=_without_repeats) if is_json else yaml.load(data, _Loader)
         if content is None:
             raise ValueError("it is empty")
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ValueError(f"Cannot read the config {name}: {error}") from None
+    except Exception as error:  # A parser may raise anything at a bad file.
+        advice = " Save the file as UTF-8." if isinstance(error, UnicodeDecodeError | yaml.reader.ReaderError) else ""
+        raise ValueError(f"Cannot read the config {name}: {error}{advice}") from None
     return content
 
 

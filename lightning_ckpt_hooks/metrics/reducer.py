@@ -46,9 +46,9 @@ class TrainingReducer:
         run.on(Event.BEFORE_EPOCH_HOOKS, self._before_epoch_hooks, Order.SYNC)
 
     @contextmanager
-    def global_values(self, *, are_read: bool = True) -> Iterator[None]:
-        """All ranks enter this, in a hook that reads on some steps only. So the other steps need no collective."""
-        if are_read:
+    def expected_read(self, *, reduce: bool) -> Iterator[None]:
+        """All ranks enter this. A read in the block does not make every later step reduce."""
+        if reduce:
             self._training.reduce_steps()
         self._is_read_expected = True
         try:
@@ -63,19 +63,24 @@ class TrainingReducer:
         return read()
 
     def _before_builtin_saver(self, call: Callable[[], None], may_save: bool) -> None:
-        with self.global_values(are_read=may_save):
+        with self.expected_read(reduce=may_save):
             call()
 
     def _before_batch_hooks(self) -> None:
         if self._first_batch or self._table.flags & _HAS_READER:
             self._training.reduce_steps()
 
-    def _after_batch_hooks(self) -> None:
+    @property
+    def reduces_this_batch(self) -> bool:
+        """Once its hooks have run."""
         trainer, flags = self._trainer, self._table.flags
         stepped = not (self._progress.accumulating and trainer.lightning_module.automatic_optimization)
         logged = flags & _HAS_LOGGER and (self._readers.is_logging_step or self._is_dev_run)
         plateau = any(each.reduce_on_plateau and each.interval == "step" for each in trainer.lr_scheduler_configs)
-        if self._first_batch or flags & _HAS_READER or (stepped and (logged or plateau)):
+        return bool(self._first_batch or flags & _HAS_READER or (stepped and (logged or plateau)))
+
+    def _after_batch_hooks(self) -> None:
+        if self.reduces_this_batch:
             self._training.settle_steps()
         self._first_batch = False
 

@@ -1,6 +1,7 @@
 """The flags that the ranks exchange during each batch, and a user's request as one of them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.distributed.flags import SyncedFlags
@@ -17,11 +18,11 @@ class BatchFlags(SyncedFlags):
             run.on(Event.BEFORE_TRAIN_END, self.agree, Order.SYNC)  # No exchange may outlast training.
 
 
+@dataclass
 class Request:
     """Made on any one rank, from any thread, and granted on all. It belongs to a callback, and outlives a run."""
 
-    def __init__(self) -> None:
-        self._is_made = False
+    _is_made: bool = False
 
     def make(self) -> None:
         self._is_made = True

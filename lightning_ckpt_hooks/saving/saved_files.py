@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.distributed.mailbox import Mailbox
@@ -23,15 +24,15 @@ class View(NamedTuple):
     newest_score: float | None = None
 
 
+@dataclass
 class SavedFiles:
     """It is the same on all ranks, and outlives the run."""
 
-    def __init__(self) -> None:
-        self.view = View({})
-        self.scores: dict[str, float | None] = {}
-        """By path."""
-        self._paths: dict[str, str] = {}
-        self._pending: tuple[float, bool] | None = None
+    view: View = field(default_factory=lambda: View({}))
+    scores: dict[str, float | None] = field(default_factory=dict)
+    """By path."""
+    _paths: dict[str, str] = field(default_factory=dict)
+    _pending: tuple[float, bool] | None = None
 
     @property
     def best_score(self) -> float | None:
@@ -47,7 +48,9 @@ class SavedFiles:
 
     def show(self, view: View) -> None:
         for name, file in view.changed.items():
-            self.scores.pop(self._paths.pop(name, ""), None)
+            earlier = self._paths.pop(name, "")
+            if not (file and file[0] == earlier):  # Otherwise it keeps its place in the order.
+                self.scores.pop(earlier, None)
             if file:
                 self._paths[name], self.scores[file[0]] = file
         self.view, self._pending = view._replace(changed={}), None

@@ -57,3 +57,20 @@ def test_after_iter_sees_the_reduced_values_of_its_step(others):
 def test_bad_arguments(options):
     with pytest.raises((TypeError, ValueError), match=list(options)[-1]):
         FunctionHook(**{"fn": print, "position": "after_iter", **options})
+
+
+@pytest.mark.parametrize("others", [[], [IntervalCheckpoint]])
+def test_after_iter_follows_all_hooks_of_its_batch_and_may_log(others):
+    calls, logger = [], ListLogger()
+
+    class Notes(Model):
+        def on_train_batch_end(self, *args):
+            calls.append("module")
+
+    def note(trainer, module):
+        calls.append("fn")
+        module.log("noted", float(trainer.global_step))
+
+    hook = FunctionHook(note, position="after_iter")
+    made = fit(hook, *(kind() for kind in others), model=Notes(), max_steps=2, logger=logger, log_every_n_steps=1)
+    assert (calls, made.logged_metrics["noted"]) == (["module", "fn"] * 2, 2)

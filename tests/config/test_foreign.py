@@ -112,11 +112,12 @@ def test_the_sections_of_a_whole_configuration(wrap):
     assert saved_steps() == [4, 8]
 
 
-def test_a_name_that_a_program_has_registered_stays_its_own(monkeypatch):
+def test_a_hook_without_a_counterpart_can_be_registered_and_one_with_a_counterpart_cannot(monkeypatch):
     monkeypatch.setattr(build, "_types", dict(build._types))
-    for name in "TextLoggerHook", "SparsityHook":
-        register_callback(name)(type("Mine", (Callback,), {}))
-        assert kinds(build_callbacks([name])) == ["Mine"]
+    register_callback("SparsityHook")(type("Mine", (Callback,), {}))
+    assert kinds(build_callbacks(["SparsityHook"])) == ["Mine"]
+    with pytest.raises(ValueError, match="'TextLoggerHook' is already registered"):
+        register_callback("TextLoggerHook")(type("Mine", (Callback,), {}))
 
 
 TOWHEE = """
@@ -169,7 +170,7 @@ SAVER, HUGE = "- type: IntervalCheckpoint\n  ", "9" * 400
             (f"{SAVER}keep_last: !!{tag} x", "Cannot read")
             for tag in ("bool", "timestamp", "map", "set", "int", "omap")
         ],
-        (f"{SAVER}keep_last: !!int [1]", "line 2"),
+        (f"{SAVER}keep_last: !!int [1]", "Cannot read"),
         *[(f"{SAVER}stop_after: {time}", "finite") for time in (HUGE, f"'{HUGE}'", f"{HUGE}h", f"1:1:{HUGE}")],
         (f"{SAVER}priority: {HUGE}", "finite"),
         (f"{SAVER}priority: {HUGE * 250}x", "priority"),

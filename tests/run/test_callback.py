@@ -104,7 +104,7 @@ def test_the_collectives_of_a_quiet_step_and_of_a_save():
             fit(mark, hooks.IntervalCheckpoint("ckpts", every_n_train_steps=3), train=9, max_steps=5)
         return calls[marks[1] : marks[2]], calls[marks[2] : marks[3]]
 
-    save = ["broadcast_object_list", "all_reduce", "gather_object", *["broadcast_object_list"] * 2, "all_reduce"]
+    save = ["broadcast_object_list", "all_reduce", "gather_object", "all_reduce"]
     assert on_ranks(work) == [(["all_reduce"], save)] * 2
 
 

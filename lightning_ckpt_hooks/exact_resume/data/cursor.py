@@ -95,7 +95,7 @@ class Cursor(Transient):
             self._looks_left = 0 if self._draws else self._looks_left - 1
         now.count_batch()
         if self._follows_batches:
-            now.fingerprints.add(batch)
+            now.fingerprints.note(batch)
         now.fingerprints.forget_up_to(
             now.count - 3
         )  # A validation's bookmark is a batch behind what Lightning has read.
@@ -121,7 +121,7 @@ class Cursor(Transient):
 
     def _see_draw(self, draw: Any) -> None:
         if self.follows_indices:
-            self.current.fingerprints.add(draw)
+            self.current.fingerprints.note(draw)
 
     def set_knows_its_place(self, knows: bool) -> None:
         self.knows_its_place = knows

@@ -13,7 +13,7 @@ class FingerprintLog:
         """By number. Workers draw ahead of training."""
         self._count = count
 
-    def add(self, item: Any) -> None:
+    def note(self, item: Any) -> None:
         self._count += 1
         self._recent[self._count] = sample(item)
         if self._count == 1:
