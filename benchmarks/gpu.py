@@ -1,6 +1,6 @@
 """The GPU check: the CUDA tests, the demo with a kill and an exact resume, and plain and sharded saves beside peers.
 
-Run `python -m benchmarks.gpu` in a checkout. It installs nothing, and needs torch, Lightning, safetensors, psutil,
+Run `python -m benchmarks.gpu` in a checkout. It installs nothing, and needs the package's dependencies, psutil,
 pytest and scikit-learn. `torch_checkpointing` is a peer if it is there.
 """
 

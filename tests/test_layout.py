@@ -38,16 +38,12 @@ def test_no_object_of_ours_writes_the_fields_of_another():
     classes = (node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
     ours = {each.attr for _, each in written if ast.unparse(each.value) == "self"}
     ours |= {line.target.id for each in classes for line in each.body if isinstance(line, ast.AnnAssign)}
-    found = {
-        f"{name} {ast.unparse(each)}"
-        for name, each in written
-        if each.attr in ours and ast.unparse(each.value) != "self" and not name.startswith("bridge/")
+    others = {ast.unparse(each) for name, each in written if each.attr in ours and not name.startswith("bridge/")}
+    # What is left are objects of torch's or the user's, with a field that is named as one of ours is.
+    assert {each.rpartition(".")[0] for each in others} == {
+        *("self", "module", "holder", "tracker", "optimizer", "Optimizer", "loader"),
+        *("generator", "generator.bit_generator", "first", "rest", "part", "attribute"),
     }
-    assert (
-        found
-        == {  # Objects of torch's or the user's, with a field that is named as one of ours is.
-        }
-    )
 
 
 def test_each_folder_is_in_the_manual():

@@ -21,12 +21,12 @@ def read(path: str | os.PathLike[str]) -> Any:
     try:
         if len(data) > _MAX_BYTES:
             raise ValueError(f"it is too large: the limit is {_MAX_BYTES >> 10} KiB")
-        is_json = name.lower().endswith(".json")
-        content = json.loads(data, object_pairs_hook=_without_repeats) if is_json else yaml.load(data, _Loader)
+        text, is_json = data.decode(json.detect_encoding(data)), name.lower().endswith(".json")
+        content = json.loads(text, object_pairs_hook=_without_repeats) if is_json else yaml.load(text, _Loader)
         if content is None:
             raise ValueError("it is empty")
     except Exception as error:  # A parser may raise anything at a bad file.
-        advice = " Save the file as UTF-8." if isinstance(error, UnicodeDecodeError | yaml.reader.ReaderError) else ""
+        advice = " Save the file as UTF-8." if isinstance(error, UnicodeDecodeError) else ""
         raise ValueError(f"Cannot read the config {name}: {error}{advice}") from None
     return content
 

@@ -39,9 +39,7 @@ class InMemoryFile(io.RawIOBase):
         with reading(store, entry.name) as stream:
             size = stream.seek(0, os.SEEK_END)
             file = cls(size)
-            stream.seek(0)
-            for start in range(0, size, _READ_BYTES):
-                file.view[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
+            file._fill_from(stream)
             check(file.stream(), entry)
         return file
 
@@ -49,6 +47,11 @@ class InMemoryFile(io.RawIOBase):
     def named(cls, store: Store, name: str) -> "InMemoryFile":
         """A file that was asked for by name."""
         return require_intact(store, name, cls.verified)
+
+    def _fill_from(self, stream: IO[bytes]) -> None:
+        stream.seek(0)
+        for start in range(0, len(self.view), _READ_BYTES):
+            self.view[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
 
     def stream(self, *, last_use: bool = False) -> IO[bytes]:
         """At its last use, memory is freed as tensors are read, so that a load takes the size of the file once."""

@@ -145,12 +145,12 @@ class PlainAttributes(ResumePart):
         self._start()
         stored, watched = saved.own["attributes"], {**self._read, **self._added_to}
         for path, (packed, is_stacked) in stored["sums"].items():
-            if (each := self._added_to.get(path)) and _is_blank(each.value) and not saved.is_new_rank:
+            if (attribute := self._added_to.get(path)) and _is_blank(attribute.value) and not saved.is_new_rank:
                 value = unpack(packed, self._run.trainer.strategy.root_device)
-                if isinstance(each.value, list):
-                    each.value.extend(value.unbind() if is_stacked else value)
+                if isinstance(attribute.value, list):
+                    attribute.value.extend(value.unbind() if is_stacked else value)
                 else:
-                    object.__setattr__(each.holder, each.name, value)
+                    object.__setattr__(attribute.holder, attribute.name, value)
         may_be_saved = may_save_state(self._run.trainer)
         prints = [(path, then) for path, then in stored["prints"].items() if then is not None or not may_be_saved]
         if lost := [path for path, then in prints if path in watched and fingerprint(watched[path].value) != then]:
