@@ -82,7 +82,7 @@ class BestCheckpoint(CheckpointCallback):
         bring_exact_validation(run)
         if not run.writes:
             return
-        self._monitor = replace(self._monitor, name=str(self.monitor), mode=self.mode)  # They may have been assigned.
+        self._monitor = replace(self._monitor, name=str(self.monitor), mode=self.mode)  # The user may have set these.
         run.use(GlobalMetrics).add_monitor(self, self._monitor)
         options = self._options(run, f"best {self.mode} {self.monitor}", self._stored_arguments)
         keep = KeepBest(self._monitor, self.save_top_k)

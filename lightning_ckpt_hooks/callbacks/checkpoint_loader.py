@@ -61,5 +61,5 @@ class CheckpointLoader(RunCallback):
             self._loader.load()
 
     def _let_weights_suffice(self) -> None:
-        """DI-engine's hook resumes if the file lets it."""
+        """DI-engine's hook resumes if the file has training state, and otherwise loads only the weights."""
         self._weights_suffice = True

@@ -38,7 +38,7 @@ class ExactResume(RunCallback):
 
 
 def bring_exact_resume(run: Run) -> None:
-    """For a saver. An `ExactResume` among the callbacks has the last word."""
+    """Turn exact resume on for a saver, unless the Trainer has its own `ExactResume`."""
     run.use(StockStoppers)
     if not any(isinstance(each, ExactResume) for each in run.callbacks):
         run.use(Resumer)

@@ -32,7 +32,7 @@ class ExactValidation(RunCallback):
 
 
 def bring_exact_validation(run: Run) -> None:
-    """For a callback with a monitor."""
+    """Turn exact validation on for a callback with a monitor, unless the user has disabled it."""
     is_off = any(isinstance(each, ExactValidation) and not each._enabled for each in run.callbacks)
     if not is_off and run.trainer.world_size > 1 and initialized() and run.stage != "predict":
         run.use(UnpaddedEvaluation)

@@ -36,7 +36,7 @@ class FunctionHook(RunCallback):
         if every != 1 and position.endswith("_run"):
             raise ValueError(f"`every={every}` has no meaning at {position!r}, which comes once.")
         self._seen_step: int | None = None
-        """The step count when this was last at "before_iter"."""
+        """`global_step` at the previous "before_iter"."""
 
     def _arguments(self) -> dict[str, Any]:
         return {"fn": self._fn, "position": self._position, "every": self._every.steps}

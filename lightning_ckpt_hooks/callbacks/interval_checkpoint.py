@@ -139,7 +139,7 @@ class IntervalCheckpoint(CheckpointCallback):
             run.use(Crashes).save_on_exception()
 
     def _save_final_too(self) -> None:
-        """For two foreign hooks that are one callback of ours."""
+        """For a foreign config whose periodic hook and final hook are merged into this callback."""
         self._save_final = True
 
     def _see_others(self, trainer: Trainer) -> None:
@@ -152,9 +152,9 @@ class IntervalCheckpoint(CheckpointCallback):
 
     @property
     def best_model_path(self) -> str:
-        """That of the Trainer's saver with a monitor, since `trainer.checkpoint_callback` may be this one.
+        """The best path of the saver that has a monitor, since `trainer.checkpoint_callback` may be this callback.
 
-        Without one it is the newest file, as for a `ModelCheckpoint` without a monitor.
+        If no saver has a monitor, this is the newest file, as in `ModelCheckpoint`.
         """
         return str(self._ranking.best_model_path) if self._ranking else super().best_model_path
 

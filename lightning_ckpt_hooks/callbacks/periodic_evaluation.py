@@ -79,7 +79,7 @@ class PeriodicEvaluation(RunCallback):
         run.on(Event.BATCH_END, partial(self._serve_request, run, self._request.grants(run)))
 
     def _call_without_module(self) -> None:
-        """MindSpore's function takes its own argument alone."""
+        """MindSpore's evaluation function is not given the module."""
         self._passes_module = False
 
     def _serve_request(self, run: Run, is_requested: Callable[[], bool]) -> None:

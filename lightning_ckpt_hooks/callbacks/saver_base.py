@@ -52,7 +52,7 @@ class FolderCallback(RunCallback):
         run.use(SavePoints).add(saver)
 
     def _stored(self, *own_arguments: object) -> str:
-        """Savers that differ only in `save_frozen` must differ here too, and 0.1.0's text must stay as it was."""
+        """The text that identifies a saver in its files. "slim" is added only when needed, so 0.1.0's text matches."""
         return repr(own_arguments if self._save_frozen else (*own_arguments, "slim"))
 
     def _dirpath_in(self, trainer: Trainer) -> str:
@@ -82,7 +82,7 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
         self.auto_insert_metric_name = arguments.flag("auto_insert_metric_name", auto_insert_metric_name)
         self.verbose = arguments.flag("verbose", verbose)
         if filename is not None:
-            Template(filename)  # Refuses a bad one now.
+            Template(filename)  # Raise for an invalid template now, not at the first save.
         self._files = SavedFiles()
 
     def _arguments(self) -> dict[str, Any]:

@@ -106,5 +106,5 @@ class SubmoduleSaver(FolderCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for path in self._paths:  # Not at set-up: the module may build its parts after that.
             _, module = find_submodule(pl_module, path)
-            if self._suffix == ".safetensors" and not is_sharded(trainer):  # There, a state dict is a collective.
+            if self._suffix == ".safetensors" and not is_sharded(trainer):  # Sharded `state_dict` is a collective.
                 require_dense_tensors(module.state_dict())

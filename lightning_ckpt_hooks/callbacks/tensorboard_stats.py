@@ -8,7 +8,7 @@ import torch
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
-from lightning_ckpt_hooks.metrics.tensorboard import BoardWriter
+from lightning_ckpt_hooks.metrics.tensorboard import TensorBoardWriter
 from lightning_ckpt_hooks.metrics.window import Window, learning_rates
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
@@ -64,7 +64,7 @@ class TensorBoardStats(RunCallback):
             return
         if self._histograms:
             refuse_sharded(run.trainer, "TensorBoardStats(histograms=True)")
-        self._board = BoardWriter(run, self._log_dir)
+        self._board = TensorBoardWriter(run, self._log_dir)
         run.on_close(lambda: delattr(self, "_board"))
         run.use(Position)
         if self._axis:

@@ -16,7 +16,7 @@ class StockStoppers:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
         self._stoppers = {each.state_key: each for each in builtin_callbacks(run.trainer, "EarlyStopping")}
-        # As the user has set them. A resume overwrites `patience` with the file's.
+        # Record the user's settings now, since a resume overwrites `patience` with the file's.
         self._rules = {key: _rule_of(each) for key, each in self._stoppers.items()}
         self._fired: set[str] = set()
         self._stored: dict[str, dict[str, Any]] = {}

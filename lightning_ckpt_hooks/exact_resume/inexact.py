@@ -1,4 +1,4 @@
-"""The one warning of a launch that says why a resume is not exact, or will not be."""
+"""The warning, given once per launch, that says why a resume is not exact, or will not be."""
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.exact_resume.data.worker_draws import WorkerDraws
@@ -12,7 +12,7 @@ _WORKERS_DRAW = (
 
 
 class InexactWarning:
-    """Given after the first resumed batch, and for what shows only later, at that epoch's end."""
+    """Warns after the first resumed batch, and at that epoch's end for causes that show only later."""
 
     def __init__(self, run: Run) -> None:
         self._ranks = run.ranks
@@ -33,7 +33,7 @@ class InexactWarning:
         self._as_stock = why
 
     def _before_batch(self) -> None:
-        """A job that is finished trains none, and has nothing to be warned of."""
+        """Warn only once a batch starts: a finished job trains no batch, and needs no warning."""
         why, self._as_stock = self._as_stock, ""
         if why and self._ranks.is_global_zero:
             warn(f"{why}, so training goes on as in stock Lightning, not bit for bit.")

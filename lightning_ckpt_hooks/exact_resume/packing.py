@@ -70,7 +70,7 @@ def pack(value: Any) -> str | None:
 
 
 def unpack(text: str, device: torch.device | str = "cpu") -> Any:
-    """A tensor that was not on the CPU comes to `device`. The stored names are looked up here, wherever they were."""
+    """Tensors that were on a GPU go to `device`. Pickled names resolve by name alone, ignoring their module."""
     known: dict[str, Any] = {each.__name__: each for each in _CALLABLES}
     known["_tensor"] = lambda *stored: _tensor(*stored[:4], device)  # type: ignore[call-arg]
     # Plain functions, since a pickle can set attributes on what it is given.

@@ -10,7 +10,7 @@ from lightning_ckpt_hooks.torch_state.attributes import is_users
 from lightning_ckpt_hooks.torch_state.submodules import uncompiled
 
 MAX_BYTES = 1 << 30
-"""For gradients, and for buffers, over all ranks: rank 0 has to hold them all."""
+"""The size limit for each part's tensors, summed over all ranks, since rank 0 has to hold them all."""
 
 
 @dataclass
@@ -21,18 +21,18 @@ class SavedState:
     is_new_rank: bool
     reasons: list[str]
     """Why the run will not be exact."""
-    by_itself: list[LoaderFields] = field(default_factory=list)
-    """Of the train loaders that have gone on without our help."""
+    self_positioned: list[LoaderFields] = field(default_factory=list)
+    """The fields of the train loaders that restored their position themselves."""
 
     def inexact(self, reason: str, *, first: bool = False) -> None:
         self.reasons.insert(0 if first else len(self.reasons), reason)
 
     def leave_to_user(self, loader: LoaderFields) -> None:
-        self.by_itself.append(loader)
+        self.self_positioned.append(loader)
 
     def users_generators(self) -> set[int]:
         """The ids of those loaders' generators, which we leave as they are."""
-        return {each for fields in self.by_itself for each in fields.generator_ids()}
+        return {each for fields in self.self_positioned for each in fields.generator_ids()}
 
     @property
     def after_epoch(self) -> bool:
@@ -48,8 +48,8 @@ class ResumePart:
         """The keys whose stored form differs from the captured one."""
         return {}
 
-    def foresee(self, stored: dict[str, Any]) -> list[str]:
-        """At a save, what is sure to differ after a resume, and that the user can still mend."""
+    def predict_problems(self, stored: dict[str, Any]) -> list[str]:
+        """At a save, the reasons why a resume is sure to be inexact, while the user can still fix them."""
         return []
 
     def restore(self, saved: SavedState) -> None:

@@ -1,4 +1,4 @@
-"""The point from which a checkpoint that is made now would go on."""
+"""The point in the loops from which a checkpoint saved now would resume."""
 
 import copy
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class ResumePoint:
         self.phase: Phase = "unstarted"
         self._capture_rank: Callable[[], Any] = lambda: None
         self._held: Bookmark | None = None
-        """Stands in for the present while training is on a path that a resumed run would not take."""
+        """Saved instead of the current point during a validation, or a stop that a longer run would not make."""
         self._validation_forced = False
         self.has_rest_to_run = False
         """An exact resume is about to run the rest of the loaded batch or epoch."""
@@ -39,7 +39,7 @@ class ResumePoint:
         run.on(Event.EPOCH_DONE, partial(self._enter, "between_epochs"), Order.TRACK)
 
     def follow_all_saves(self, capture_rank: Callable[[], Any]) -> None:
-        """Also know the phases in which only others save, and keep this rank's state in each bookmark."""
+        """Also track the phases in which only other callbacks save, and put this rank's state in each bookmark."""
         self._capture_rank = capture_rank
         self._run.on(Event.EPOCH_START, partial(self._enter, "inside"), Order.DECIDE)
         self._run.on(Event.BATCH_START, partial(self._enter, "inside"), Order.TRACK)
@@ -66,7 +66,7 @@ class ResumePoint:
         self.phase = phase
 
     def _hold(self) -> None:
-        """Keep the present as the place to resume from. What an earlier hold has kept of this rank stays."""
+        """Make the current point the one to resume from. The rank state of an earlier hold is kept."""
         earlier, self._held = self._held, None
         self._held = replace(earlier, phase=self.phase, loops=self.loops()) if earlier else self.bookmark()
 

@@ -91,7 +91,7 @@ class Resumer:
         own = mark.rank_state
         if own is not None:
             own = {**own, **{key: value for part in self._parts for key, value in part.to_stored(own).items()}}
-            own["foreseen"] = [reason for part in self._parts for reason in part.foresee(own)]
+            own["foreseen"] = [reason for part in self._parts for reason in part.predict_problems(own)]
         # A signal handler may save while the ranks are at different points, so all must take part.
         ranks = self._run.ranks.gather_on_rank_zero(own)
         if own is None or None in ranks:
@@ -126,17 +126,17 @@ class Resumer:
             rank, size = self._run.ranks.rank, len(shared["ranks"])
             own = shared["ranks"][rank % size]
             self._saved = SavedState(shared, own, rank >= size, list(own["reasons"]))
-            self._data.park(self._saved)
-            self._validation.park(self._saved)
+            self._data.prepare_resume(self._saved)
+            self._validation.prepare_resume(self._saved)
             loops = copy.deepcopy(shared["loops"])
-            loops["state_dict"].pop("combined_loader", None)  # That is rank 0's.
+            loops["state_dict"].pop("combined_loader", None)  # It has only rank 0's loader state.
             self._run.state.replace_fit_loop(loops)
         elif not (shared and shared["phase"] == "unstarted"):
             why = "was saved in the middle of a batch" if shared else "holds no ExactResume state"
             self._inexact.start_as_stock(f"{self._run.state.source} {why}")
 
     def _end_finished_job(self) -> None:
-        """It trains no more. `callback_metrics` is to hold its last epoch, and a kill may have kept that unlogged."""
+        """For a finished job: put its last epoch in `callback_metrics`, and log it if a kill prevented that."""
         saved, interrupted, epoch = self._saved, self._run.state.interrupted, self._trainer.current_epoch
         if not (saved and self._run.progress.finished):
             return
@@ -150,7 +150,7 @@ class Resumer:
             self._restart.finish_epoch(epoch - saved.after_epoch, log=interrupted, whole=saved.after_epoch)
 
     def _take_over_after(self, set_up_data: Callable[[], None]) -> None:
-        """Lightning works out next where it was restarted."""
+        """Clear Lightning's restart flags after `setup_data`, just before it would act on them."""
         set_up_data()
         if self._saved and not (self._has_taken_over or self._run.progress.finished):
             self._has_taken_over = True

@@ -17,7 +17,7 @@ def _naming(search: CodeSearch, names: set[str]) -> str | None:
 
 
 def keeps_outputs(steps: CodeSearch, end: CodeSearch) -> str | None:
-    """Each of these gives the name of a function that does so. Here, in a file, or in a list that outlives the pass."""
+    """The name of a function that keeps outputs in a file, or in a list that outlives the evaluation."""
     lists = AttributeUse(steps.functions).appended
     are_used_up = bool(lists) and lists == AttributeUse(end.functions).assigned
     return _naming(steps, _WRITES if are_used_up else _COLLECTS | _WRITES) or _naming(end, _WRITES)
@@ -28,18 +28,18 @@ def squeezes(steps: CodeSearch) -> str | None:
 
 
 def stacks_outputs(steps: CodeSearch, end: CodeSearch) -> str | None:
-    """That fails unless all batches have one size."""
+    """The name of a function that stacks the steps' outputs, which fails unless all batches have one size."""
     return _naming(end, _STACKS) if steps.names & _COLLECTS and not end.names & _JOINS else None
 
 
 def counts_batches(steps: CodeSearch, end: CodeSearch) -> str | None:
-    """It divides by their number, or may start a collective in some of them."""
+    """The name of a function that reads the number of batches, or may start a collective in only some batches."""
     choosing = (each.__qualname__ for each in steps.functions if _may_sync(each) and _chooses_batches(each))
     return _naming(end, _BATCH_COUNTS) or next(choosing, None)
 
 
 def counts_ranks(end: CodeSearch) -> str | None:
-    """It does more with the world size than compare it, and so takes the ranks' shares to be equal."""
+    """The name of a function that computes with the world size, and so assumes equal shares per rank."""
     for function in end.functions:
         steps = instructions_of(function)
         for place, step in enumerate(steps):
@@ -55,7 +55,7 @@ def _may_sync(function: FunctionType) -> bool:
 
 
 def _chooses_batches(function: FunctionType) -> bool:
-    """It compares the batch's index, and not just with 0."""
+    """Whether the function compares `batch_idx` with anything but 0."""
     steps = instructions_of(function)
     names = function.__code__.co_varnames[2:3] if function.__name__.endswith("_step") else ("batch_idx",)
     for place, step in enumerate(steps):

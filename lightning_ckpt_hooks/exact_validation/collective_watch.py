@@ -34,7 +34,7 @@ class CollectiveWatch:
         self._group = side_group("watch", timeout)
 
     def compare(self, is_on: bool) -> None:
-        """All ranks call this at one point. It costs one small collective for each that is seen."""
+        """All ranks call this together. While on, each watched collective costs one small extra collective."""
         self.compares = is_on
 
     @contextmanager

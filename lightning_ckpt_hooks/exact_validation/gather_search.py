@@ -17,14 +17,14 @@ _READS_FILES = {"open", "load", "loadtxt", "read_csv", "read_parquet", "read_tex
 
 
 def may_know_of_ranks(thing: type | FunctionType) -> bool:
-    """Not so code of a package that does not use torch, such as scikit-learn or matplotlib."""
+    """False for code from a package that does not use torch, such as scikit-learn or matplotlib."""
     package = str(thing.__module__).partition(".")[0]
     return is_users(thing) and (not is_installed(thing) or _uses_torch(package))
 
 
 @cache
 def _uses_torch(package: str) -> bool:
-    """Going by the modules that are loaded, apart from those that adapt it to torch."""
+    """Judged by the package's imported modules, apart from its compatibility layers."""
     modules = (
         each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package and "compat" not in name
     )
@@ -38,7 +38,7 @@ def _uses_torch(package: str) -> bool:
 
 
 def gathering_function(search: CodeSearch) -> str | None:
-    """The name of one that gathers. Ranks that read files after a barrier gather too."""
+    """The name of a function that gathers. Reading files after a barrier counts as a gather."""
     for function in search.functions:
         if gathers(function) or ("barrier" in names_in(function) and search.names & _READS_FILES):
             return function.__qualname__
@@ -46,7 +46,7 @@ def gathering_function(search: CodeSearch) -> str | None:
 
 
 def gathers(function: FunctionType) -> bool:
-    """In its own code. The name `gather` alone is far more often that of `torch.gather`."""
+    """Whether the function itself gathers. A bare `gather` does not count: it is usually `torch.gather`."""
     names = names_in(function)
     if names & _GATHERS or "gather" not in names:
         return bool(names & _GATHERS)
@@ -55,11 +55,11 @@ def gathers(function: FunctionType) -> bool:
 
 
 def unreadable_function(search: CodeSearch) -> str | None:
-    """The name of one that imports code which is not loaded yet, or that puts a gather's name together."""
+    """The name of a function that cannot be analysed: it imports an unloaded module, or builds a gather's name."""
     for function in search.functions:
         texts = (each for each in function.__code__.co_consts if isinstance(each, str) and each.isidentifier())
         builds_name = "getattr" in names_in(function) and any("gather" in each for each in texts)
-        imports = () if is_installed(function) else imports_of(function)  # Packages put off many an import.
+        imports = () if is_installed(function) else imports_of(function)  # Lazy imports are common in packages.
         if builds_name or any(each not in sys.modules and _may_gather(each) for each in imports):
             return function.__qualname__
     return None

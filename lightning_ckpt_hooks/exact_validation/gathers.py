@@ -37,7 +37,7 @@ _UNEVEN_UPDATES = "{} needs equally many updates on all ranks"
 
 
 class Gathers:
-    """What it knows is the same on all ranks, and goes on after a resume, so that the scores do."""
+    """The findings are the same on all ranks. They are checkpointed, so that a resume gives the same scores."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
@@ -46,7 +46,7 @@ class Gathers:
         """Why the padding stays from now on."""
         self._shown: set[str] = set()
         self.steps: dict[int, int] = {}
-        """By loader, once one of its steps has run: the size of their largest collective, or -1 for none."""
+        """By loader, once a step has run: the size of the largest collective in its steps, or -1 for none."""
         if run.is_fit:
             run.keep("exact validation", Part(self._capture, self._restore))
 
@@ -59,7 +59,7 @@ class Gathers:
             self.seen, self._shown, self.steps = state["seen"], set(state["shown"]), dict(state["steps"])
 
     def see_collective(self, name: str) -> bool:
-        """Call this from inside it. Returns whether it is ours or torchmetrics', which take uneven data."""
+        """Call from inside a collective. Returns whether it is ours or torchmetrics', which accept uneven data."""
         frame: FrameType | None = sys._getframe(1)
         while frame and (package := _package_of(frame)) in _BETWEEN:
             if package == "torchmetrics" and frame.f_code.co_name == "_sync_dist":
@@ -144,7 +144,10 @@ class Gathers:
         return {kind: name and f"`{name}` {does}" for kind, (name, does) in found.items()}
 
     def reliance_on(self, padding: Padding, *, is_asked_for: bool) -> str | None:
-        """What would go wrong with this loader's last batch. And what follows a `validate` or `test` we cannot see."""
+        """Why the user's code needs this loader's padded last batch, if it does.
+
+        Kept outputs count only in `validate` and `test`, after which the script may gather them unseen.
+        """
         size, is_full = padding.last_batch_size, padding.last_batch_size == padding.batch_size
         applies = {
             "outputs": not (self._run.is_fit or is_asked_for),

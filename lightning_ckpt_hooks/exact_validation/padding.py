@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.torch_state.skipping import give_persistent_workers, h
 
 _DEEPEST_WRAPPING = 8
 _KNOWN_PACKAGES = "torch", "torchdata", "lightning", "lightning_fabric"
-"""Their samplers put the padding last."""
+"""The samplers of these packages put the padding last."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Padding:
         return (len(self.sampler) - 1) % self.batch_size + 1
 
     def why_it_stays(self) -> str | None:
-        """The same on all ranks."""
+        """Why this loader's padding cannot be dropped, or None. The same on all ranks."""
         batcher = self.loader.batch_sampler
         direct: Any = self.loader.sampler if batcher is None else getattr(batcher, "sampler", None)
         if not has_indices(self.loader):
@@ -83,7 +83,7 @@ class Padding:
         padded = self.own_samples > 0 and self.sampler.rank >= self.sampler.num_replicas - self.repeats
         if not padded or self.last_batch_size == 1:
             return self._choose_ending(iter(self.loader), may_drop, None, padded=padded)
-        # Workers load ahead of that question, so they get both versions of the last batch.
+        # Workers prefetch before `may_drop` is asked, so they load both versions of the last batch.
         loader, both = self.loader, _BothEndings(self.loader.batch_sampler)
         give_persistent_workers(loader, both)
         try:

@@ -1,6 +1,6 @@
 """Take an evaluation step back out of the logged values and the metric objects.
 
-With fewer samples than ranks, a rank has only a repeat. It must run that all the same: a rank that has logged nothing
+With fewer samples than ranks, some ranks have only padding. They must still run it: a rank that has logged nothing
 would miss the collectives at the end.
 """
 
@@ -22,7 +22,7 @@ class RepeatedStep:
     def __init__(self, run: Run, recorder: LogRecorder) -> None:
         self._trainer, self._recorder = run.trainer, recorder
         self._before: list[tuple[Any, str, Any]] | None = None
-        recorder.on_logged.subscribe(lambda line: None if self._before is None else line.take_back())
+        recorder.on_logged.subscribe(lambda entry: None if self._before is None else entry.take_back())
         run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
 
     def comes_next(self) -> None:
@@ -36,20 +36,20 @@ class RepeatedStep:
     def undone_on_error(self) -> Iterator[None]:
         """For a step that will be run again."""
         metrics = self._metric_states()
-        lines = {key: line.totals() for key, line in self._recorder.lines.items()}
+        entries = {key: entry.totals() for key, entry in self._recorder.entries.items()}
         try:
             yield
         except Exception:
             _restore(metrics)
-            for key, line in self._recorder.lines.items():
-                if key in lines:
-                    line.set_totals(lines[key])
+            for key, entry in self._recorder.entries.items():
+                if key in entries:
+                    entry.set_totals(entries[key])
                 else:
-                    line.take_back()
+                    entry.take_back()
             raise
 
     def _metric_states(self) -> list[tuple[Any, str, Any]]:
-        """Of a list, its length."""
+        """A copy of each tensor state, and the length of each list state."""
         held = (each for callback in callbacks_of(self._trainer) for each in vars(callback).values())
         holder = nn.ModuleList(
             [self._trainer.lightning_module, *(each for each in held if isinstance(each, nn.Module))]

@@ -19,7 +19,7 @@ from lightning_ckpt_hooks.exact_validation.padding import Padding
 from lightning_ckpt_hooks.exact_validation.repeated_step import RepeatedStep
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
-from lightning_ckpt_hooks.metrics.recorder import Line, LogRecorder
+from lightning_ckpt_hooks.metrics.recorder import LogEntry, LogRecorder
 from lightning_ckpt_hooks.metrics.reducer import EvaluationReducer
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, syncs_item_by_item
@@ -72,25 +72,25 @@ class UnpaddedEvaluation:
         run.on(Event.EVAL_BATCH_END, self._end_step, Order.TRACK)
 
     def note_asked_for(self) -> None:
-        """Otherwise a monitor has brought it along, and padding that hardly counts is not worth a warning."""
+        """The user has added `ExactValidation`. If only a monitor enabled it, negligible padding gets no warning."""
         self._is_asked_for = True
 
-    def _count_in_floats(self, line: Line) -> None:
+    def _count_in_floats(self, entry: LogEntry) -> None:
         """`sync_dist` divides by the ranks' mean count of samples, and Lightning would round that down."""
-        if line.samples is not None:
-            line.logged.count_in_floats()
+        if entry.samples is not None:
+            entry.logged.count_in_floats()
 
-    def _weigh_mean_of_rank(self, recorder: LogRecorder, line: Line) -> None:
-        """A value from the hooks at the end stands for all of this rank's samples."""
-        logged = line.logged
+    def _weigh_mean_of_rank(self, recorder: LogRecorder, entry: LogEntry) -> None:
+        """Weight a value that an epoch-end hook logs by this rank's number of samples."""
+        logged = entry.logged
         if self._own_samples == [0] and not logged.per_batch and len(self._run.loaders.evaluation) == 1:
-            return line.take_back()
-        if logged.per_batch or line.epoch_key.op != "ratio" or not self._own_samples or recorder.size_was_given:
+            return entry.take_back()
+        if logged.per_batch or entry.epoch_key.op != "ratio" or not self._own_samples or recorder.size_was_given:
             return None
         if len(self._run.loaders.evaluation) > 1:
-            self._unweighted[logged.name] = repr(float(line.value))
+            self._unweighted[logged.name] = repr(float(entry.value))
         else:
-            line.add_weight(self._own_samples[0] - 1)
+            entry.add_weight(self._own_samples[0] - 1)
         return None
 
     def _name_unweighted_means(self) -> None:
@@ -144,7 +144,7 @@ class UnpaddedEvaluation:
         loaders, self._own_samples = self._run.loaders, []
         paddings = [Padding.of(each) for each in loaders.evaluation]
         self._has_padding = any(each and each.repeats for each in paddings)
-        if self._trainer.sanity_checking:  # Its values do not count, and it shows what the other passes will do.
+        if self._trainer.sanity_checking:  # Keep the padding: this pass only shows which collectives run.
             return reset()
         stand_ins = [self._stand_in(*each) for each in enumerate(paddings)]
         with loaders.evaluating_with(
@@ -198,7 +198,7 @@ class UnpaddedEvaluation:
 
     @cached_property
     def _obstacle(self) -> str | None:
-        """What holds for all loaders. A collective, since some callbacks may be on one rank."""
+        """A reason to keep every loader's padding. A collective, since some callbacks may be on one rank."""
         return next(filter(None, self._ranks.gather(self._own_obstacle())), None)
 
     def _own_obstacle(self) -> str | None:

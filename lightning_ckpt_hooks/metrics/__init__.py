@@ -1,1 +1,1 @@
-"""Values over all ranks, judged once: when they are reduced, and who sees them."""
+"""Logged values over all ranks: when they are reduced, and which monitors see them."""

@@ -19,7 +19,7 @@ class DirectValues:
         self._ranks, self._readers, self._recorders = run.ranks, Readers(run.trainer), list(recorders)
         self._taken: dict[str, tuple[Any, str]] = {}
         self.not_direct: set[str] = set()
-        """The same on all ranks."""
+        """The names known to come from `self.log` or from us. The same on all ranks."""
 
     def take(self, names: Iterable[str]) -> dict[str, float]:
         """The mean over the ranks that have a fresh value. A collective, until each name is known to be logged."""
@@ -34,16 +34,17 @@ class DirectValues:
         return {name: fmean(values) for name, values in found.items() if values and name not in self.not_direct}
 
     def leave_out(self, names: Iterable[str]) -> None:
-        """We have put these there ourselves."""
+        """Ignore these names, which we put into `callback_metrics` ourselves."""
         self.not_direct.update(names)
 
     def is_fresh(self, name: str) -> bool:
         value = self._readers.callback_metrics.get(name)
         if not (is_scalar(value) or isinstance(value, numbers.Real)):
             return False
-        lines = (line for each in self._recorders for line in each.lines.values() if line.logged.at_start)
+        entries = (entry for each in self._recorders for entry in each.entries.values() if entry.logged.at_start)
         if any(
-            line.use.name == name and is_scalar(line.value) and _number(line.value) == _number(value) for line in lines
+            entry.routing.name == name and is_scalar(entry.value) and _number(entry.value) == _number(value)
+            for entry in entries
         ):
             return False  # It is still the placeholder.
         taken, number = self._taken.get(name, (None, ""))
@@ -55,14 +56,14 @@ class DirectValues:
         )
 
     def pass_over(self, names: Iterable[str]) -> None:
-        """These were taken before the run was resumed."""
+        """Mark these values as seen, since they were judged before the resume."""
         for name in filter(self.is_fresh, names):
             self._take(name)
 
     def _take(self, name: str) -> float:
         metrics = self._readers.callback_metrics
         value = metrics[name]
-        # An equal object of our own, so that it shows if the user assigns the same one again.
+        # Store an equal but distinct object, so that assigning the same object again is detected.
         metrics[name] = value.detach() if torch.is_tensor(value) else value + 0.0
         self._taken[name] = metrics[name], repr(_number(value))
         return _number(value)

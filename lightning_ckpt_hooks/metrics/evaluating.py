@@ -20,4 +20,4 @@ def evaluating(module: nn.Module, random: RandomState) -> Iterator[None]:
     finally:
         random.set(state)
         for each, training in modes:
-            each.train(training)  # Parents come first, so each child has the last word.
+            each.train(training)  # Parents come first, so each child's own mode wins.

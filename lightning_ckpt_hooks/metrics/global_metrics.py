@@ -1,4 +1,4 @@
-"""The one notion of a global, fresh value, for all that judges or shows one."""
+"""The one source of fresh values over all ranks, for every callback that monitors or prints them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,7 +39,7 @@ class GlobalMetrics:
         self._observers: list[Callable[[Observation], None]] = []
         self._validated: set[str] = set()
         self._direct_names: set[str] = set()
-        """Of those that are assigned, and at most logged as a placeholder."""
+        """The names that are assigned to `callback_metrics` directly, and at most logged as a placeholder."""
         self._reported: dict[str, float] = {}
         self._batches_at_start = 0
         run.state.set_metric_fields(Part(self._capture, self._restore))
@@ -58,7 +58,7 @@ class GlobalMetrics:
         self._observers.append(observer)
 
     def add_monitor(self, who: object, monitor: Monitor) -> None:
-        """Have its name checked, and saves wait for a validation that it may judge."""
+        """Check that the monitor's name gets logged, and make saves wait for a validation that it may judge."""
         self.monitors.append((type(who).__name__, monitor))
 
     def latest_with_steps(self) -> dict[str, float]:
@@ -153,7 +153,7 @@ class GlobalMetrics:
             self.check.require(who, monitor.name)
 
     def _unjudged(self, kind: Kind) -> set[str]:
-        """A name that validation logs means that value. And a part of an epoch has no mean to compare."""
+        """The names whose training values no monitor may use: those that validation logs, and partial epoch means."""
         if kind not in ("batch", "epoch"):
             return set()
         if kind == "epoch" and self._position.partial_epoch:

@@ -15,7 +15,7 @@ class LastValues:
         self._loaded: dict[str, float] = {}
         run.keep("last values", Part(self._capture, self._restore))
         run.on(Event.EPOCH_START, self._loaded.clear)
-        run.on(Event.FIT_LOOP_DONE, self._hand_over)
+        run.on(Event.FIT_LOOP_DONE, self._fill_callback_metrics)
 
     def _capture(self) -> dict[str, float] | None:
         if not self._run.progress.finished:
@@ -25,7 +25,7 @@ class LastValues:
     def _restore(self, values: dict[str, float] | None) -> None:
         self._loaded.update(values or {})
 
-    def _hand_over(self) -> None:
+    def _fill_callback_metrics(self) -> None:
         present = self._readers.callback_metrics
         self._readers.show({name: _tensor(value) for name, value in self._loaded.items() if name not in present})
 

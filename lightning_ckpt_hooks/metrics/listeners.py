@@ -1,4 +1,4 @@
-"""Those who want to hear of something."""
+"""A list of functions to call when something happens."""
 
 from collections.abc import Callable
 from typing import Generic, ParamSpec

@@ -8,12 +8,12 @@ import torch
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.logging import Readers
 from lightning_ckpt_hooks.distributed.fused import Table, Total
-from lightning_ckpt_hooks.metrics.recorder import Key, Line, LogRecorder, Use
+from lightning_ckpt_hooks.metrics.recorder import Key, LogEntry, LogRecorder, Routing
 from lightning_ckpt_hooks.run.run import Run
 
 
 class _Reduced(NamedTuple):
-    use: Use
+    routing: Routing
     tensor: torch.Tensor
     number: float
 
@@ -23,31 +23,31 @@ class Overlay:
         self._run, self._recorder, self._results = run, recorder, recorder.results
         self._readers = Readers(run.trainer)
         self._reduced: dict[bool, dict[Key, _Reduced]] = {True: {}, False: {}}
-        """By whether they are step values."""
+        """Step values under True, and epoch values under False."""
         recorder.on_logged.subscribe(self._drop)
         recorder.on_reduced.subscribe(self._take)
         run.on(Event.READ_VALUES, self._read)
-        # Where Lightning has reset its own.
+        # Reset at the point where Lightning resets its own results.
         run.on(Event.EPOCH_DONE if self._results.training else Event.BEFORE_VAL_ITERATOR, self._reset, Order.TRACK)
 
-    def _drop(self, line: Line) -> None:
-        self._reduced[True].pop(line.step_key, None)
-        self._reduced[False].pop(line.epoch_key, None)
+    def _drop(self, entry: LogEntry) -> None:
+        self._reduced[True].pop(entry.step_key, None)
+        self._reduced[False].pop(entry.epoch_key, None)
 
     def _take(self, table: Table[Key], totals: dict[Key, Total]) -> None:
         on_step = table is self._recorder.steps
-        uses: Any = table.notes
+        routings: Any = table.notes
         reduced = self._reduced[on_step] = {}
         for dtype in torch.float32, torch.float64:
-            keys = [key for key in totals if uses[key].local and uses[key].double == (dtype == torch.float64)]
+            keys = [key for key in totals if routings[key].local and routings[key].double == (dtype == torch.float64)]
             if keys:
                 on_cpu = torch.tensor([totals[key].value for key in keys], dtype=dtype, device="cpu")
-                # Where Lightning's own are: NCCL refuses a CPU tensor that is logged again with `sync_dist`.
+                # On the device, like Lightning's: NCCL refuses a CPU tensor that is logged again with `sync_dist`.
                 tensors = on_cpu.to(self._run.trainer.strategy.root_device).unbind()
                 for key, tensor, number in zip(keys, tensors, on_cpu.tolist(), strict=True):
-                    reduced[key] = _Reduced(uses[key], tensor, number)
+                    reduced[key] = _Reduced(routings[key], tensor, number)
         if self._reaches_callbacks(on_step):
-            named = {name: each.tensor for key, each in reduced.items() for name in (each.use.name, key.label)}
+            named = {name: each.tensor for key, each in reduced.items() for name in (each.routing.name, key.label)}
             self._readers.show(named)
 
     def _reaches_callbacks(self, on_step: bool) -> bool:
@@ -59,13 +59,13 @@ class Overlay:
         if not on_step:
             self._results.compute_unsynced()
         values, loader, to_callbacks = read(), self._results.loader, self._reaches_callbacks(on_step)
-        for key, (use, tensor, number) in self._reduced[on_step].items():
+        for key, (routing, tensor, number) in self._reduced[on_step].items():
             if key.loader == loader:
-                if use.logger:
+                if routing.logger:
                     values["log"][key.label] = tensor
                 if to_callbacks:
-                    values["callback"][use.name] = values["callback"][key.label] = tensor
-                if use.bar:
+                    values["callback"][routing.name] = values["callback"][key.label] = tensor
+                if routing.bar:
                     values["pbar"][key.label] = number
         return values
 

@@ -21,7 +21,7 @@ class Key(NamedTuple):
     loader: int | None
 
 
-class Use(NamedTuple):
+class Routing(NamedTuple):
     """Where Lightning sends a value."""
 
     name: str
@@ -34,13 +34,13 @@ class Use(NamedTuple):
 
 
 @dataclass(slots=True)
-class Line:
+class LogEntry:
     """One `self.log` call site, and what it logged last."""
 
     logged: LoggedValue
     step_key: Key
     epoch_key: Key
-    use: Use
+    routing: Routing
     value: Any = None
     weight: float = 1
     tick: int = 0
@@ -49,7 +49,7 @@ class Line:
 
     def note(self, value: Any, weight: float, tick: int) -> None:
         self.value, self.weight, self.tick = value if self.logged.is_tensor else self.logged.step_value, weight, tick
-        if not self.use.local and self.epoch_key.op == "ratio":
+        if not self.routing.local and self.epoch_key.op == "ratio":
             self.samples = self.logged.samples.clone()
 
     def stored(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Line:
         self._recount()
 
     def take_back(self) -> None:
-        """All that this rank has logged here. A repeated sample changes no minimum or maximum."""
+        """Undo all that this rank has logged here. A repeated sample cannot change a minimum or maximum."""
         self.weight = 0
         if self.logged.is_tensor and self.logged.on_epoch and self.logged.op in ("mean", "sum"):
             self.logged.zero_totals()
@@ -87,25 +87,25 @@ class LogRecorder:
     def __init__(self, run: Run, *, training: bool, tick: Callable[[], int]) -> None:
         """`tick` counts batches, so that only values of the same batch are combined."""
         self.results = Results(run.trainer, training=training)
-        self.lines: dict[str, Line] = {}
+        self.entries: dict[str, LogEntry] = {}
         self.steps: Table[Key] = Table(run.ranks)
         self.epochs: Table[Key] = Table(run.ranks)
-        self.on_new_line: Listeners[[Line]] = Listeners()
-        self.on_logged: Listeners[[Line]] = Listeners()
+        self.on_new_entry: Listeners[[LogEntry]] = Listeners()
+        self.on_logged: Listeners[[LogEntry]] = Listeners()
         self.on_reduced: Listeners[[Table[Key], dict[Key, Total]]] = Listeners()
         self._tick = tick
         self.size_was_given = False
-        """For the value that was logged last."""
+        """Whether the latest `self.log` call passed `batch_size`."""
         self._inferred_size = (-1, 1)
         run.on(Event.VALUE_LOGGED, self._see_value, Order.TRACK)
 
     def _see_value(self, training: bool, key: str, value: Any, batch_size: int | None) -> None:
         if training != self.results.training:
             return
-        line, tick = self.lines.get(key) or self.add_line(key), self._tick()
-        line.note(value, self._batch_size(tick) if batch_size is None else batch_size, tick)
+        entry, tick = self.entries.get(key) or self.add_entry(key), self._tick()
+        entry.note(value, self._batch_size(tick) if batch_size is None else batch_size, tick)
         self.size_was_given = batch_size is not None
-        self.on_logged.tell(line)
+        self.on_logged.tell(entry)
 
     def _batch_size(self, tick: int) -> int:
         """Lightning infers this for epoch means only, and we need it for steps too."""
@@ -115,65 +115,65 @@ class LogRecorder:
             self._inferred_size = tick, self.results.infer_batch_size()
         return self._inferred_size[1]
 
-    def add_line(self, key: str) -> Line:
+    def add_entry(self, key: str) -> LogEntry:
         logged = self.results.describe(key)
-        line = self.lines[key] = Line(
+        entry = self.entries[key] = LogEntry(
             logged,
             Key(logged.step_label, logged.op, logged.loader),
             Key(logged.epoch_label, "ratio" if logged.is_tensor and logged.op == "mean" else logged.op, logged.loader),
-            Use(logged.name, logged.to_logger, logged.to_bar, logged.local, logged.double, logged.per_batch),
+            Routing(logged.name, logged.to_logger, logged.to_bar, logged.local, logged.double, logged.per_batch),
         )
-        self.on_new_line.tell(line)
-        return line
+        self.on_new_entry.tell(entry)
+        return entry
 
-    def forget_line(self, key: str) -> None:
-        self.lines.pop(key, None)
+    def forget_entry(self, key: str) -> None:
+        self.entries.pop(key, None)
 
-    def _live(self) -> Iterator[Line]:
-        return (line for line in self.lines.values() if line.logged.is_live)
+    def _live(self) -> Iterator[LogEntry]:
+        return (entry for entry in self.entries.values() if entry.logged.is_live)
 
     def names(self, *, placeholders: bool = True) -> set[str]:
         """What a monitor could name, so far, on this rank. A placeholder is logged in `on_train_start`."""
         found = set()
-        for line in self.lines.values():
-            if line.logged.at_start and not placeholders:
+        for entry in self.entries.values():
+            if entry.logged.at_start and not placeholders:
                 continue
-            if line.logged.on_epoch:
-                found |= {line.use.name, line.epoch_key.label}
-            if line.logged.on_step and self.results.training:
-                found |= {line.use.name, line.step_key.label}
+            if entry.logged.on_epoch:
+                found |= {entry.routing.name, entry.epoch_key.label}
+            if entry.logged.on_step and self.results.training:
+                found |= {entry.routing.name, entry.step_key.label}
         return found
 
     def names_over_batches(self) -> set[str]:
         """The epoch values, of all ranks, that are made up batch by batch."""
-        uses: Any = self.epochs.notes
-        return {name for key, use in uses.items() if use.per_batch for name in (use.name, key.label)}
+        routings: Any = self.epochs.notes
+        return {name for key, routing in routings.items() if routing.per_batch for name in (routing.name, key.label)}
 
     def has_unsynced_step_values(self) -> bool:
-        return any(line.use.local and line.logged.on_step for line in self.lines.values())
+        return any(entry.routing.local and entry.logged.on_step for entry in self.entries.values())
 
     def reduce_steps(self) -> dict[Key, Total]:
         shares = {
-            line.step_key: Share(line.step_key.op, line.value, line.weight, line.tick, line.use)
-            for line in self._live()
-            if line.logged.on_step and is_scalar(line.value)
+            entry.step_key: Share(entry.step_key.op, entry.value, entry.weight, entry.tick, entry.routing)
+            for entry in self._live()
+            if entry.logged.on_step and is_scalar(entry.value)
         }
         return self._reduce(self.steps, shares)
 
     def reduce_epoch(self, *, complete: bool) -> dict[str, float]:
-        """Without `complete`, no hook may have read the epoch's values yet: see `run.lazy_syncs`.
+        """Reduce the epoch's values. `complete` means that nothing more will be logged.
 
-        With it, nothing more will be logged, so the synced values can be computed first.
+        Synced values are then computed first. Otherwise no hook may have read them yet: see `run.lazy_syncs`.
         """
         if complete:
             self.results.compute_synced()
         shares = {}
-        for line in self._live():
-            key, value, weight = line.epoch_key, line.logged.epoch_value, 1.0
+        for entry in self._live():
+            key, value, weight = entry.epoch_key, entry.logged.epoch_value, 1.0
             if key.op == "ratio":
-                weight = line.logged.samples if line.samples is None else line.samples
-            if line.logged.on_epoch and is_scalar(value):
-                shares[key] = Share(key.op, value, weight, 0, line.use)
+                weight = entry.logged.samples if entry.samples is None else entry.samples
+            if entry.logged.on_epoch and is_scalar(value):
+                shares[key] = Share(key.op, value, weight, 0, entry.routing)
         return by_name(self._reduce(self.epochs, shares), self.epochs)
 
     def _reduce(self, table: Table[Key], shares: dict[Key, Share]) -> dict[Key, Total]:
@@ -185,8 +185,8 @@ class LogRecorder:
 def by_name(totals: dict[Key, Total], table: Table[Key]) -> dict[str, float]:
     values = {}
     for key, total in totals.items():
-        use: Any = table.notes[key]
-        values[use.name] = values[key.label] = as_logged(total.value, double=use.double)
+        routing: Any = table.notes[key]
+        values[routing.name] = values[key.label] = as_logged(total.value, double=routing.double)
     return values
 
 

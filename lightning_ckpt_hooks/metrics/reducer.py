@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.bridge.logging import Readers, move_if_needed
 from lightning_ckpt_hooks.bridge.progress import in_hook
 from lightning_ckpt_hooks.metrics.evaluation import EvaluationValues
 from lightning_ckpt_hooks.metrics.overlay import Overlay
-from lightning_ckpt_hooks.metrics.recorder import Line
+from lightning_ckpt_hooks.metrics.recorder import LogEntry
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
 from lightning_ckpt_hooks.metrics.training import EpochValues, TrainingValues
 from lightning_ckpt_hooks.run.run import Run
@@ -72,7 +72,7 @@ class TrainingReducer:
 
     @property
     def reduces_this_batch(self) -> bool:
-        """Once its hooks have run."""
+        """Whether this batch's values are reduced after its hooks have run."""
         trainer, flags = self._trainer, self._table.flags
         stepped = not (self._progress.accumulating and trainer.lightning_module.automatic_optimization)
         logged = flags & _HAS_LOGGER and (self._readers.is_logging_step or self._is_dev_run)
@@ -92,11 +92,11 @@ class TrainingReducer:
 def skip_needless_moves(run: Run) -> None:
     """At each `self.log`, Lightning walks the stored result to move it to the device that it is on."""
 
-    def extend(line: Line) -> None:
-        if line.logged.is_tensor:
-            run.seams.install_on(Event.MOVE_VALUE, line.logged.result)
+    def extend(entry: LogEntry) -> None:
+        if entry.logged.is_tensor:
+            run.seams.install_on(Event.MOVE_VALUE, entry.logged.result)
 
     run.on(Event.MOVE_VALUE, move_if_needed)
-    run.use(EvaluationValues).recorder.on_new_line.subscribe(extend)
+    run.use(EvaluationValues).recorder.on_new_entry.subscribe(extend)
     if run.is_fit:
-        run.use(TrainingValues).recorder.on_new_line.subscribe(extend)
+        run.use(TrainingValues).recorder.on_new_entry.subscribe(extend)

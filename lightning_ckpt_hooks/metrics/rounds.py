@@ -1,6 +1,6 @@
 """Keep the ranks in step in a validation or test loop, where they may have different numbers of batches.
 
-Where something must be agreed after a batch, a rank that has run out goes on joining those rounds until all have.
+A round is a small collective after a batch. A rank that has run out of batches joins rounds until all ranks have.
 """
 
 import time
@@ -30,7 +30,7 @@ class EvalRounds:
         run.on(Event.EVAL_BATCH_START, self._end_loaders, Order.SYNC)
 
     def call_each_round(self, watch: Callable[[], None] | None) -> None:
-        """On all ranks."""
+        """Set the function that runs in each round. All ranks call this."""
         self._watch = watch
 
     def reduce_each_step(self, recorder: LogRecorder) -> None:
@@ -41,7 +41,7 @@ class EvalRounds:
         self._start_loader()
 
     def _end_loader(self) -> None:
-        """An end that follows another, with no batch between, is that of the last loader."""
+        """Two ends with no batch between them mean that the last loader has ended."""
         self._end_loaders(self._run.loaders.evaluation_passes if self._is_between_loaders else self._loaders_done + 1)
         self._is_between_loaders = True
 
@@ -75,9 +75,8 @@ class EvalRounds:
         return bool(any_batch)
 
     def _end_loaders(self, count: int) -> None:
-        if (
-            self._start_hooks_may_read and self._step_recorder
-        ):  # Rounds for `call_each_round` alone follow a training batch.
+        # Not needed for `call_each_round` alone, whose rounds follow a training batch.
+        if self._start_hooks_may_read and self._step_recorder:
             self._start_hooks_may_read = False
             self._run.lazy_syncs.finish()
         while self._loaders_done < count:
@@ -85,6 +84,6 @@ class EvalRounds:
                 pass
             self.on_loader_end.tell()
             self._loaders_done += 1
-            if self._step_recorder:  # Ranks count batches apart outside rounds, and the next step values must pair.
+            if self._step_recorder:  # Ticks drift apart outside rounds, and the next step values must pair.
                 self.tick = self._ranks.highest([self.tick])[0]
             self._start_loader()

@@ -10,7 +10,7 @@ from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.run.run import Run
 
 
-class BoardWriter(Transient):
+class TensorBoardWriter(Transient):
     def __init__(self, run: Run, log_dir: str | None) -> None:
         self._log_dir = log_dir
         classes = lightning_classes("loggers.TensorBoardLogger")

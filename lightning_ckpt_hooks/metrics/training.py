@@ -17,7 +17,7 @@ class TrainingValues:
         self._steps = self.recorder.reduce_steps()
 
     def settle_steps(self) -> None:
-        """Reduce the values of the batch that is over, unless that is done."""
+        """Reduce the finished batch's values, unless they are reduced already."""
         if self._settled != self._progress.batches_done:
             self._settled = self._progress.batches_done
             self.reduce_steps()

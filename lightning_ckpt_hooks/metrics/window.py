@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.distributed.fused import Share, Table, floats
-from lightning_ckpt_hooks.metrics.recorder import Line, is_scalar
+from lightning_ckpt_hooks.metrics.recorder import LogEntry, is_scalar
 from lightning_ckpt_hooks.metrics.training import TrainingValues
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.run.state import Part
@@ -19,7 +19,7 @@ class Window:
     """A step only adds to a list. Nothing waits for the device or the other ranks until the means are asked for."""
 
     def __init__(self, run: Run, kind: str) -> None:
-        """It carries over a resume, under the name `kind`."""
+        """The window is saved in checkpoints, under the name `kind`."""
         recorder = run.use(TrainingValues).recorder
         self._results, self._is_global_zero = recorder.results, run.is_global_zero
         self._table: Table[str] = Table(run.ranks)
@@ -28,15 +28,15 @@ class Window:
         run.keep(kind, Part(self._reduce, self._restore, capture_alone=self._own_means))
 
     def take(self) -> dict[str, float]:
-        """The global means, and a new start. A collective."""
+        """Return the global means and reset the window. A collective."""
         means = {name: mean for name, (mean, _) in self._reduce().items()}
         self._logged.clear()
         return means
 
-    def _add(self, line: Line) -> None:
-        if self._results.in_batch and is_scalar(line.value):
-            logged = self._logged[line.use.name]
-            logged.append((line.value.detach() if line.value.requires_grad else line.value, line.weight))
+    def _add(self, entry: LogEntry) -> None:
+        if self._results.in_batch and is_scalar(entry.value):
+            logged = self._logged[entry.routing.name]
+            logged.append((entry.value.detach() if entry.value.requires_grad else entry.value, entry.weight))
             if len(logged) == _LONGEST:
                 logged[:] = [_folded(logged)]
 
@@ -60,7 +60,7 @@ def _mean(logged: list[tuple[torch.Tensor | float, float]]) -> tuple[float, floa
 
 
 def _folded(logged: list[tuple[Any, float]]) -> tuple[Any, float]:
-    """The weighted mean and its weight. The mean stays where the values are, so that nothing waits for it."""
+    """The weighted mean and its weight. The mean stays on the values' device, which avoids a sync."""
     total = sum(weight for _, weight in logged)
     return sum(_wide(value) * weight for value, weight in logged) / (total or 1), total
 

@@ -14,11 +14,11 @@ class AttributeUse:
     def __init__(self, functions: Iterable[FunctionType]) -> None:
         self.read: set[str] = set()
         self.added_to: set[str] = set()
-        """With `+=` or `append`, which alone is no reading."""
+        """Changed with `+=` or `append`, which does not count as a read."""
         self.set_anew: set[str] = set()
-        """By a function that has not read them first, or from a clock."""
+        """Assigned by a function that has not read them first, or assigned from a clock."""
         self.assigned: set[str] = set()
-        """Or cleared."""
+        """Assigned or cleared."""
         self.appended: set[str] = set()
         for function in functions:
             self._see(function)

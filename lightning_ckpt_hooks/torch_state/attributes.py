@@ -1,4 +1,4 @@
-"""The objects that others hold, however indirectly, each by a path that is the same in every launch."""
+"""Walk the objects reachable through attributes, naming each by a path that is the same in every launch."""
 
 import itertools
 import sys
@@ -80,12 +80,12 @@ def reachable(roots: Mapping[str, Any], enters: Callable[[Any], bool]) -> Iterat
 
 
 def is_closed(thing: Any) -> bool:
-    """Whether what changes in it is nothing to the object that holds it."""
+    """Whether the walk stops at this object, such as a Trainer or a logger, whose state is not its holder's."""
     return is_a(thing, *_CLOSED_CLASSES)
 
 
 def _contents(thing: Any) -> Iterable[tuple[Any, Any]] | None:
-    """None for an object that keeps them in attributes."""
+    """The items of a container, method, partial or closure. None for an object whose attributes are to be walked."""
     kind = type(thing)
     if kind in (list, tuple):
         is_entered = len(thing) <= _MOST_ITEMS or issubclass(type(thing[0]), Dataset)
@@ -104,6 +104,6 @@ def _contents(thing: Any) -> Iterable[tuple[Any, Any]] | None:
 def closure_of(function: FunctionType) -> dict[str, Any]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is empty.
+        with suppress(ValueError):  # The cell is empty.
             found[name] = cell.cell_contents
     return found

@@ -20,7 +20,7 @@ _EVERYDAY_NAMES = {name for kind in (torch.Tensor, np.ndarray, list, dict, set, 
 
 
 class CodeSearch:
-    """Any name in the code found so far counts on any object found so far. So it finds too much, and seldom too little.
+    """Looks up every name in the code found so far on every object found so far. So it errs towards finding more.
 
     `forwards` also follows the `forward` of each module that is named. `guesses` also follows `getattr`, and takes a
     method that no object here has from every class that has it: the object may be made later.
@@ -125,12 +125,12 @@ class CodeSearch:
         return list(self._things.values())
 
     def library_functions(self) -> set[str]:
-        """The names of those that the code can reach, under whatever alias."""
+        """The names of the library functions that the code can reach, under whatever alias."""
         return {each.__name__ for each in self._calls if type(each) is FunctionType and not is_users(each)}
 
 
 def _members(thing: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
-    """Runs no property, and gives its function. A method comes from every base class, for `super()`."""
+    """The members with these names. A property gives its getter, unrun. All base classes count, for `super()`."""
     kind, own = type(thing), fields_of(thing)
     if issubclass(kind, type):
         own = {}
@@ -174,7 +174,7 @@ def imports_of(function: FunctionType) -> list[str]:
 
 
 def _called_methods(function: FunctionType) -> Iterator[str]:
-    """From Python 3.12, the lowest bit of LOAD_ATTR's argument says so."""
+    """From Python 3.12, the lowest bit of LOAD_ATTR's argument marks a method call."""
     for each in instructions_of(function):
         is_method = sys.version_info >= (3, 12) and each.opname == "LOAD_ATTR" and (each.arg or 0) & 1
         if is_method or each.opname == "LOAD_METHOD":

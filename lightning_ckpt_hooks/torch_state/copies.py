@@ -8,7 +8,7 @@ import torch
 def copied_to(value: Any, device: torch.device | str) -> Any:
     """A copy, with its tensors on `device`."""
     if isinstance(value, torch.Tensor):
-        fits = value.dtype != torch.float64 or torch.device(device).type != "mps"  # It has no float64.
+        fits = value.dtype != torch.float64 or torch.device(device).type != "mps"  # MPS has no float64.
         return value.detach().to(device if fits else "cpu", copy=True)
     if isinstance(value, dict):
         return {key: copied_to(each, device) for key, each in value.items()}

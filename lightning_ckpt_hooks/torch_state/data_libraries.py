@@ -7,11 +7,11 @@ from lightning_ckpt_hooks.torch_state.loader_parts import is_from, parts
 
 def end_restoring(loader: Any) -> None:
     """Make the next iterator start an epoch, after one that went on from a loaded state."""
-    # It waits for an iterator to be run past its last batch, which Lightning never does.
+    # litdata clears this only when an iterator is run past its last batch, which Lightning never does.
     if is_from(loader, "litdata"):
         loader.restore = False
     for part in parts(loader):
-        if is_from(part, "datasets") and hasattr(part, "_starting_state_dict"):  # It would start each epoch from that.
+        if is_from(part, "datasets") and hasattr(part, "_starting_state_dict"):  # Or every epoch starts from it.
             part._starting_state_dict = None
 
 

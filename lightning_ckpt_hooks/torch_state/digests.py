@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _WORDS = 1021
-"""In a row of the table that is summed both ways. Being prime, it cuts across the rows of a weight matrix."""
+"""The 64-bit words per row of the table that is summed both ways. A prime, so rows do not align with a weight's."""
 Known = dict[tuple[object, ...], str]
 """Digests by the place of their tensor in memory."""
 
@@ -31,7 +31,7 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
 def digests(
     tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None, known: Known | None = None
 ) -> dict[str, str]:
-    """With `dtype`, of floating-point tensors as cast to it. What is `known` is not read again, and it grows."""
+    """With `dtype`, floating-point tensors are cast first. `known` is a cache, which this reads and fills."""
     known = {} if known is None else known
     places = {name: place_of(tensor) for name, tensor in tensors.items()}
     new = {places[name]: tensor for name, tensor in tensors.items() if places[name] not in known}

@@ -16,7 +16,7 @@ _LONGEST_LIST = 256
 
 
 def parts(*roots: Any, most: int | None = 500) -> list[Any]:
-    """The roots and the loaders, samplers and datasets inside them, outermost first. A save looks at `most`."""
+    """The roots and the loaders, samplers and datasets inside them, outermost first, up to `most` objects."""
     found = {id(root): root for root in roots}
     queue = list(found.values())
     for part in queue:
@@ -75,7 +75,7 @@ def set_warm(loader: Any, warm: bool) -> None:
 
 @contextmanager
 def with_fields(loader: Any, fields: dict[str, Any]) -> Iterator[None]:
-    """An iterator keeps what it was made with. A DataLoader refuses plain assignment of some fields."""
+    """Set loader attributes for the block, past DataLoader's `__setattr__`. An iterator made there keeps them."""
     earlier = {name: getattr(loader, name) for name in fields}
     for name, value in fields.items():
         object.__setattr__(loader, name, value)

@@ -47,9 +47,9 @@ class RandomState:
             self._backend.set_rng_state(on_device, self._device)
 
     def set(self, state: dict[str, Any], leave: Collection[int] = ()) -> bool:
-        """False if the loaders do not have the generators that the state is for. Those stay as they are.
+        """Restore the state. Returns False if the loaders' generators do not match it, and leaves those unchanged.
 
-        So do those whose id is in `leave`.
+        Generators whose id is in `leave` also stay unchanged.
         """
         self.set_global(state)
         self._held.set(state.get("held", {}), leave)
@@ -68,7 +68,7 @@ def _is_seeded(part: Any) -> bool:
 
 
 def _listed_before_0_3(loaders: list[Any]) -> list[Any]:
-    """Those files have the generators of the loaders' own parts, by their place in this list."""
+    """Files from before 0.3.0 store the loaders' generators by their index in this list."""
     found: dict[int, Any] = {}
     for part in parts(*loaders, most=None):
         fields = () if is_from(part, "litdata") else fields_of(part).values()
@@ -77,10 +77,10 @@ def _listed_before_0_3(loaders: list[Any]) -> list[Any]:
 
 
 class HeldGenerators:
-    """Those in the roots and in the objects inside them, by path."""
+    """The random generators in the roots and in the objects inside them, by path."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        found = list(reachable(roots, lambda each: not is_from(each, "litdata")))  # Its state has them.
+        found = list(reachable(roots, lambda each: not is_from(each, "litdata")))  # litdata saves its own.
         self._holders = {path: each for path, each, is_holder in found if is_holder}
         self._places = {
             f"{path}.{name}": (holder, name)
@@ -89,7 +89,7 @@ class HeldGenerators:
             if is_generator(value)
         }
         self._loose = {path: each for path, each, _ in found if is_generator(each) and path not in self._places}
-        """In a container or a closure."""
+        """The generators that are held in a container or a closure, not in an attribute."""
 
     def get(self) -> dict[str, Any]:
         now = {path: fields_of(holder).get(name) for path, (holder, name) in self._places.items()} | self._loose

@@ -70,7 +70,7 @@ def gathered(value: Any) -> Any:
 
 class ShardedWeights(NamedTuple):
     prefix: str
-    """Of the keys, in the whole module."""
+    """The prefix of the submodule's keys in the root module."""
     own: dict[str, Any]
     """The state dict, with the keys that a plain copy has."""
     apply: Callable[[], object]
@@ -78,7 +78,7 @@ class ShardedWeights(NamedTuple):
 
 
 def sharded_weights(model: nn.Module, root: nn.Module, path: str | None) -> ShardedWeights:
-    """Those of `root` or of a submodule. `model` is `root` with the strategy's wrapper. A collective."""
+    """The weights of `root` or of a submodule. `model` is `root` with the strategy's wrapper. A collective."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -93,7 +93,7 @@ def sharded_weights(model: nn.Module, root: nn.Module, path: str | None) -> Shar
 
 
 def _of_flat_parameters(model: nn.Module, prefix: str) -> ShardedWeights:
-    """They cut across submodules. And `get_model_state_dict` fails there at a layer's extra state."""
+    """FSDP's flat parameters span submodules, and `get_model_state_dict` fails there on a layer's extra state."""
     from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
     as_shards = partial(FullyShardedDataParallel.state_dict_type, model, StateDictType.SHARDED_STATE_DICT)
@@ -133,7 +133,7 @@ def whole_digests(weights: Mapping[str, Any], dtypes: Mapping[str, torch.dtype |
 
 
 def local_digests(weights: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Those of this rank's parts, for the keys whose parts have digests."""
+    """The digests of this rank's shards, for the keys whose shards all have one."""
     parts = {key: local_tensors(value) for key, value in weights.items()}
     parts = {key: own for key, own in parts.items() if all(map(has_digest, own))}
     found = digests({f"{key} {at}": part for key, own in parts.items() for at, part in enumerate(own)})

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_ckpt_hooks.torch_state.loader_parts import is_warm, with_fields
 
 END: Any = object()
-Detour = Callable[[Iterator[Any], Callable[[], Iterator[Any]]], Iterator[Any]]
-"""Gets a pass over the sampler, and a way to start another. Returns the draws that are to be loaded."""
+Skip = Callable[[Iterator[Any], Callable[[], Iterator[Any]]], Iterator[Any]]
+"""Takes the sampler's iterator, and a function that starts a new one. Returns the indices that are to be loaded."""
 
 
 def has_indices(loader: Any) -> bool:
@@ -26,13 +26,13 @@ def index_sampler_of(loader: Any) -> Any:
 
 
 def give_persistent_workers(loader: Any, sampler: Any) -> None:
-    """Their iterator keeps the sampler that it was made with."""
+    """Replace the sampler in the persistent workers' iterator, which keeps the one that it was made with."""
     if is_warm(loader):
         loader._iterator._index_sampler = sampler
 
 
 def rest_of(items: Iterator[Any]) -> Iterator[Any]:
-    """A `for` loop would call `iter` once more, and what is its own iterator may start again at that."""
+    """Iterate without calling `iter` again, which restarts some objects that are their own iterator."""
     while (item := next(items, END)) is not END:
         yield item
 
@@ -42,9 +42,9 @@ class IndexTap:
 
     def __init__(self, loader: Any, on_draw: Callable[[Any], None]) -> None:
         self._loader, self._on_draw = loader, on_draw
-        self._is_shut = False
-        self.detour: Detour | None = None
-        """For the next pass that is read."""
+        self._is_empty = False
+        self.skip: Skip | None = None
+        """Applied to the next pass that is read."""
         self._draws: Iterator[Any] = iter(())
 
     @contextmanager
@@ -56,39 +56,39 @@ class IndexTap:
             yield
 
     @contextmanager
-    def shut(self) -> Iterator[None]:
-        """In the block it is empty, and the sampler is left alone."""
-        self._is_shut = True
+    def emptied(self) -> Iterator[None]:
+        """In the block, the tap yields nothing and does not iterate the sampler."""
+        self._is_empty = True
         try:
             yield
         finally:
-            self._is_shut = False
+            self._is_empty = False
 
-    def plan_detour(self, detour: Detour) -> None:
-        self.detour = detour
+    def plan_skip(self, skip: Skip) -> None:
+        self.skip = skip
 
     def remove(self) -> None:
         if has_indices(self._loader):
             give_persistent_workers(self._loader, index_sampler_of(self._loader))
-        self._draws, self._on_draw, self.detour = iter(()), lambda _: None, None
+        self._draws, self._on_draw, self.skip = iter(()), lambda _: None, None
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._is_shut:
+        if self._is_empty:
             return iter(())
         self._draws = iter(self._sampler)
         return self._read()
 
-    def take_detour(self) -> None:
-        """Workers take it as they start. Without any, this does so ahead of the first batch."""
-        if detour := self.detour:
-            self.detour = None
-            self._draws = detour(self._draws, lambda: iter(self._sampler))
+    def apply_skip(self) -> None:
+        """Workers trigger the skip as they start. Without workers, call this before the first batch."""
+        if skip := self.skip:
+            self.skip = None
+            self._draws = skip(self._draws, lambda: iter(self._sampler))
 
     def _read(self) -> Iterator[Any]:
-        self.take_detour()
+        self.apply_skip()
         for draw in rest_of(self._draws):
             self._on_draw(draw)
             yield draw

@@ -1,1 +1,1 @@
-"""A rank's place in its data loaders, and the way back to it."""
+"""A rank's position in its data loaders: how it is recorded and restored."""

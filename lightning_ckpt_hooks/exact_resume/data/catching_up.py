@@ -1,6 +1,6 @@
-"""Take a new pass over a loader to the saved point, unless the loader goes there by itself.
+"""Skip a new pass over a loader to the saved position, unless the loader restores its position itself.
 
-Its type does not tell which it will do, so we look: if the first item is the one that began the saved pass, we skip.
+A loader's type does not tell which it does. So we skip only if its first item matches the saved pass's first item.
 """
 
 import itertools
@@ -36,22 +36,22 @@ class CatchUp:
     count: int
     """How many items to skip."""
     fingerprints: dict[str, int | None]
-    """The stored fingerprints. One that is missing is taken on trust."""
+    """The stored fingerprints. A missing one counts as a match."""
     random: RandomState
     before_last: dict[str, Any] | None
     reasons: list[str]
     knows_its_place: bool
     """The user's code has given the loader a position, or it reads the Trainer's."""
     is_noisy: Callable[[], bool]
-    """Whether persistent workers draw random numbers. Then no batch is as before, and another warning says so."""
+    """Whether persistent workers draw random numbers. Fingerprints cannot match then, and another warning says so."""
     on_skipped: Callable[[], object] = lambda: None
     reloads: Callable[[], None] | None = None
-    """If given, the items are indices, and the skipped ones are to be loaded all the same. It is called before."""
+    """For a replay: the items are indices, and the skipped ones are loaded too. Called before the skip."""
     undo: Callable[[], None] | None = None
-    goes_by_itself: bool = False
+    positions_itself: bool = False
 
     def undo_with(self, undo: Callable[[], None]) -> None:
-        """It takes back what we have written into a sampler."""
+        """`undo` reverts our changes to the sampler, in case the loader restores its position itself."""
         self.undo = undo
 
     def __call__(self, items: Iterator[Any], again: Callable[[], Iterator[Any]] | None = None) -> Iterator[Any]:
@@ -66,7 +66,7 @@ class CatchUp:
                 return itertools.chain(self._skipped(first, items), rest_of(items))
             self._skip(first, items)
             return items
-        self.goes_by_itself = True
+        self.positions_itself = True
         if self.undo and again:
             self.undo()
             return self._checked(rest_of(again()), drew=False)
@@ -74,13 +74,12 @@ class CatchUp:
         return self._checked(itertools.chain([first], rest_of(items)), drew=drew)
 
     def when_read(self, items: Iterator[Any], again: Any = None) -> Iterator[Any]:
-        """For a loader that has been moved. It is asked no sooner than stock Lightning asks, and as it is then."""
+        """For a loader whose position the user restored. Reads lazily, when stock Lightning would first read."""
         state = self.random.get_global()
         first = next(items, END)
-        is_telling = (
-            self.count == 1 or self.fingerprints["first"] != self.fingerprints["last"]
-        )  # All batches may look alike.
-        if is_telling and first is not END and fingerprint(first) == self.fingerprints["first"]:
+        # If all batches have one fingerprint, a match proves nothing.
+        is_distinctive = self.count == 1 or self.fingerprints["first"] != self.fingerprints["last"]
+        if is_distinctive and first is not END and fingerprint(first) == self.fingerprints["first"]:
             self._skip(first, items)  # What the user had restored was no position.
             self.random.set_global(state)
             yield from rest_of(items)

@@ -1,4 +1,4 @@
-"""A resume with other data, another batch size or another number of ranks, and the place that stands for the old."""
+"""Detect a changed dataset, batch size or world size on resume, and convert the saved position to match."""
 
 import math
 from typing import Any
@@ -41,8 +41,11 @@ class DataChanges:
     def has_other_subsets(self, saved: SavedState) -> bool:
         return saved.own["subsets"] not in (None, self._subsets())
 
-    def have_come(self, saved: SavedState, marks: Marks, *, may_be_cut: bool) -> bool:
-        """On any rank. A collective. `may_be_cut` is whether the user's code may have left out the finished samples."""
+    def detect(self, saved: SavedState, marks: Marks, *, may_be_cut: bool) -> bool:
+        """Whether the data setup has changed on any rank. A collective.
+
+        `may_be_cut` says that the user's code may have removed the finished samples from the dataset.
+        """
         changes = self._changes(saved, marks)
         for change in reversed(changes):
             saved.inexact(change, first=True)
@@ -67,7 +70,7 @@ class DataChanges:
         return [f"the {what} was {_one(old)} and is {_one(new)}" for what, (old, new) in pairs.items() if old != new]
 
     def _is_same_epoch(self, saved: SavedState, marks: Marks, data_lengths: tuple[Any, Any]) -> bool:
-        """Lightning takes the length of all epochs from the first. In this launch it has asked at another point."""
+        """Whether the epoch's length differs only because Lightning, which measures it once, did so at the resume."""
         if saved.own["limit"] != self._trainer.limit_train_batches or len(marks) != len(saved.own["limits"]):
             return False
         if math.inf in (saved.shared["batches"], self._trainer.num_training_batches):
@@ -80,7 +83,7 @@ class DataChanges:
     def rescaled(
         self, saved: SavedState, cursors: list[Cursor], marks: Marks, know_their_place: list[bool]
     ) -> tuple[dict[str, Any], Marks]:
-        """The samples that are left, or else the same share of the epoch, in the batches that it has now."""
+        """The new position: after the samples already seen if possible, else at the same fraction of the epoch."""
         done, batches = self._run.progress.batches_done_in_epoch, self._trainer.num_training_batches
         shift = None if saved.own["data_over"] else self._shift_for(cursors, marks)
         if shift:
@@ -101,7 +104,7 @@ class DataChanges:
         return {**saved.own["data"], **self._loaders.iterator_state_after(done)}, rescaled
 
     def _shift_for(self, cursors: list[Cursor], marks: Marks) -> dict[str, Any] | None:
-        """The epoch keeps its new length, and as many batches count as done as leave room for the rest."""
+        """Count enough batches as done that the unseen samples fill the rest of the epoch. None if not possible."""
         (cursor, *others), seen = cursors, marks[0]["seen"]
         if others or not (seen and cursor.order) or len(cursor) != self._trainer.num_training_batches:
             return None

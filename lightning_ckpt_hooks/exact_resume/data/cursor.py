@@ -1,4 +1,4 @@
-"""How far one train loader has got in this epoch. `rewind.py` has the way back to that point."""
+"""Track one train loader's position in the epoch. `rewind.py` restores it."""
 
 import copy
 import pickle
@@ -22,31 +22,31 @@ from lightning_ckpt_hooks.torch_state.loader_parts import is_from, is_warm, part
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
 from lightning_ckpt_hooks.torch_state.skipping import IndexTap, has_indices
 
-_LOOKS = 8
+_RANDOM_CHECKS = 8
 
 
 class Cursor(Transient):
     """Stands in for a loader inside Lightning's combined iterator."""
 
-    def __init__(self, loader: Any, device: torch.device, world_size: int, *, parked: bool) -> None:
-        self.loader, self._device, self._parked = loader, device, parked
+    def __init__(self, loader: Any, device: torch.device, world_size: int, *, awaits_resume: bool) -> None:
+        self.loader, self._device, self._awaits_resume = loader, device, awaits_resume
         self.order = GlobalOrder.of(loader, world_size)
         self.is_stateful = _is_stateful(loader)
-        # A Hugging Face stream takes milliseconds to tell its state, and reading a few batches again does no harm.
+        # A Hugging Face stream's `state_dict` takes milliseconds, and re-reading a few batches on resume is harmless.
         self._batches_per_state = 64 if any(is_from(each, "datasets") for each in parts(loader)) else 1
         self.fields = LoaderFields(loader, epochs_only=self.is_stateful)
         self.tap = IndexTap(loader, self._see_draw)
-        # With another sampler in the place of its own, a loader with a state would save another one.
+        # Swapping in the `IndexTap` would change what a stateful loader saves.
         self.follows_indices = has_indices(loader) and not hasattr(loader, "state_dict")
         self._follows_batches = self.is_stateful or not has_indices(loader)
         self._draws = False
-        """Whether making a batch has drawn from a global generator. Reading their states is too dear to do in vain."""
-        self._looks_left = _LOOKS if not self.order and not getattr(loader, "num_workers", 0) else 0
+        """Whether loading a batch draws from a global generator. If not, the slow read of their states is skipped."""
+        self._checks_left = _RANDOM_CHECKS if not self.order and not getattr(loader, "num_workers", 0) else 0
         self.current = Pass()
         self.knows_its_place = False
         """Whether a resume has shown that the user's code gives the loader its position."""
         self._first_fingerprints: FingerprintLog | None = None
-        """That of the run's first pass."""
+        """The fingerprints of the run's first pass."""
         self._on_first_batch: Callable[[FingerprintLog], None] | None = None
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ class Cursor(Transient):
         return length
 
     def __iter__(self) -> "Cursor":
-        if self._parked:
+        if self._awaits_resume:
             return self
         earlier = self.current
         own_before = earlier.own_before
@@ -76,13 +76,13 @@ class Cursor(Transient):
 
     def __next__(self) -> Any:
         now = self.current
-        if now.exhausted or self._parked:
+        if now.exhausted or self._awaits_resume:
             raise StopIteration
         if now.count == 0:
             now.before_first(self._random.get())
             now.note_fields("at_first", self.fields.changed())
         else:
-            now.before_next(self._random.get_global() if self._draws or self._looks_left else None)
+            now.before_next(self._random.get_global() if self._draws or self._checks_left else None)
         try:
             batch = next(now.iterator)
         except StopIteration:
@@ -90,21 +90,20 @@ class Cursor(Transient):
                 return self._try_again()
             now.end()
             raise
-        if now.count and self._looks_left:
+        if now.count and self._checks_left:
             self._draws = random_state.encode(now.before_last) != random_state.encode(self._random.get_global())
-            self._looks_left = 0 if self._draws else self._looks_left - 1
+            self._checks_left = 0 if self._draws else self._checks_left - 1
         now.count_batch()
         if self._follows_batches:
             now.fingerprints.note(batch)
-        now.fingerprints.forget_up_to(
-            now.count - 3
-        )  # A validation's bookmark is a batch behind what Lightning has read.
+        # A save during validation is one batch behind what Lightning has read.
+        now.fingerprints.forget_up_to(now.count - 3)
         if now.count == 1:
             self._after_first_batch()
         return batch
 
     def _try_again(self) -> Any:
-        """A loader that restores its position, saved on an epoch's last batch, has just ended that epoch."""
+        """Restart a self-restoring loader that was saved on an epoch's last batch, and so gave an empty pass."""
         start = self.current.start
         self._random.set(start["at_iter"])
         iter(self).current.note_second_try()
@@ -115,9 +114,9 @@ class Cursor(Transient):
         self.fields.find_holders()
         self.current.note_fields("after_first", self.fields.changed())
         self._first_fingerprints = self._first_fingerprints or FingerprintLog(self.current.fingerprints.first)
-        if look := self._on_first_batch:
+        if on_first_batch := self._on_first_batch:
             self._on_first_batch = None
-            look(self.current.fingerprints)
+            on_first_batch(self.current.fingerprints)
 
     def _see_draw(self, draw: Any) -> None:
         if self.follows_indices:
@@ -133,26 +132,26 @@ class Cursor(Transient):
         return self.tap.in_place() if self.follows_indices else nullcontext()
 
     def go_on_with(
-        self, resumed: Pass, origin: int | None, look: Callable[[FingerprintLog], None] | None = None
+        self, resumed: Pass, origin: int | None, on_first_batch: Callable[[FingerprintLog], None] | None = None
     ) -> None:
-        """`look` gets the fingerprints of the next pass, once that has its first batch."""
-        self.current, self._parked, self._on_first_batch = resumed, False, look
+        """`on_first_batch` gets the fingerprints of the next pass, once that has its first batch."""
+        self.current, self._awaits_resume, self._on_first_batch = resumed, False, on_first_batch
         self._first_fingerprints = None if origin is None else FingerprintLog(origin)
         self._random = self.random_state()
 
     def release(self) -> None:
-        """Let the iterator's workers stop. Persistent ones do when their loader is freed, so no cycle may hold it."""
+        """Drop the iterator and any reference cycle: persistent workers stop only when their loader is freed."""
         self.current.go_on_with(iter(()))
         self._on_first_batch = None
         self.tap.remove()
 
     def kept_iterators(self) -> list[str]:
-        """Where the loader holds one that is older than this pass, and so goes on from one epoch into the next."""
+        """The paths of iterators in the loader that predate this pass, and so continue across epochs."""
         older = self.current.older_iterators
         return [path for path, each in self.fields.iterators().items() if older.get(path) is each] if older else []
 
     def mark(self, *, for_each_batch: bool) -> dict[str, Any]:
-        """Work that only a save needs belongs in `stored`."""
+        """The current position. This may run for every batch, so work that only a save needs belongs in `stored`."""
         now = self.current
         if not (for_each_batch and now.own and now.count - now.own.count < self._batches_per_state):
             now.note_own_state(self.loader.state_dict() if self.is_stateful else None)
@@ -165,7 +164,7 @@ class Cursor(Transient):
         }
 
     def stored(self, mark: dict[str, Any], fields: Forms) -> dict[str, Any]:
-        """`fields` is what had changed by the time of the save."""
+        """A `mark` as checkpoint data. `fields` has the loader attributes that had changed by the save."""
         own = dict(mark)
         marked: Pass = own.pop("pass")
         return {

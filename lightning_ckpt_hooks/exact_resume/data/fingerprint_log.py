@@ -10,7 +10,7 @@ class FingerprintLog:
         """A resumed pass goes on after `count` items, and brings the fingerprints that were stored."""
         self._first: Any = first
         self._recent: dict[int, Any] = {count: last}
-        """By number. Workers draw ahead of training."""
+        """By batch number. Several are kept, because workers prefetch."""
         self._count = count
 
     def note(self, item: Any) -> None:

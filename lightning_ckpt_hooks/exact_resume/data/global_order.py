@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.torch_state.skipping import has_indices
 
 
 class GlobalOrder:
-    """The ranks take its samples in turn, so what they have seen is always a start of it."""
+    """The ranks take samples round-robin, so together they have always seen a prefix of this order."""
 
     def __init__(self, loader: Any) -> None:
         batcher = loader.batch_sampler
@@ -52,7 +52,10 @@ class GlobalOrder:
         return {"shuffle": True, "seed": self._seed_drawn(start), "epoch": 0}
 
     def _seed_drawn(self, start: dict[str, Any]) -> int:
-        """A `RandomSampler` draws it when it is first read. Workers read ahead, and new ones draw their own first."""
+        """The seed that a `RandomSampler` draws at its first read.
+
+        With workers, that read happens in `iter(loader)`, and new workers draw their base seed before it.
+        """
         workers, draws = self._loader.num_workers > 0, torch.Generator()
         draws.set_state(start["at_iter" if workers else "at_first"]["torch"])
         seed = torch.empty((), dtype=torch.int64, device="cpu")

@@ -43,10 +43,10 @@ class _Holder(NamedTuple):
 
 
 class LoaderFields:
-    """A checkpoint gets no sample from here: containers are kept for samplers, and of a stream's only the order."""
+    """Stores no samples: a sampler's containers are stored whole, and a stream's only as a permutation."""
 
     def __init__(self, loader: Any, *, epochs_only: bool) -> None:
-        """With `epochs_only`, the loader's own state has the rest."""
+        """`epochs_only` restores only epoch counters, for a loader whose `state_dict` has the rest."""
         self._loader, self.epochs_only = loader, epochs_only
         self._first_items: dict[str, list[Any]] = {}
         self._first_objects: dict[str, Any] = {}
@@ -80,11 +80,11 @@ class LoaderFields:
     def iterated(self) -> list[Any]:
         """The samplers or streams."""
         found = [each.thing for each in self._holders.values() if each.role in ("sampler", "stream")]
-        # One without attributes is no holder.
+        # A dataset without attributes is not among the holders.
         return found if has_indices(self._loader) else [*found, fields_of(self._loader).get("dataset", self._loader)]
 
     def generator_ids(self) -> set[int]:
-        """Of those that may decide what comes next."""
+        """The ids of the random generators that may affect the order of samples."""
         self.find_holders()
         return {id(value) for _, role, value in self._fields() if role != "dataset" and is_generator(value)}
 
@@ -130,7 +130,7 @@ class LoaderFields:
         return f"opaque {place}", fingerprint(value)
 
     def changed(self) -> Forms:
-        """Those that differ from what the loader was built with."""
+        """The attributes that have changed since the loader was built."""
         forms = ((path, self._form(path, role, value)) for path, role, value in self._fields())
         return {path: form for path, form in forms if form != self._built.get(path, _ABSENT)}
 
@@ -147,12 +147,12 @@ class LoaderFields:
         return {path: value for path, _, value in fields if type(value) is int and not re.search("seed|epoch", path)}
 
     def has_other_dataset(self, stored: dict[str, Any]) -> bool:
-        """Whether a whole number in a map-style dataset, which may be an offset, is another in this launch."""
+        """Whether an int in a map-style dataset, which may be an offset, differs from the saved one."""
         now = self._dataset_numbers(but={})
         return any(now.get(path, then) != then for path, then in stored["dataset"].items())
 
     def _constants(self, but: Forms) -> dict[str, int]:
-        """Whole numbers in the user's sampler or stream, or a datamodule that it reads. One may be its place."""
+        """The ints in the user's sampler or stream, or in a datamodule that it reads. One may be a position."""
         return {
             path: value
             for path, role, value in self._fields()
@@ -167,27 +167,27 @@ class LoaderFields:
     def _present(self) -> Forms:
         return {**self._built, **self.changed()}
 
-    def was_told_more(self, stored: dict[str, Any]) -> bool:
-        """Whether such a number is one in this launch that it was neither at first nor at the save."""
+    def has_other_constants(self, stored: dict[str, Any]) -> bool:
+        """Whether one of the `_constants` now differs from both its first and its saved value."""
         now, saved = self._constants(but={}), forms_at(stored, "saved")
         then = {**stored["constants"], **stored["built"]}
         changed = (path for path in then.keys() & now.keys() if now[path] not in (then[path], saved.get(path)))
         return any("epoch" not in path.rpartition(".")[2] for path in changed)
 
     def was_restored(self, stored: dict[str, Any], since: str) -> bool:
-        """Whether the user's code has brought back something that had changed from that moment to the save."""
+        """Whether the user's code has restored an attribute that changed between the moment `since` and the save."""
         present, earlier, saved = self._present(), forms_at(stored, since), forms_at(stored, "saved")
-        steering = (path for path in saved if self._role_of(path) not in (None, "dataset"))
+        ordering = (path for path in saved if self._role_of(path) not in (None, "dataset"))
         return any(
             same(present.get(path), saved[path]) and not same(saved[path], earlier[path], stored["built"][path])
-            for path in steering
+            for path in ordering
         )
 
     def lost(self, stored: dict[str, Any], by_hooks: set[str], *, after_epoch: bool) -> list[str]:
-        """Containers that are not as they were at the save, and that we have not kept.
+        """The paths of containers that differ from their saved state, and that the checkpoint does not hold.
 
-        In a dataset, those with a name in `by_hooks`: the others are caches. In a sampler or stream, an order that the
-        next epoch shuffles again.
+        In a dataset, only names in `by_hooks` count, since the others are caches. In a sampler or stream, only an order
+        that the next epoch shuffles again.
         """
         present, saved = self._present(), stored["saved"]
         opaque = (path for path, form in saved.items() if tag_of(form) in ("opaque in place", "opaque new"))
@@ -204,7 +204,7 @@ class LoaderFields:
 
     @property
     def datasets(self) -> list[Any]:
-        """The map-style ones, with their helpers."""
+        """The map-style datasets, and the objects that they hold."""
         return [each.thing for path, each in self._holders.items() if path.startswith("dataset")]
 
     def _role_of(self, path: str) -> str | None:
@@ -212,10 +212,10 @@ class LoaderFields:
         return holder and holder.role
 
     def rewind(self, stored: dict[str, Any], moment: str, *, earlier: str = "saved") -> Forms:
-        """Set the fields as they were at a moment. Returns the forms that they had, for `write`.
+        """Set the attributes to their values at `moment`. Returns the previous values, which `write` can put back.
 
-        One that is neither as built nor as at `earlier` is left to whoever has set it. An object is written to only if
-        all that had changed in it can be: a count without the cache that it describes would be wrong.
+        An attribute that the user's code has set to some other value is left alone. An object is restored only if all
+        its changed attributes can be: a count without the cache that it describes would be wrong.
         """
         present, saved, before = self._present(), forms_at(stored, "saved"), forms_at(stored, earlier)
         changes = (each for name in ("at_iter", "at_first", "saved") for each in stored.get(name, {}).items())
@@ -229,11 +229,11 @@ class LoaderFields:
             holder, _, name = path.rpartition(".")
             now, role = present.get(path, _ABSENT), self._role_of(path)
             is_number = type(form) in (int, float) or tag_of(form) == "number"
-            if not path.startswith("dataset."):  # A flag often says that something is open, which here it is not.
+            if not path.startswith("dataset."):  # Skip flags: they often mean "file is open", which is false now.
                 is_fit = holder not in blocked and (
                     is_number or not (role == "dataset" or type(form) is bool or is_stale)
                 )
-            elif self._changes_in_loading(path):  # Unless it is a count, it says which shard is open, or the like.
+            elif self._changes_in_loading(path):  # Only counts: the rest tracks open shards or the like.
                 is_fit = holder not in blocked and is_number and name in self._loading.added_to
             else:
                 is_fit = holder not in blocked_for_hooks and (is_number or type(form) is bool)
@@ -248,14 +248,14 @@ class LoaderFields:
         return AttributeUse(CodeSearch([self._loader.dataset], (), forwards=False).functions)
 
     def _changes_in_loading(self, path: str) -> bool:
-        """Whether a map-style dataset changes this itself. Otherwise a hook does."""
+        """Whether the map-style dataset changes this attribute itself while loading, rather than a hook."""
         name = path.rpartition(".")[2]
         return path.startswith("dataset.") and (
             "cache" in name or name in self._loading.assigned | self._loading.added_to
         )
 
     def write(self, forms: Forms) -> Forms:
-        """Returns the earlier forms of those that have changed."""
+        """Set these attributes. Returns the previous values of those that changed."""
         present, earlier = self._present(), {}
         for path, form in forms.items():
             tag = tag_of(form)
@@ -275,5 +275,5 @@ class LoaderFields:
         return earlier
 
     def snapshot(self) -> Forms:
-        """For `write`, which then undoes what has happened since."""
+        """The samplers' attributes now. Pass them to `write` to undo later changes."""
         return {path: form for path, form in self._present().items() if self._role_of(path) == "sampler"}

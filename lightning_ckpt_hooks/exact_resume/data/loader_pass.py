@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.exact_resume.data.fingerprint_log import FingerprintLo
 class _OwnState:
     count: int
     pickled: bytes
-    """That is many times quicker than `deepcopy`, and most of these copies are never read."""
+    """Pickling is many times faster than `deepcopy`, and most of these copies are never read."""
 
 
 @dataclass
@@ -31,18 +31,18 @@ class Pass:
     count: int = 0
     exhausted: bool = False
     length: int | None = None
-    """As Lightning was told. We never ask by ourselves, since a sampler may shuffle to find it."""
+    """The `len` that Lightning got. We never call `len` ourselves, since a sampler may shuffle to compute it."""
     own: _OwnState | None = None
     own_before: Any = None
     """The loader's own state at the end of the pass before."""
     shift: dict[str, Any] | None = None
     """After a change of the global batch: the samples "seen" by then, their "order", and that batch's "count"."""
     before_last: dict[str, Any] | None = None
-    """The global random state in which the latest batch was made. The model draws between batches, and a skip not."""
+    """The global random state before the latest batch was loaded. A skip lacks the model's draws between batches."""
     is_from_own_state: bool = False
     is_second_try: bool = False
     older_iterators: dict[str, Any] = field(default_factory=dict)
-    """Those that the loader's parts held before this pass."""
+    """The iterators that the loader's samplers and streams held before this pass."""
 
     def go_on_with(self, iterator: Iterator[Any], *, from_own_state: bool = False) -> None:
         self.iterator = iterator

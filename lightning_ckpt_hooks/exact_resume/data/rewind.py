@@ -1,4 +1,4 @@
-"""The way back to where one train loader stood at a save."""
+"""Restore one train loader to its saved position."""
 
 import copy
 import inspect
@@ -39,10 +39,10 @@ class Rewind:
         self._mark, self._reasons, self._built_by_step = mark, reasons, built_by_step
         self._stored = mark["fields"]
         self._fields.find_holders()
-        cursor.set_knows_its_place(mark["knows_its_place"] or self._fields.was_told_more(self._stored))
+        cursor.set_knows_its_place(mark["knows_its_place"] or self._fields.has_other_constants(self._stored))
         self._random = cursor.random_state()
         self.draws = WorkerDraws()
-        self.goes_by_itself = False
+        self.positions_itself = False
 
     def to_epoch_end(self, *, warm: bool) -> None:
         """Leave the loader as it was between two epochs. Lightning makes the next iterator."""
@@ -96,12 +96,12 @@ class Rewind:
 
     def finish(self) -> None:
         """Call this once the batch that Lightning reads ahead is read."""
-        if not self.goes_by_itself:
+        if not self.positions_itself:
             self._fields.find_holders()
             self._fields.rewind(self._stored, "saved", earlier="at_first")
 
-    def name_what_is_lost(self, by_hooks: set[str], *, after_epoch: bool) -> None:
-        if not self.goes_by_itself and (lost := self._fields.lost(self._stored, by_hooks, after_epoch=after_epoch)):
+    def report_lost_state(self, by_hooks: set[str], *, after_epoch: bool) -> None:
+        if not self.positions_itself and (lost := self._fields.lost(self._stored, by_hooks, after_epoch=after_epoch)):
             self._reasons.append(
                 f"training has changed {listed(lost, limit=3)} in the train loader, which no checkpoint holds. Make it "
                 "anew from the epoch's number, or save it in the datamodule's `state_dict`"
@@ -109,7 +109,7 @@ class Rewind:
 
     @cached_property
     def was_told_its_place(self) -> bool:
-        """Whether the loader was built with other numbers than before, or reads how far the Trainer is."""
+        """Whether the user's code positions the loader, by a constructor argument or from the Trainer's progress."""
         if self._built_by_step or self._cursor.knows_its_place:
             return True
         return reads_progress(self._fields.iterated)
@@ -118,7 +118,10 @@ class Rewind:
         return self._fields.was_restored(self._stored, "after_first" if self._mark["count"] > 1 else "at_iter")
 
     def _was_moved(self, random_at_save: dict[str, Any]) -> bool:
-        """Whether to keep our hands off. Reading a sampler changes nothing else, so there we try our own way first."""
+        """Whether the user's code has restored the position, so that we must not.
+
+        Reading a sampler has no side effects, so for a map-style loader we try our own skip first.
+        """
         if self.was_restored() and not has_indices(self._loader):
             return True
         now, at_start, at_save = (
@@ -141,7 +144,7 @@ class Rewind:
             next(self._pass.iterator, END)
 
     def _starting_late(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """A loader whose `__iter__` is a generator draws its workers' seed only now. It drew it before the save."""
+        """A generator `__iter__` draws its workers' seed at the first batch. Give it the seed of the saved pass."""
         seeds = torch.Generator()
         seeds.set_state(self._mark["start"]["at_first"]["torch"])
         with self.draws.watching(self._loader, True), with_fields(self._loader, {"generator": seeds}):
@@ -164,12 +167,12 @@ class Rewind:
             on_skipped=on_skipped,
             reloads=self._pass.fingerprints.begin_again if by_indices and replay and not (shift or is_moved) else None,
         )
-        way = catch_up.when_read if is_moved else catch_up
+        skip = catch_up.when_read if is_moved else catch_up
         if shift and cursor.order:
             batches = cursor.order.batches_after(shift["seen"], shift["order"])
-            cursor.tap.plan_detour(lambda *_: catch_up(iter(batches)))
+            cursor.tap.plan_skip(lambda *_: catch_up(iter(batches)))
         elif by_indices:
-            cursor.tap.plan_detour(way)
+            cursor.tap.plan_skip(skip)
         as_found = self._fields.snapshot(), self._random.get()
 
         def go_back_to(moment: str) -> None:
@@ -183,26 +186,26 @@ class Rewind:
             go_back_to("at_iter")
             with cursor.tap.in_place() if by_indices else nullcontext():
                 self._pass.go_on_with(iter(loader))
-        if (cursor.tap.detour or not by_indices) and (self._pass.count or shift):  # Workers have taken it already.
+        if (cursor.tap.skip or not by_indices) and (self._pass.count or shift):  # Workers have already skipped.
             go_back_to("at_first")
             if by_indices:
-                cursor.tap.take_detour()
+                cursor.tap.apply_skip()
             else:
-                self._pass.go_on_with(way(self._pass.iterator))
-        if catch_up.reloads and not catch_up.goes_by_itself:
+                self._pass.go_on_with(skip(self._pass.iterator))
+        if catch_up.reloads and not catch_up.positions_itself:
             for number, _ in zip(range(catch_up.count), rest_of(self._pass.iterator), strict=False):
                 self._pass.fingerprints.forget_up_to(number)
                 on_skipped()
-        self.goes_by_itself = is_moved or catch_up.goes_by_itself or bool(self._mark["stays"])
-        cursor.set_knows_its_place(cursor.knows_its_place or (self.goes_by_itself and catch_up.knows_its_place))
+        self.positions_itself = is_moved or catch_up.positions_itself or bool(self._mark["stays"])
+        cursor.set_knows_its_place(cursor.knows_its_place or (self.positions_itself and catch_up.knows_its_place))
 
     def _undo(self, fields: dict[str, Any], random: dict[str, Any]) -> None:
         self._fields.write(fields)
         self._random.set(random)
 
     def _start_workers(self, warm: bool) -> None:
-        """Persistent ones, with nothing to load. The sampler must not see one more pass."""
-        with self._cursor.tap.shut(), self._cursor.tapped():
+        """Start persistent workers on an empty pass, so that the sampler is not iterated an extra time."""
+        with self._cursor.tap.emptied(), self._cursor.tapped():
             set_warm(self._loader, warm)
 
     def _end_epoch_with(self, own: Any) -> None:

@@ -1,4 +1,4 @@
-"""Follow Lightning's train iterator through an epoch, and take a new one to the same point."""
+"""Record the position of Lightning's train iterator, and restore it on resume."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ class TrainData(ResumePart):
         self.cursors: list[Cursor] = []
         self.draws: list[WorkerDraws] = []
         self._changes = DataChanges(run, restart)
-        self._parked = False
+        self._awaits_resume = False
         self._built = ""
         """The random state in which the loaders were made."""
         self._built_in = 0
@@ -44,9 +44,9 @@ class TrainData(ResumePart):
         run.on(Event.BATCH_START, self._before_batch, Order.TRACK)
         run.on_close(self._release)
 
-    def park(self, saved: SavedState) -> None:
+    def prepare_resume(self, saved: SavedState) -> None:
         """A resume is coming, so Lightning's first iterator must load nothing."""
-        self._parked, self._built = True, "" if saved.is_new_rank else saved.own["built"]
+        self._awaits_resume, self._built = True, "" if saved.is_new_rank else saved.own["built"]
         self._built_in = saved.own["reloads"][0]
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
@@ -66,10 +66,10 @@ class TrainData(ResumePart):
         data.update(cursors=cursors, random=random_state.encode(data["random"]))
         return {"data": data, **self._changes.describe()}
 
-    def foresee(self, stored: dict[str, Any]) -> list[str]:
+    def predict_problems(self, stored: dict[str, Any]) -> list[str]:
         trainer, marks = self._trainer, stored["data"]["cursors"]
         is_shared = any(each["kept"] and not each["exhausted"] and each["count"] != each["length"] for each in marks)
-        # Within the first epoch, a replay gets there. And a run may be one endless epoch.
+        # In the first epoch a skip reaches the position, and a run may be one endless epoch.
         if not is_shared or not (stored["data_over"] or trainer.current_epoch) or self._run.progress.finished:
             return []
         iterated = [each for cursor in self.cursors for each in cursor.fields.iterated]
@@ -85,43 +85,50 @@ class TrainData(ResumePart):
             random.set(before)
 
     def _restore_position(self, saved: SavedState) -> None:
-        self._parked, own = False, saved.own
+        self._awaits_resume, own = False, saved.own
         self._cursors_for(self._loaders.train)
         marks = [{**each, "start": random_state.decode(each["start"])} for each in own["data"]["cursors"]]
         data, marks = own["data"], [marks[min(index, len(marks) - 1)] for index in range(len(self.cursors))]
         may_be_cut = self._users.has_restored_a_number or self._users.builds_by_step
         if not own["data_over"]:
-            marks = [self._left_alone(*each, saved, may_be_cut) for each in zip(self.cursors, marks, strict=True)]
-        ways = self._ways_to(marks, saved)
-        if self._changes.have_come(saved, marks, may_be_cut=may_be_cut):
-            knowing = [each.was_restored() or each.was_told_its_place for each in ways]
+            marks = [
+                self._mark_if_unskippable(*each, saved, may_be_cut) for each in zip(self.cursors, marks, strict=True)
+            ]
+        rewinds = self._rewinds_for(marks, saved)
+        if self._changes.detect(saved, marks, may_be_cut=may_be_cut):
+            knowing = [each.was_restored() or each.was_told_its_place for each in rewinds]
             data, marks = self._changes.rescaled(saved, self.cursors, marks, knowing)
-            ways = self._ways_to(marks, saved)
-        self.draws = [each.draws for each in ways]
+            rewinds = self._rewinds_for(marks, saved)
+        self.draws = [each.draws for each in rewinds]
         if own["data_over"]:
-            for index, way in enumerate(ways):
-                way.to_epoch_end(warm=any(own["warm"][index : index + 1]))
-            return self._name_what_is_lost(ways, saved)
+            for index, rewind in enumerate(rewinds):
+                rewind.to_epoch_end(warm=any(own["warm"][index : index + 1]))
+            return self._report_lost_state(rewinds, saved)
         is_shown = self._run.is_global_zero and self._trainer.progress_bar_callback is not None
         at_save = random_state.decode(own["random"])
         with tqdm(
             None, "Replaying data", sum(each["count"] for each in marks), leave=False, disable=not is_shown
         ) as bar:
-            for way in ways:
-                way.into_epoch(at_save, bar.update, replay=self._replay)
+            for rewind in rewinds:
+                rewind.into_epoch(at_save, bar.update, replay=self._replay)
             self._loaders.restore_iterator(data)
-            for cursor, way in zip(self.cursors, ways, strict=True):
-                if way.goes_by_itself:
+            for cursor, rewind in zip(self.cursors, rewinds, strict=True):
+                if rewind.positions_itself:
                     saved.leave_to_user(cursor.fields)
             if self._loaders.reads_ahead:
                 self._read_ahead(random_state.decode(data["random"]), saved)
-        for way in ways:
-            way.finish()
-        return self._name_what_is_lost(ways, saved)
+        for rewind in rewinds:
+            rewind.finish()
+        return self._report_lost_state(rewinds, saved)
 
-    def _left_alone(self, cursor: Cursor, mark: dict[str, Any], saved: SavedState, may_be_cut: bool) -> dict[str, Any]:
-        """Two loaders must not be skipped although they begin as before: a dataset that is cut or shifted to the saved
-        position has the same indices, and a queue that the steps fill would never give the skipped batches."""
+    def _mark_if_unskippable(
+        self, cursor: Cursor, mark: dict[str, Any], saved: SavedState, may_be_cut: bool
+    ) -> dict[str, Any]:
+        """Set "stays" for a loader that must not be skipped, although its pass begins as before.
+
+        A dataset that the user has cut to the saved position has the same indices. A queue that training fills
+        would never yield the skipped batches.
+        """
         if has_indices(cursor.loader):
             stays = may_be_cut and (
                 cursor.fields.has_other_dataset(mark["fields"]) or self._changes.has_other_subsets(saved)
@@ -132,13 +139,13 @@ class TrainData(ResumePart):
                 saved.inexact("the train loader reads a queue that training fills, so no batch was skipped")
         return {**mark, "stays": True, "fields": epochs_in(mark["fields"])} if stays else mark
 
-    def _name_what_is_lost(self, ways: list[Rewind], saved: SavedState) -> None:
+    def _report_lost_state(self, rewinds: list[Rewind], saved: SavedState) -> None:
         datasets = [each for cursor in self.cursors for each in cursor.fields.datasets]
         by_hooks = self._users.names_in_epoch_hooks(datasets, after_epoch=saved.own["data_over"])
-        for way in ways:
-            way.name_what_is_lost(by_hooks, after_epoch=saved.own["data_over"])
+        for rewind in rewinds:
+            rewind.report_lost_state(by_hooks, after_epoch=saved.own["data_over"])
 
-    def _ways_to(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Rewind]:
+    def _rewinds_for(self, marks: list[dict[str, Any]], saved: SavedState) -> list[Rewind]:
         pairs = zip(self.cursors, marks, strict=True)
         return [Rewind(cursor, mark, saved.reasons, built_by_step=self._users.builds_by_step) for cursor, mark in pairs]
 
@@ -152,10 +159,11 @@ class TrainData(ResumePart):
     def _set_up(self, set_up: Callable[[], None]) -> None:
         # `train_dataloader()` may draw its data or read the epoch, so a resumed run calls it as the first did.
         random, cursors = RandomState(self._trainer.strategy.root_device), self.cursors
-        if self._parked and self._built:
+        if self._awaits_resume and self._built:
             random.set(random_state.decode(self._built))
         before = random.get()
-        as_then = self._parked and not self._users.builds_by_step  # Code that finds its own place needs the true epoch.
+        # A `train_dataloader` that works out its own position needs the true epoch.
+        as_then = self._awaits_resume and not self._users.builds_by_step
         try:
             with self._run.progress.as_epoch(self._built_in) if as_then else nullcontext():
                 set_up()
@@ -170,11 +178,14 @@ class TrainData(ResumePart):
         self._loaders.show_stand_ins()
 
     def _cursors_for(self, loaders: list[Any]) -> list[Any]:
-        """The Tuner makes the loaders anew while our seams stand aside."""
+        """Check the loaders each time: the Tuner rebuilds them while our seams are inactive."""
         if [id(cursor.loader) for cursor in self.cursors] != list(map(id, loaders)):
             self._release()
             device = self._trainer.strategy.root_device
-            self.cursors = [Cursor(loader, device, self._trainer.world_size, parked=self._parked) for loader in loaders]
+            self.cursors = [
+                Cursor(loader, device, self._trainer.world_size, awaits_resume=self._awaits_resume)
+                for loader in loaders
+            ]
         return self.cursors
 
     def _start_epoch(self, start: Callable[[], None]) -> None:

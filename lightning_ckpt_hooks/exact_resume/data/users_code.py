@@ -24,7 +24,7 @@ class UsersCode:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
         self.has_restored_a_number = False
-        """A whole one, in the module or the datamodule. It may be a position."""
+        """Loading has changed an int in the module or the datamodule. It may be a data position."""
         run.on(Event.LOAD_CHECKPOINT, self._load, Order.EXIT)
 
     def _load(self, load: Callable[[], None], weights_only: bool | None) -> None:
@@ -50,7 +50,7 @@ class UsersCode:
         return bool(in_steps & in_streams)
 
     def names_in_epoch_hooks(self, datasets: list[Any], *, after_epoch: bool) -> set[str]:
-        """The attributes that they may change. Between epochs, without those that the next one makes anew."""
+        """The attributes that epoch hooks may change. With `after_epoch`, not those that the next epoch resets."""
         owners, given = [self._trainer.lightning_module, *callbacks_of(self._trainer)], [self._trainer, *datasets]
         at_start, at_end = (
             AttributeUse(CodeSearch([getattr(each, hook) for each in owners], given, forwards=False).functions)

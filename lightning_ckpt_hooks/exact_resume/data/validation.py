@@ -20,7 +20,7 @@ class ValidationData(ResumePart):
         self._built_in: int | None = None
         run.on(Event.SET_UP_VAL_DATA, self._set_up)
 
-    def park(self, saved: SavedState) -> None:
+    def prepare_resume(self, saved: SavedState) -> None:
         """A resume is coming, and `val_dataloader()` may read the epoch."""
         if saved.own["validation_warm"]:
             self._built_in = max(saved.own["reloads"][1], 0)

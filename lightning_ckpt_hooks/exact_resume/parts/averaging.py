@@ -51,7 +51,7 @@ class Averaging(ResumePart):
             self._start_swa_epoch()
 
     def make_swa_scheduler(self) -> None:
-        """`StochasticWeightAveraging` drops it on a resume, and makes it anew only as an epoch of averaging starts."""
+        """`StochasticWeightAveraging` drops its scheduler on resume, and rebuilds it only at an epoch's start."""
         trainer = self._trainer
         for swa in builtin_callbacks(trainer, "StochasticWeightAveraging"):
             state = swa.state_dict()

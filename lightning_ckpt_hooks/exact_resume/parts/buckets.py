@@ -1,6 +1,6 @@
 """DDP refits its buckets to the order of the first backward pass, and the layout decides the order of each sum.
 
-So a new process would round its first step differently. Two ranks have only one order.
+So a new process would round its first step differently. With two ranks, the order of a sum does not matter.
 """
 
 from functools import partial

@@ -29,7 +29,7 @@ class Generators(ResumePart):
         self._in_module = None
 
     def _held(self) -> HeldGenerators:
-        """Those of the module and the datamodule. The search of a large model is made once an epoch."""
+        """The generators in the module and the datamodule. Searching a large model is slow, so once per epoch."""
         if self._in_module is None:
             self._in_module = HeldGenerators(owners_of(self._run))
         return self._in_module
@@ -43,7 +43,7 @@ class Generators(ResumePart):
     def restore(self, saved: SavedState) -> None:
         if random_state.is_hidden_in_cudnn(self._run.trainer.lightning_module):
             saved.inexact("cuDNN keeps the random state of a recurrent layer's `dropout` to itself")
-        random = random_state_of(self._run, evaluation=bool(saved.own["validation_warm"]))  # Were they made by then?
+        random = random_state_of(self._run, evaluation=bool(saved.own["validation_warm"]))  # If built by the save.
         if saved.is_new_rank:
             return
         leave = saved.users_generators()
@@ -52,7 +52,7 @@ class Generators(ResumePart):
             saved.inexact("the loaders have other generators than before")
 
     def _start_validation(self) -> None:
-        # The epoch's end is saved as it is, so a validation that a longer run lacks must leave no trace.
+        # A validation that only the stop has forced must not change the random state saved at the epoch's end.
         if self._run.progress.last_batch and self._run.progress.validation_is_forced():
             random = random_state_of(self._run)
             self._before_validation = random, random.get()

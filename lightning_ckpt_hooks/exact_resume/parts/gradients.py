@@ -19,7 +19,7 @@ class PendingGradients(ResumePart):
     def __init__(self, run: Run) -> None:
         self._run, self._module = run, run.trainer.lightning_module
         self._shards = list(self._module.named_parameters()) if is_sharded(run.trainer) else []
-        """Later, the module may hold gathered weights in their place."""
+        """The sharded parameters, listed now: later the module may hold gathered ones instead."""
         self._used: dict[int, tuple[int, int]] = {}
         if not self._module.automatic_optimization:
             for optimizer in run.trainer.optimizers:
@@ -34,7 +34,7 @@ class PendingGradients(ResumePart):
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         if is_strategy(self._run.trainer, "DeepSpeedStrategy"):
-            # It accumulates by its own count of batches, which runs on from one epoch into the next.
+            # DeepSpeed accumulates by its own batch count, which does not reset between epochs.
             engine: Any = self._run.trainer.strategy.model
             if engine.micro_steps % engine.gradient_accumulation_steps():
                 reasons.append("it was saved in the middle of one of DeepSpeed's gradient accumulations")
@@ -58,7 +58,7 @@ class PendingGradients(ResumePart):
         return self._shards or self._module.named_parameters()
 
     def _are_out_of_reach(self, pending: list[tuple[str, Any, Any]]) -> bool:
-        """FSDP keeps them in buffers of its own while it does not sync, and tensor parallelism may leave a part."""
+        """FSDP hides gradients in its own buffers under `no_sync`, and tensor parallelism may leave partial sums."""
         if not self._shards:
             return False
         if not pending:
@@ -67,7 +67,7 @@ class PendingGradients(ResumePart):
         return not (is_strategy(self._run.trainer, "ModelParallelStrategy") and all(is_laid_out))
 
     def _swa_uses_them_again(self, phase: Phase) -> bool:
-        """Its extra epoch for BatchNorm has no backward pass, and ends with a step all the same."""
+        """SWA's extra epoch for BatchNorm has no backward pass, so its optimizer step reuses the last gradients."""
         trainer = self._run.trainer
         ends = (each.swa_end for each in builtin_callbacks(trainer, "StochasticWeightAveraging"))
         is_over = phase in AFTER_EPOCH or self._run.progress.last_batch
@@ -79,7 +79,7 @@ class PendingGradients(ResumePart):
     def restore(self, saved: SavedState) -> None:
         pending = {} if saved.is_new_rank else by_uncompiled_name(saved.own["gradients"].items())
         if pending and self._shards and len(saved.shared["ranks"]) != self._run.ranks.size:
-            return  # They are parts of other shards. The world size is among the reasons.
+            return  # The shards have changed. The warning already names the new world size.
         for name, weight in by_uncompiled_name(self._weights()).items():
             if name in pending and is_shard(weight):
                 weight.grad = torch.zeros_like(weight)

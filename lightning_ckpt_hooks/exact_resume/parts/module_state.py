@@ -16,7 +16,7 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, unco
 
 _LARGE_BYTES = 1 << 16
 _RATES = "p", "momentum", "drop_prob"
-"""Of dropout, BatchNorm and stochastic depth, which schedules change."""
+"""The attributes of dropout, BatchNorm and stochastic depth that schedules commonly change."""
 
 
 class ModuleState(ResumePart):
@@ -44,7 +44,7 @@ class ModuleState(ResumePart):
         self._rates = [each for each in rates if type(each[-1]) in (int, float)]
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
-        modules = [] if phase == "validation_ending" else self._modules  # There, all are in eval mode.
+        modules = [] if phase == "validation_ending" else self._modules  # Validation has set eval mode.
         state: dict[str, Any] = {
             "requires_grad": {name: not was for name, each, was in self._weights if each.requires_grad != was},
             "training": {name: not was for name, each, was in modules if each.training != was},
@@ -64,7 +64,7 @@ class ModuleState(ResumePart):
             if self._trainer.global_rank and (apart or not ddp.broadcast_buffers):
                 state["buffers"] = self._within_limit(dict(self._module.named_buffers()), reasons)
         elif self._trainer.world_size > 1 and is_sharded(self._trainer):
-            # Nothing ever sends rank 0's, and Lightning's own saver takes each buffer from any rank.
+            # Sharded strategies never broadcast buffers, and Lightning saves each one from an arbitrary rank.
             buffers = self._plain_buffers()
             alike = digests({name: each for name, each in buffers.items() if name in self._large}).items()
             constant = dict(alike & self._large.items())

@@ -1,7 +1,7 @@
 """State that a module keeps in plain attributes, which no checkpoint holds unless the user's code puts it there.
 
-What training reads back, such as a replay buffer, is the user's to save: we cannot tell what else goes with it, and so
-we warn. What training only adds to, for the hook at the epoch's end, cannot steer it, and so we keep that.
+State that training reads back, such as a replay buffer, only gets a warning: we cannot tell what else belongs with it.
+State that training only accumulates for the epoch-end hook cannot affect training, so we save and restore it.
 """
 
 from collections import deque
@@ -65,7 +65,7 @@ class _Watched(NamedTuple):
 
     def has_changed(self) -> bool:
         value = self.value
-        if is_iterator(value):  # Nobody can read its place.
+        if is_iterator(value):  # Its position cannot be read, so assume that it has moved.
             return True
         return (value is not self.first or type(value) not in ATOMS) and _mark(value) != self.mark
 
@@ -108,14 +108,14 @@ class PlainAttributes(ResumePart):
 
     def _attributes(self, names: set[str]) -> Iterator[tuple[str, Any, str]]:
         for path, holder in holders(owners_of(self._run), _may_hold_state).items():
-            # Hooks of torch's, as for pruning, work a weight out from parameters whose names start with its own.
+            # torch's hooks, as for pruning, compute `weight` from parameters such as `weight_orig`.
             derived = {name.rpartition("_")[0] for name in fields_of(holder).get("_parameters", ())}
             for name in sorted((names & own_fields(holder).keys()) - derived):
                 if "cache" not in name.casefold() and not _goes_with_buffers(holder, name):
                     yield f"{path}.{name}".removeprefix("model."), holder, name
 
     def _after_batch(self) -> None:
-        """What the first batch has filled in, or switched, and then stays so, is made again in any launch."""
+        """Ignore lazy initialization: a None or a flag that only the first batch changes is set again in any launch."""
         self._batches += 1
         for path, each in self._read.items() if self._batches == 1 else ():
             if each.first is None or type(each.first) is bool:
@@ -135,8 +135,8 @@ class PlainAttributes(ResumePart):
         prints = {path: None if is_iterator(value) else fingerprint(value) for path, value in lost.items()}
         return {"attributes": {"prints": prints, "sums": {path: each for path, each in packed.items() if each}}}
 
-    def foresee(self, stored: dict[str, Any]) -> list[str]:
-        """A number may only count what is printed, so that waits until a resume has lost it."""
+    def predict_problems(self, stored: dict[str, Any]) -> list[str]:
+        """Warn ahead only of containers and iterators. A number may be a mere counter for printing."""
         changed = ((path, mark) for path, mark in stored["attributes"]["prints"].items() if path in self._read)
         lost = [path for path, mark in changed if mark is None or isinstance(self._read[path].value, _CONTAINERS)]
         return [_LOST.format(listed(lost, limit=3))] if lost and not may_save_state(self._run.trainer) else []
@@ -158,7 +158,7 @@ class PlainAttributes(ResumePart):
 
 
 def _may_hold_state(thing: Any) -> bool:
-    """A loader's parts are the cursor's. Of another package's objects, only collections: the rest count and cache."""
+    """`Cursor` covers loaders. Of third-party objects only modules and collections count: the rest are caches."""
     kind = type(thing)
     if issubclass(kind, DataLoader | Dataset | Sampler) or is_a(thing, "Callback") or not is_users(kind):
         return False
@@ -171,7 +171,7 @@ def _may_hold_state(thing: Any) -> bool:
 
 
 def _describes_a_cache(holder: Any, name: str, use: AttributeUse) -> bool:
-    """Such as the length of a table that a layer makes anew when it needs a longer one."""
+    """Whether an int only describes a cache, such as the length of a table that a layer rebuilds on demand."""
     fields = own_fields(holder)
     if is_a(holder, "LightningModule") or type(fields[name]) is not int or name not in use.assigned - use.added_to:
         return False
@@ -179,12 +179,12 @@ def _describes_a_cache(holder: Any, name: str, use: AttributeUse) -> bool:
 
 
 def _goes_with_buffers(holder: Any, name: str) -> bool:
-    """`unsaved_buffers.py` keeps such a number."""
+    """Whether this is an int beside non-persistent buffers, which `unsaved_buffers.py` saves."""
     return type(fields_of(holder)[name]) is int and bool(fields_of(holder).get("_non_persistent_buffers_set"))
 
 
 def _mark(value: Any) -> Any:
-    """Equal while the value stays as it is. Most tensors here are constants, and this waits for no device."""
+    """A signature that changes with the value. Most tensors here are constants, and this needs no device sync."""
     if torch.is_tensor(value):
         return None if value.requires_grad or value.is_inference() else (id(value), value._version)
     return fingerprint(value) if isinstance(value, (*_CONTAINERS, tuple, int, float, np.number)) else None
@@ -204,7 +204,7 @@ def _packed(value: Any) -> tuple[str, bool] | None:
 
 
 def _is_blank(value: Any) -> bool:
-    """The user's own code has not filled it."""
+    """Whether the value is still empty or zero, so that the user's code has not restored it."""
     if isinstance(value, np.ndarray | torch.Tensor):
         return not value.any()
     return isinstance(value, (*_CONTAINERS, int, float)) and not value

@@ -14,14 +14,14 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
 
 class Pruning(ResumePart):
-    """Rank 0 keeps all of it."""
+    """Only rank 0 saves this state."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._trainer = run, run.trainer
         self._is_used = bool(builtin_callbacks(run.trainer, "ModelPruning"))
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
-        # Pruning ranks the product that the last forward pass has left, and none may come before it.
+        # Pruning uses the masked weights of the last forward pass, and none runs between a resume and the epoch's end.
         return {"pruning": phase not in AFTER_EPOCH and self._run.progress.last_batch} if self._is_used else {}
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ class Pruning(ResumePart):
             for path, module in by_uncompiled_name(self._trainer.lightning_module.named_modules()).items()
             for name in _pruned_names(module)
         ]
-        # On the CPU, a reset makes the weight share the memory of its first version, which then trains along.
+        # On the CPU, a reset makes the weight share memory with its initial copy, so both are trained.
         tickets = [None if _is_shared(*each) else each[1].detach() for each in self._tickets()]
         tensors = [each for own in (tickets, *masks) for each in own if torch.is_tensor(each)]
         is_kept = sum(each.nbytes for each in tensors) <= MAX_BYTES

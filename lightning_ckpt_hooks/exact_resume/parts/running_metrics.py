@@ -27,7 +27,7 @@ class RunningMetrics(ResumePart):
         self._run, self._restart = run, restart
 
     def _holder(self) -> nn.Module:
-        """A module with the submodules of the user's, under their names, and with the metrics that callbacks hold."""
+        """One module that holds the LightningModule's children, under their names, and the callbacks' metrics."""
         holder, trainer = nn.Module(), self._run.trainer
         module: nn.Module = trainer.lightning_module
         holder._modules.update(module._modules)  # `named_children` leaves out a second name for the same one.
@@ -38,7 +38,7 @@ class RunningMetrics(ResumePart):
         return holder
 
     def _storable(self, states: dict[str, Any], reasons: list[str]) -> dict[str, Any]:
-        """Rank 0 has to hold those of all ranks, and the file must load with `weights_only=True`."""
+        """The states that can be saved: rank 0 holds all ranks' states, and the file must pass `weights_only=True`."""
         room, kept = MAX_BYTES // self._run.ranks.size, {}
         for name, state in states.items():
             size = sum(each.nbytes for each in tensors_in(state))
@@ -51,8 +51,8 @@ class RunningMetrics(ResumePart):
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         results, training = self._restart.running_results(reasons), self._run.find(TrainingValues)
         for key, result in results.items():
-            line = training.recorder.lines.get(key) if training else None
-            result["line"] = line.stored() if line else {}
+            entry = training.recorder.entries.get(key) if training else None
+            result["line"] = entry.stored() if entry else {}
         validated = set(map(id, self._restart.validated_objects()))
         holder = self._holder()
         objects = metric_objects(holder)
@@ -82,8 +82,8 @@ class RunningMetrics(ResumePart):
         logger_state = copied_to({name: state[name] for name in ("connector", "validation_steps")}, device)
         self._restart.restore_logger_state(logger_state)
         ranks, states = self._run.ranks, [each["metrics"] for each in saved.shared["ranks"]]
-        regrouped = len(states) != ranks.size
-        results = resharding.results_for(states, ranks.size) if regrouped else state["results"]
+        is_resharded = len(states) != ranks.size
+        results = resharding.results_for(states, ranks.size) if is_resharded else state["results"]
         if metrics := self._run.find(GlobalMetrics):
             metrics.direct.pass_over({each.name for _, each in metrics.monitors} - set(state["unjudged"]))
         holder = self._holder()
@@ -102,12 +102,12 @@ class RunningMetrics(ResumePart):
         for key, result in copied_to(results, device).items():
             if attribute := result["meta"]["metric_attribute"]:
                 result["meta"]["metric_attribute"] = names.get(uncompiled(attribute))
-            if self._restart.restore_result(key, result, objects, partial(self._forget_line, key)) and training:
-                training.recorder.add_line(key).restore(result["line"])
+            if self._restart.restore_result(key, result, objects, partial(self._forget_entry, key)) and training:
+                training.recorder.add_entry(key).restore(result["line"])
 
-    def _forget_line(self, key: str) -> None:
+    def _forget_entry(self, key: str) -> None:
         if training := self._run.find(TrainingValues):
-            training.recorder.forget_line(key)
+            training.recorder.forget_entry(key)
 
 
 def _plain_values(values: Any) -> Any:

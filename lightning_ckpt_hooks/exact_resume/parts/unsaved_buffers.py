@@ -17,7 +17,7 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
 
 class UnsavedBuffers(ResumePart):
-    """Rank 0 keeps them, as it does the state dict. `ModuleState` keeps those in which another rank differs."""
+    """Rank 0 saves these buffers. `ModuleState` saves those of other ranks where they differ."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._module = run, run.trainer.lightning_module
@@ -35,7 +35,7 @@ class UnsavedBuffers(ResumePart):
         return {}
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
-        """With the whole numbers beside them, such as a queue's position or a cache's length."""
+        """The changed buffers, and their modules' int attributes, such as a queue's position or a cache's length."""
         buffers = unsaved_buffers_of(self._module) if self._run.is_global_zero else {}
         changed = {
             name: buffers[name].detach() for name, now in digests(buffers).items() if now != self._first.get(name)
@@ -45,7 +45,7 @@ class UnsavedBuffers(ResumePart):
         for path, module in _owners(self._module):
             now, first = own_fields(module), (self._first_fields or {}).get(path, {})
             new = {name: each for name, each in now.items() if each is not first.get(name)}
-            # A cache's length must not come back without the part of it that is no buffer.
+            # Do not save a cache's length if part of that cache is a plain tensor, which is not saved.
             if module is self._module or not any(isinstance(each, torch.Tensor | tuple) for each in new.values()):
                 numbers[path] = {name: each for name, each in new.items() if type(each) is int}
             if any(key.rpartition(".")[0] == path and key not in self._first for key in changed):
@@ -64,7 +64,7 @@ class UnsavedBuffers(ResumePart):
             path, _, name = key.rpartition(".")
             if path not in modules or (name not in modules[path]._buffers and hasattr(modules[path], name)):
                 continue
-            # One that training has made may be a cache, worked out from settings that the user has since changed.
+            # A buffer created during training may be a cache of settings that the user has since changed.
             settings = stored["buffer_settings"].get(path, {}).items()
             if other := [name for name, then in settings if vars(modules[path]).get(name) != then]:
                 saved.inexact(f"the buffer {key.lstrip('.')!r} is made anew, since {listed(other)} has changed")
@@ -90,7 +90,7 @@ def unsaved_buffers_of(root: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def set_buffer(module: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
-    """One that is filled lazily has no shape yet, or is not there at all."""
+    """Copy in place if possible. A lazily filled buffer may have another shape, or not exist yet."""
     old = module._buffers.get(name)
     if (
         old is not None
