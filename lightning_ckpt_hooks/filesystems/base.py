@@ -71,7 +71,7 @@ class Store(Protocol):
         """Add to a file. False if that cannot be done, and the file must be written anew."""
 
     def duplicate(self, name: str, source: "Store", source_name: str, *, pointer: bool = False) -> None:
-        """Give a file a second name, in the cheapest way. A `pointer` need not outlive its source."""
+        """Link or copy a file, whichever is cheapest. With `pointer`, a symbolic link will do."""
 
     def is_pointer(self, name: str) -> bool: ...
 
@@ -80,7 +80,7 @@ class Store(Protocol):
     def remove(self, name: str) -> None: ...
 
     def remove_folder(self, name: str) -> None:
-        """With all that is in it, file by file."""
+        """Remove a folder and its contents, file by file."""
 
     def clear_leftovers(self) -> None:
         """Remove what the writes of a killed run left."""
@@ -90,6 +90,6 @@ def temporary_name(name: str) -> str:
     return f".{name}{TEMPORARY}"
 
 
-def partial_sign(name: str) -> str:
-    """The name of an empty file, which says that `name` is not whole."""
+def partial_marker(name: str) -> str:
+    """The name of the empty marker file that exists while `name` is incomplete."""
     return f".{name}{PARTIAL}"

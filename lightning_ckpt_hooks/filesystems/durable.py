@@ -1,4 +1,4 @@
-"""Get bytes onto a disk for good."""
+"""Write files durably, with `fsync`."""
 
 import errno
 import os
@@ -23,12 +23,12 @@ def creating(path: str) -> Iterator[IO[bytes]]:
     """A new file, which is synced at the end of the block."""
     # Unbuffered, because a DataLoader worker that forks now would inherit the buffer.
     with open(path, "xb", buffering=0) as stream:
-        yield Whole(stream)  # type: ignore[misc]
+        yield FullWriter(stream)  # type: ignore[misc]
         sync(stream.fileno())
 
 
-class Whole:
-    """A raw file's `write` may take only part of the data. This one takes all."""
+class FullWriter:
+    """Wraps a raw file, whose `write` may be partial, and writes all of the data."""
 
     _FLUSH_BYTES = 8 << 20
 
@@ -43,8 +43,8 @@ class Whole:
             rest = rest[self._stream.write(rest) :]
         self._written += size
         if self._written - self._flushed >= self._FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # This starts the disk on what is written so far, so that the last sync is short, and frees
-            # the cache pages that have reached it.
+            # Start writeback now, so that the final `fsync` is short, and free
+            # the cache pages that are already on disk.
             with suppress(OSError):
                 os.posix_fadvise(self._stream.fileno(), 0, self._written, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written

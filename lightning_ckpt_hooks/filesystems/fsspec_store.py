@@ -20,7 +20,7 @@ from lightning_ckpt_hooks.filesystems.base import (
     SizedFill,
     Stat,
     Store,
-    partial_sign,
+    partial_marker,
     temporary_name,
 )
 
@@ -40,7 +40,7 @@ class FsspecStore:
         return f"{self._root}/{name}"
 
     def reconnect(self) -> None:
-        """fsspec caches a file system with its connection, dead or not. Asynchronous ones keep a pool."""
+        """fsspec caches a file system with its connection, even a dead one. Async ones manage their own pool."""
         fs = self._fs
         if not fs.async_impl:
             type(fs).clear_instance_cache()
@@ -48,7 +48,7 @@ class FsspecStore:
 
     def list(self) -> dict[str, Stat]:
         found = self._everything()
-        return {name: stat for name, stat in found.items() if partial_sign(name) not in found}
+        return {name: stat for name, stat in found.items() if partial_marker(name) not in found}
 
     def inner(self, name: str) -> "FsspecStore":
         inner = copy.copy(self)
@@ -124,7 +124,7 @@ class FsspecStore:
         inner = self.inner(name)
         for each, stat in inner._everything().items():  # fsspec's `rm` takes `[` and `*` for a pattern.
             (inner.remove_folder if stat.is_folder else inner.remove)(each)
-        if self.stat(name):  # In a bucket it has gone with its last file.
+        if self.stat(name):  # In a bucket, a folder disappears with its last file.
             self._fs.rmdir(self._key(name))
         return None
 

@@ -17,10 +17,17 @@ from lightning_ckpt_hooks.filesystems.base import (
     Fill,
     Stat,
     Store,
-    partial_sign,
+    partial_marker,
     temporary_name,
 )
-from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, UNSUPPORTED, Whole, sync, sync_folder, write_new
+from lightning_ckpt_hooks.filesystems.durable import (
+    CANNOT_RENAME,
+    UNSUPPORTED,
+    FullWriter,
+    sync,
+    sync_folder,
+    write_new,
+)
 
 
 class LocalStore:
@@ -40,7 +47,7 @@ class LocalStore:
             names = set(os.listdir(self.url))
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        whole = (name for name in names if name.endswith(SUFFIXES) and partial_sign(name) not in names)
+        whole = (name for name in names if name.endswith(SUFFIXES) and partial_marker(name) not in names)
         return {name: found for name in whole if (found := self.stat(name))}
 
     def inner(self, name: str) -> "LocalStore":
@@ -62,7 +69,7 @@ class LocalStore:
         except OSError as error:
             if error.errno not in (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG):
                 raise
-            info = os.lstat(self.path(name))  # A link that leads nowhere we can go.
+            info = os.lstat(self.path(name))  # A symbolic link that cannot be followed.
         return Stat(info.st_size, f"{info.st_size}:{info.st_mtime_ns}", stat.S_ISDIR(info.st_mode), info.st_mtime)
 
     def is_file(self, name: str) -> bool:
@@ -89,7 +96,7 @@ class LocalStore:
             return False
         try:
             with open(self.path(name), "ab", buffering=0) as stream:
-                Whole(stream).write(data)
+                FullWriter(stream).write(data)
                 sync(stream.fileno())
         except OSError as error:
             if error.errno not in (*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.ESPIPE):
@@ -114,13 +121,13 @@ class LocalStore:
         return os.path.islink(self.path(name))
 
     def detach(self, name: str) -> None:
-        """Remove a name, if it is one of several for a file or a sharded checkpoint in this folder."""
+        """Remove `name` if it is a link to a file or sharded checkpoint that has another name in this folder."""
         others = (other for other in self.list() if other != name and not self.is_pointer(other))
         for inside in "", "/meta.pt":
             path = self.path(name + inside)
             if os.path.isfile(path) and (self.is_pointer(name) or os.stat(path).st_nlink > 1):
-                twins = (self.path(other + inside) for other in others)
-                if any(os.path.exists(twin) and os.path.samefile(path, twin) for twin in twins):
+                other_paths = (self.path(other + inside) for other in others)
+                if any(os.path.exists(each_path) and os.path.samefile(path, each_path) for each_path in other_paths):
                     self.remove_folder(name)
 
     def rename(self, name: str, new_name: str) -> None:
@@ -184,17 +191,17 @@ class LocalStore:
         return True
 
     def _put_in_place(self, name: str, make: Callable[[str], None]) -> None:
-        """On a mount that cannot rename. An empty file beside it says that this one is not whole yet."""
-        sign = partial_sign(name)
-        if not os.path.exists(self.path(sign)):
-            write_new(lambda stream: None, self.path(sign))
+        """For a mount that cannot rename. An empty marker file flags the file as incomplete meanwhile."""
+        marker = partial_marker(name)
+        if not os.path.exists(self.path(marker)):
+            write_new(lambda stream: None, self.path(marker))
         try:
             self.remove(name)
             make(self.path(name))
         except BaseException:
             with suppress(OSError):
                 self.remove(name)
-                self.remove(sign)
+                self.remove(marker)
             raise
-        self.remove(sign)
+        self.remove(marker)
         sync_folder(self.url)

@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.s3 import S3Store
 
 _HIDDEN = {"?": "\ue000", "::": "\ue001"}
-"""fsspec would take these for a query and a chain of file systems, so it gets characters that mean nothing."""
+"""fsspec parses these as a query and as a chain of file systems, so they are masked with private-use characters."""
 
 
 def is_misread_by_fsspec(url: str) -> bool:
@@ -52,5 +52,5 @@ def split(path: str | os.PathLike[str]) -> tuple[Store, str]:
 
 
 def is_local(path: str) -> bool:
-    """Without a connection to any server."""
+    """Decided from the text alone, without connecting to a server."""
     return "://" not in path.removeprefix("file://")

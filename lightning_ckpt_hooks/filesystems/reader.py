@@ -1,4 +1,4 @@
-"""A stream that tells a failure to read from bytes that are wrong."""
+"""A stream that distinguishes an I/O error from corrupt content."""
 
 import errno
 import io
@@ -7,7 +7,7 @@ from typing import IO, Any
 
 
 class Reader(io.RawIOBase):
-    """Parsers hide a stream's error behind their own, so this keeps it."""
+    """Records the stream's error in `failure`, since parsers replace it with their own."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         stream.seek(0, os.SEEK_END)  # paramiko's returns nothing.

@@ -1,4 +1,4 @@
-"""Try again after an error that passes: a stale handle, a timeout, a busy server, a dropped connection."""
+"""Retry after a transient error: a stale handle, a timeout, a busy server, a dropped connection."""
 
 import errno
 import threading

@@ -1,4 +1,4 @@
-"""A folder on S3. s3fs would send a file's parts one by one."""
+"""A folder on S3, with parallel multipart uploads. s3fs would send the parts one by one."""
 
 import asyncio
 from collections import deque
@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.filesystems.buckets import BucketStore
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 _PLANNED_PARTS = 2000
-"""S3 takes 10,000, which leaves room for a size that was guessed too low."""
+"""S3 allows 10,000 parts. Planning for fewer leaves room for an underestimated size."""
 
 
 class S3Store(BucketStore):

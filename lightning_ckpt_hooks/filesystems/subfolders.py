@@ -1,4 +1,4 @@
-"""A checkpoint that is a folder: it too appears whole or not at all, and outlives the write of its successor."""
+"""A checkpoint that is a folder. It appears whole or not at all, and is kept until its replacement is written."""
 
 import os
 import posixpath
@@ -7,20 +7,20 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from lightning_ckpt_hooks.filesystems.base import TEMPORARY, Store, partial_sign
+from lightning_ckpt_hooks.filesystems.base import TEMPORARY, Store, partial_marker
 from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, sync_folder
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 
 FillFolder = Callable[[Store], object]
 """Writes files into the folder that it is given."""
 _ASIDE = ".ckpt-hooks-old.ckpt"
-"""Two folders cannot be swapped in one act. So one that is being replaced has this ending, which readers see."""
+"""Folders cannot be swapped atomically, so the old one gets this suffix meanwhile. Readers still find it."""
 
 _known_to_rename: "weakref.WeakKeyDictionary[LocalStore, bool]" = weakref.WeakKeyDictionary()
 
 
 def put(store: Store, name: str, fill: FillFolder, *, is_spare: bool = False) -> None:
-    """With `is_spare`, what has the name now may go first."""
+    """Write a folder. With `is_spare`, the folder that it replaces may be deleted first."""
     aside = name.removesuffix(".ckpt") + _ASIDE
     if isinstance(store, LocalStore) and _renames_folders(store):
         with scratch(store) as new:
@@ -34,7 +34,7 @@ def put(store: Store, name: str, fill: FillFolder, *, is_spare: bool = False) ->
         if not is_spare and store.stat(name) and not is_partial(store, name):
             _move(store, name, aside)
         _put_in_place(store, name, fill)
-    with suppress(OSError):  # The next run does it.
+    with suppress(OSError):  # The next run removes it otherwise.
         remove(store, aside)
 
 
@@ -75,13 +75,13 @@ def remove(store: Store, name: str) -> None:
         store.rename(name, temporary := _new_temporary_name())
         store.remove_folder(temporary)
     else:
-        store.write(partial_sign(name), lambda stream: None)
+        store.write(partial_marker(name), lambda stream: None)
         store.remove_folder(name)
-        store.remove(partial_sign(name))
+        store.remove(partial_marker(name))
 
 
 def is_partial(store: Store, name: str) -> bool:
-    return store.stat(partial_sign(name)) is not None
+    return store.stat(partial_marker(name)) is not None
 
 
 def finish_replacing(store: Store) -> None:
@@ -96,7 +96,7 @@ def finish_replacing(store: Store) -> None:
 
 @contextmanager
 def scratch(store: LocalStore) -> Iterator[LocalStore]:
-    """A hidden folder, for the block. Its name is new, since a rank of a killed run may still write to the last."""
+    """A hidden temporary folder. Its name is unique, since a rank of a killed run may still write to an older one."""
     name = _new_temporary_name()
     store.inner(name).create()
     try:
@@ -111,7 +111,7 @@ def _new_temporary_name() -> str:
 
 
 def _renames_folders(store: LocalStore) -> bool:
-    """Mounts of buckets may rename files alone."""
+    """Some bucket mounts can rename files but not folders."""
     if store not in _known_to_rename:
         with scratch(store) as probe:
             probe.inner("a").create()
@@ -133,7 +133,7 @@ def _move(store: Store, name: str, new_name: str) -> None:
 
 
 def _put_in_place(store: Store, name: str, fill: FillFolder) -> None:
-    store.write(partial_sign(name), lambda stream: None)
+    store.write(partial_marker(name), lambda stream: None)
     try:
         store.remove_folder(name)
         store.inner(name).create()
@@ -141,8 +141,8 @@ def _put_in_place(store: Store, name: str, fill: FillFolder) -> None:
     except BaseException:
         with suppress(Exception):
             store.remove_folder(name)
-            store.remove(partial_sign(name))
+            store.remove(partial_marker(name))
         raise
-    store.remove(partial_sign(name))
+    store.remove(partial_marker(name))
     if isinstance(store, LocalStore):
         sync_folder(store.url)

@@ -1,6 +1,6 @@
-"""Write shards with `torch.distributed.checkpoint`, one step at a time, so that the caller chooses who talks when.
+"""Write shards with `torch.distributed.checkpoint`, step by step, so that the caller controls all communication.
 
-Its own `save` makes collectives, and keeps neither checksums nor the error of a failed write.
+torch's `save` runs collectives, and keeps neither checksums nor the error of a failed write.
 """
 
 import os
@@ -27,12 +27,12 @@ class Share:
     values: list[Any]
     """For each item of the plan, a local tensor or a plain value."""
     origins: list[Any]
-    """For each, what it is a part of."""
+    """For each item, the state dict value that it is a shard of."""
     paths: dict[str, tuple[Any, ...]]
     """For each flat name, the keys that lead to it."""
 
     def local_values(self, section: str) -> Iterator[tuple[str, Any]]:
-        """With their keys in a section of the checkpoint."""
+        """This rank's values in one section of the checkpoint, with their keys."""
         for item, value in zip(self.plan.items, self.values, strict=True):
             if (path := self.paths[item.index.fqn])[0] == section:
                 yield path[1], value
@@ -74,7 +74,7 @@ def _layout(value: Any) -> tuple[Any, ...]:
         return value.shape, value.dtype
     if hasattr(value, "placements"):  # A DTensor.
         return value.shape, value.dtype, value.placements, value.device_mesh  # type: ignore[attr-defined]
-    return (object(),)  # It equals no other.
+    return (object(),)  # Never equal, so the plan is not reused.
 
 
 class GlobalPlan:
@@ -135,7 +135,7 @@ class _Files(FileSystem):
         return False
 
     def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
-        """It has that name already."""
+        """Nothing to do: `create_stream` has dropped the ".tmp" suffix."""
 
     @contextmanager
     def own_error_first(self) -> Iterator[None]:
@@ -160,4 +160,4 @@ class _Stream(ChecksumWriter):
         return self._size
 
     def close(self) -> None:
-        """`_Files` does."""
+        """`_Files.create_stream` closes the file."""

@@ -19,7 +19,7 @@ EARLIER_DEFAULTS = {
     "auto_insert_metric_name": True,
     "verbose": False,
 }
-"""For the attributes that those releases lacked."""
+"""Defaults for the attributes that releases before 0.3.0 lacked."""
 EARLIER_ATTRIBUTES = frozenset(
     """
     _arguments _best_epoch _best_path _board _candidate _clock _default_dirpath _due _epoch_due _epoch_start _farewell
@@ -47,13 +47,13 @@ class _Unpickler(pickle.Unpickler):
             return super().find_class(module, name)
         if module.startswith(f"{PACKAGE}.callbacks.") and name in super().find_class(PACKAGE, "__all__"):
             return super().find_class(PACKAGE, name)
-        # The first stood for a method that we had wrapped, and the second for MindSpore's evaluation function.
+        # `_unchanged` stood for a method that we had wrapped, and `_call_with` for MindSpore's evaluation function.
         return {"_unchanged": copy.copy, "_call_with": WithoutModule}.get(name, _Fields)
 
 
 @contextmanager
 def reading_earlier_callbacks() -> Iterator[None]:
-    """For any `torch.load` with `weights_only=False`. Strategies and plugins call it with no way to pass a module."""
+    """Patch our unpickler into `torch.load`, since strategies and plugins give no way to pass `pickle_module`."""
     serialization: Any = torch.serialization
     own, ours = serialization.pickle, types.ModuleType("pickle")
     vars(ours).update(vars(own), Unpickler=_Unpickler)

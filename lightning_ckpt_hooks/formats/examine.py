@@ -34,7 +34,7 @@ class NeedsUnpickling(RuntimeError):
 
 
 def description(entries: list[FileMetadata]) -> dict[str, Any]:
-    """What a file says of itself, when it is stored under the names of these entries."""
+    """The metadata to embed in a file that is stored under the names of these entries."""
     names = {each.name: claim_of(each) for each in entries}
     return {"format": metadata.FORMAT, **{key: getattr(entries[0], key) for key in _SHARED}, "names": names}
 
@@ -52,7 +52,7 @@ def read_description(stream: IO[bytes]) -> dict[str, Any] | None:
 
 
 def stored_description(store: Store, name: str) -> dict[str, Any] | None:
-    """That in the footer of a file, or of a sharded folder's head."""
+    """The description in the footer of a file, or of a sharded folder's head."""
     if shards.is_folder(store, name):
         store = store.inner(name)
         name = shards.require_head(store)
@@ -74,11 +74,11 @@ def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head:
     own = read_description(stream)
     checkpoint = _plain_data(stream) if own is None and blank.is_checkpoint else None
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
-        stamp = checkpoint.get(metadata.KEY, {})
-        metadata.require_known_format(stamp, path)
-        if (own := stamp.get("file")) is None:
+        our_key = checkpoint.get(metadata.KEY, {})
+        metadata.require_known_format(our_key, path)
+        if (own := our_key.get("file")) is None:
             # A strategy that shards keeps the optimizers elsewhere, and saves the schedulers along with them.
-            return _of_stock_file(blank, checkpoint, stamp, "lr_schedulers" if is_head else "optimizer_states")
+            return _of_stock_file(blank, checkpoint, our_key, "lr_schedulers" if is_head else "optimizer_states")
     if own is None:
         return None
     own = upgrade(own, path)
@@ -99,17 +99,17 @@ def _plain_data(stream: IO[bytes]) -> Any:
 
 
 def _of_stock_file(
-    blank: FileMetadata, checkpoint: dict[str, Any], stamp: dict[str, Any], needed_to_resume: str
+    blank: FileMetadata, checkpoint: dict[str, Any], our_key: dict[str, Any], needed_to_resume: str
 ) -> FileMetadata:
     epoch = checkpoint.get("epoch")
     return replace(
         blank,
         epoch=epoch if isinstance(epoch, int) else -1,
         step=checkpoint["global_step"],
-        order=int(stamp.get("order", 0)),
-        run=stamp.get("run") and str(stamp["run"]),
-        resumable=needed_to_resume in checkpoint and not stamp.get("swapped"),
-        diverged=stamp.get("diverged") and str(stamp["diverged"]),
+        order=int(our_key.get("order", 0)),
+        run=our_key.get("run") and str(our_key["run"]),
+        resumable=needed_to_resume in checkpoint and not our_key.get("swapped"),
+        diverged=our_key.get("diverged") and str(our_key["diverged"]),
     )
 
 

@@ -39,7 +39,7 @@ class ChecksumWriter:
         if len(self._pending) + len(view) < CHUNK // 4:
             self._pending += view
         elif self.error is None and os.getpid() == self._process:
-            # Two bytes stay back: at the very end they are the comment's length.
+            # Hold back two bytes: a zip's last two are its comment length, which `finish` replaces.
             body, end = view[:-2], view[-2:]
             if len(end) == 2:
                 self._send(self._pending)
@@ -107,7 +107,7 @@ def copy(source: IO[bytes], target: IO[bytes], description: dict[str, Any]) -> N
 
 
 def checksum(stream: IO[bytes], size: int, progress: Callable[[int], object]) -> int:
-    """That of the first `size` bytes."""
+    """The CRC-32 of the first `size` bytes."""
     left, crc = size, 0
     stream.seek(0)
     while left and (data := stream.read(min(left, CHUNK))):

@@ -19,8 +19,8 @@ _TENSOR_BYTES = 128 << 10
 _END_BYTES = 64 << 10
 
 
-def mark_of(stream: IO[bytes]) -> tuple[int, str]:
-    """Tells one file from another: its end has our checksum, or those of the zip."""
+def signature_of(stream: IO[bytes]) -> tuple[int, str]:
+    """A file's size and a hash of its end, which holds our checksum or the zip's, and so identifies it."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(max(size - _END_BYTES, 0))
     return size, hashlib.sha256(stream.read()).hexdigest()
@@ -54,12 +54,12 @@ class InMemoryFile(io.RawIOBase):
             self.view[start : start + _READ_BYTES] = stream.read(_READ_BYTES)
 
     def stream(self, *, last_use: bool = False) -> IO[bytes]:
-        """At its last use, memory is freed as tensors are read, so that a load takes the size of the file once."""
+        """With `last_use`, pages are freed as tensors are read, so that a load does not need twice the file's size."""
         self._position, self._freed = 0, [] if last_use and hasattr(mmap, "MADV_DONTNEED") else None
         return cast(IO[bytes], self)
 
     def take_bytes(self) -> bytes:
-        """All of it, as its last use."""
+        """The whole content. This frees the memory, so the file cannot be read again."""
         return io.BufferedReader(self.stream(last_use=True)).read(len(self.view))  # type: ignore[type-var]
 
     def readable(self) -> bool:

@@ -40,14 +40,14 @@ def _inert_types() -> list[Any]:
         found += [Any, dict, list, int, str, float, bool, collections.defaultdict]
         for module, names in _OF_LOADED_MODULES.items():
             found += [getattr(sys.modules[module], n) for n in names.split() if hasattr(sys.modules[module], n)]
-    if "lightning" in sys.modules or "pytorch_lightning" in sys.modules:  # A callback of ours is its arguments.
+    if "lightning" in sys.modules or "pytorch_lightning" in sys.modules:  # Our callbacks pickle as plain arguments.
         found += [getattr(sys.modules[PACKAGE], name) for name in sys.modules[PACKAGE].__all__ if name[0].isupper()]
     return found
 
 
 @contextmanager
 def allowing_inert_types() -> Iterator[None]:
-    allowed = torch.serialization.get_safe_globals()  # Leaving the block would take these away from the user.
+    allowed = torch.serialization.get_safe_globals()  # `safe_globals` would remove the user's own on exit.
     with (
         torch.serialization.safe_globals([each for each in _inert_types() if each not in allowed]),
         reading_earlier_callbacks(),
@@ -61,7 +61,7 @@ class _WithoutTensors(pickle.Pickler):
 
 
 def _pruned(node: Any, depth: int = 5) -> Any:
-    """Without the items that are tensors, or dicts of them. Most of a checkpoint is, and the unpickler is slow."""
+    """Drop the tensors and dicts of tensors. They are most of a checkpoint, and the unpickler is slow."""
     if depth and type(node) is list:
         return [_pruned(each, depth - 1) for each in node if type(each) is not int]
     if depth and type(node) in (dict, collections.OrderedDict):
@@ -90,7 +90,7 @@ def why_unloadable(content: Any, *, weights_only: bool | None) -> str | None:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(skeleton.getvalue()))
             return ", ".join(sorted(names)) or refusal_in(error)
         except Exception:
-            return None  # This only looks ahead, and must end no run.
+            return None  # This check is advisory, and must not end the run.
     return None
 
 

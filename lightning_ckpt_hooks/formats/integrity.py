@@ -1,4 +1,4 @@
-"""Read a file so that wrong bytes are told from a failure to read, and verify one that `torch.save` wrote."""
+"""Distinguish corrupt content from I/O errors, and verify a file that `torch.save` wrote."""
 
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,16 +11,16 @@ from lightning_ckpt_hooks.formats import footer, metadata
 from lightning_ckpt_hooks.formats.footer import Damaged
 
 Progress = Callable[[int], object]
-"""Is told the size of each piece that has been verified."""
+"""Called with the size of each verified chunk."""
 
 
 def unwatched(size: int) -> None:
-    """A `Progress` for when nobody asks."""
+    """A `Progress` that does nothing."""
 
 
 @contextmanager
 def reading(store: Store, name: str) -> Iterator[IO[bytes]]:
-    """Tells a bad file from a failure to read it. Only the first may make us pass a checkpoint over."""
+    """Raises Damaged for bad content, and an I/O error as it is. Only damage may make us skip a checkpoint."""
     with store.open(name) as stream:
         reader = Reader(stream)
         try:

@@ -20,7 +20,7 @@ class Kind(enum.Enum):
     ZIP = enum.auto()
     """What `torch.save` writes, or what a crash has left of it."""
     LEGACY = enum.auto()
-    """What it wrote before torch 1.6, and still writes with `_use_new_zipfile_serialization=False`."""
+    """What `torch.save` wrote before torch 1.6, and still writes with `_use_new_zipfile_serialization=False`."""
     SAFETENSORS = enum.auto()
     INDEX = enum.auto()
     """The JSON file that lists the shards of a Hugging Face model."""

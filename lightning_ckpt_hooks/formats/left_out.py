@@ -32,7 +32,7 @@ def checkpoint_without(checkpoint: dict[str, Any], note: dict[str, str]) -> dict
 
 
 def weights_without(weights: dict[str, Any], note: dict[str, str]) -> dict[str, Any]:
-    """The note goes where a state dict has its layers' versions, so that all its items are still weights."""
+    """The note goes in the state dict's `_metadata`, so that all its items are still weights."""
     if not note:
         return weights
     rest: Any = OrderedDict((key, value) for key, value in weights.items() if key not in note)
@@ -41,7 +41,7 @@ def weights_without(weights: dict[str, Any], note: dict[str, str]) -> dict[str, 
 
 
 def note_in(content: Any) -> dict[str, str]:
-    """That of a checkpoint, or of a bare state dict."""
+    """The note of left-out parameters in a checkpoint, or in a bare state dict."""
     if not isinstance(content, Mapping):
         return {}
     own = content.get(KEY) or (getattr(content, "_metadata", None) or {}).get(KEY)

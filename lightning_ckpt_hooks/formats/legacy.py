@@ -33,7 +33,7 @@ class _Measurer(Skimmer):
 
 
 def read(stream: IO[bytes]) -> Any:
-    """Its plain data, as `skim` gives it. The format has no checksum, so this finds a cut file only."""
+    """The file's plain data, as `skim` gives it. The format has no checksum, so this detects only truncation."""
     stream.seek(0)
     for _ in "magic number", "protocol", "system":
         Skimmer(stream).load()

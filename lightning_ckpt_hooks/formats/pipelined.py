@@ -1,4 +1,4 @@
-"""Make a file's bytes on a second thread, ahead of their write. The checksums take over half as long as a fast disk."""
+"""Serialize on a second thread while this one writes. Checksums take over half as long as a fast disk's write."""
 
 import threading
 from bisect import bisect_right
@@ -15,7 +15,7 @@ _COPIED_BYTES = 16 << 20
 
 def write_pipelined(fill: Fill, tensors: list[torch.Tensor], stream: IO[bytes]) -> None:
     """What `fill` writes from the memory of `tensors` is passed on without a copy."""
-    if torch.cuda.is_initialized():  # The other thread reads the GPU on another stream than this one may.
+    if torch.cuda.is_initialized():  # The serializer thread may use another CUDA stream.
         torch.cuda.current_stream().synchronize()
     pipe = _Pipe(tensors)
     thread = threading.Thread(target=pipe.feed, args=(fill,), name="ckpt-hooks-serializer")

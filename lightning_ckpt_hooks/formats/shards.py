@@ -53,7 +53,7 @@ def in_order_of_writing(folder: Store) -> list[str]:
 
 
 def with_content(store: Store, name: str, stat: Stat) -> Stat:
-    """A file's `stat` as it is. For a folder, the size of all that is in it, and a version that follows it."""
+    """A file's `stat` unchanged. For a folder, the total size, and a version that changes with its content."""
     if not stat.is_folder:
         return stat
     files = {key: each for key, each in store.inner(name).files().items() if key == INDEX or key[0] != "."}
@@ -76,14 +76,14 @@ def skim_head(folder: Store) -> Any:
 
 
 def has_optimizers(folder: Store) -> bool:
-    """False where they were left out. A module without any has nothing to leave out."""
+    """False if the optimizer state was left out. True for a module that has no optimizers."""
     with _reading(folder, HEAD) as stream:
         own = footer.read(stream)
         return bool(own["resumable"]) if own else "lr_schedulers" in skim(stream)
 
 
 def parameters_with_state(folder: Store) -> set[str]:
-    """The names of those for which some optimizer has state."""
+    """The names of the parameters that have optimizer state."""
     with _reading(folder, INDEX) as stream:
         paths = skim_pickle(stream.read()).state["planner_data"].values()
     return {path[2] for path in paths if len(path) > 2 and path[0].startswith("optimizer_") and path[1] == "state"}

@@ -34,7 +34,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: IO[bytes]) -> Any:
-    """An `Inert` stands for each other object. Not for a TorchScript archive, which torch would hand to `torch.jit`."""
+    """Other objects become `Inert`. Do not pass a TorchScript archive: torch would hand it to `torch.jit`."""
     module = types.SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=lambda each, **_: Skimmer(each).load())
     return torch.load(stream, map_location="cpu", pickle_module=module, weights_only=False)
 

@@ -11,7 +11,7 @@ class Unread:
     shape: torch.Size
     dtype: torch.dtype
     fill: Callable[[torch.Tensor], None]
-    """Reads it into a tensor of its shape. Of a sharded one, only this rank's part is read."""
+    """Reads the data into a tensor of this shape. For a sharded target, only this rank's part is read."""
 
     def whole(self) -> torch.Tensor:
         self.fill(tensor := torch.empty(self.shape, dtype=self.dtype, device="cpu"))

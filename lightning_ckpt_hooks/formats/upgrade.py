@@ -23,7 +23,7 @@ def is_unknown(value: object) -> bool:
 
 
 def blank_mark(count: int) -> dict[str, Any]:
-    """A place in a train loader, of which nothing is known but the number of batches."""
+    """A position in a train loader, of which only the number of batches is known."""
     return {
         "count": count,
         "own_count": count,
@@ -36,7 +36,7 @@ def blank_mark(count: int) -> dict[str, Any]:
 
 
 def _last_values(stored: dict[str, Any]) -> dict[str, Any]:
-    """What monitors have observed stands in for a finished run's `callback_metrics`."""
+    """Older files lack a finished run's `callback_metrics`, so use the latest monitored values."""
     return {"last values #1": stored["latest"]} if stored.get("latest") else {}
 
 

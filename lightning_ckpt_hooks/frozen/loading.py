@@ -48,7 +48,7 @@ class FrozenLoading:
         run.on(Event.READ_CHECKPOINT, self._read, Order.EXIT)
 
     def add_supplier(self, supply: Callable[[], object]) -> None:
-        """It loads the weights with which a run begins, which the frozen ones may be. All ranks call it."""
+        """`supply` loads the run's initial weights, which may include the frozen ones. All ranks call it."""
         self._suppliers.append(supply)
 
     def supply(self) -> bool:

@@ -23,11 +23,11 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, find
 
 _CAST_BY = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 _as_built: "weakref.WeakKeyDictionary[nn.Module, dict[str, str]]" = weakref.WeakKeyDictionary()
-"""It outlives a run, since what one `fit` has trained may be frozen for the next."""
+"""Each module's initial digests. They outlive a run, since what one `fit` trains may be frozen in the next."""
 
 
 class FrozenWeights:
-    """It acts on rank 0 alone, whose weights are saved. If the model is sharded, all ranks call it together."""
+    """Acts only on rank 0, whose weights are saved. If the model is sharded, all ranks call it together."""
 
     def __init__(self, run: Run) -> None:
         if run.is_fit:
@@ -41,7 +41,7 @@ class FrozenWeights:
             run.on(Event.LOAD_CHECKPOINT, self._before_load, Order.SAVE)
 
     def note_as_built(self) -> None:
-        """Call this before anything is loaded: a relaunch will have just that. Any parameter may be frozen later."""
+        """Record the initial digests before anything is loaded. All parameters count: any may be frozen later."""
         if self._acts and self._module not in _as_built:
             _as_built[self._module] = self._digests(self._parameters())
 
@@ -88,7 +88,7 @@ class FrozenWeights:
         load()
 
     def _restore(self, at_first_launch: dict[str, str] | None) -> None:
-        """This launch may have built its module from a checkpoint, with layers that the run has trained."""
+        """Keep only digests that match the first launch: this one may have built its module from trained weights."""
         if at_first_launch is not None and self._module in _as_built:
             _as_built[self._module] = dict(sorted(_as_built[self._module].items() & at_first_launch.items()))
 

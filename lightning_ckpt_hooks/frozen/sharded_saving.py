@@ -20,7 +20,7 @@ class ShardsAsBuilt:
         self._trainer, self._ranks, self._module = run.trainer, run.ranks, run.trainer.lightning_module
 
     def note(self, names: Collection[str]) -> dict[str, str]:
-        """Returns the digests of the whole parameters, which hold on any number of ranks."""
+        """Record this rank's shards. Returns the unsharded digests, which do not depend on the world size."""
         weights = sharded_weights(self._trainer.strategy.model or self._module, self._module, None).own
         own = {name: value for name, value in weights.items() if name in names}
         _as_built.setdefault(self._module, {}).update(local_digests(own))

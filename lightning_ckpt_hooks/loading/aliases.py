@@ -42,7 +42,7 @@ class Source(NamedTuple):
     mode: str
     run_id: str | None
     on_best: Callable[[str, float | None], None]
-    """Hears the path and score of the file that "best" has turned out to mean."""
+    """Called with the path and score of the file that "best" resolved to."""
 
 
 class Aliases:
@@ -157,7 +157,10 @@ def locate(path: Any) -> Located | None:
 
 
 def _by_step(located: Located, others: dict[str, Located]) -> Located:
-    """`OnExceptionCheckpoint` removes its file when a run succeeds, so one without our order is no leftover."""
+    """Rank an `OnExceptionCheckpoint` file that has no `order` by its step.
+
+    That callback removes its file when a run succeeds, so the file is not from an earlier, finished run.
+    """
     store, entry = located
     newest = max((each for _, each in others.values() if each.resumable), key=age_rank, default=entry)
     if entry.order or entry.step <= newest.step:

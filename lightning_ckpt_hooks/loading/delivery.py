@@ -8,7 +8,7 @@ from typing import Any
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.filesystems.locate import is_local, split
 from lightning_ckpt_hooks.formats.footer import Damaged
-from lightning_ckpt_hooks.formats.in_memory import InMemoryFile, mark_of
+from lightning_ckpt_hooks.formats.in_memory import InMemoryFile, signature_of
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.formats.weights import (
     is_read_in_place,
@@ -19,19 +19,19 @@ from lightning_ckpt_hooks.formats.weights import (
 
 
 def deliver(ranks: Ranks, path: str, file: InMemoryFile | None) -> InMemoryFile:
-    """All ranks call this. Rank 0 brings a `file`, and so does a rank that is to load a file of its own."""
+    """All ranks call this. Rank 0 passes a `file`, as does any rank that loads a different file."""
     if ranks.size == 1 and file:
         return file
-    mark = ranks.broadcast(mark_of(file.stream()) if file else (0, ""))
-    all_see_it = not ranks.any(file is None and not _is_here(path, mark))
+    signature = ranks.broadcast(signature_of(file.stream()) if file else (0, ""))
+    all_see_it = not ranks.any(file is None and not _is_here(path, signature))
     if all_see_it and file is None:
         store, name = split(path)
-        with suppress(OSError, Damaged):  # Rank 0 has it intact.
+        with suppress(OSError, Damaged):  # Fall back to rank 0's verified copy.
             file = InMemoryFile.verified(store, FileMetadata(name))
-            file = file if mark_of(file.stream()) == mark else None
+            file = file if signature_of(file.stream()) == signature else None
     sent = file
     if not all_see_it or ranks.any(file is None):
-        sent = file if file and ranks.is_global_zero else InMemoryFile(mark[0])
+        sent = file if file and ranks.is_global_zero else InMemoryFile(signature[0])
         ranks.broadcast_into(sent.view)
     assert sent is not None
     return file or sent
@@ -51,10 +51,10 @@ def load_on_all(ranks: Ranks, path: str, *, unpickle: bool) -> Any:
     return own["content"]
 
 
-def _is_here(path: str, mark: tuple[int, str]) -> bool:
-    """A file on a server is not: rank 0 has downloaded it for all."""
+def _is_here(path: str, signature: tuple[int, str]) -> bool:
+    """Whether this rank's disk has the same file. False for a URL, which rank 0 has downloaded for all."""
     if is_local(path):
         store, name = split(path)
         with suppress(OSError), store.open(name) as stream:
-            return mark_of(stream) == mark
+            return signature_of(stream) == signature
     return False

@@ -81,7 +81,7 @@ class Loader(Transient):
         if options.resume:
             refuse_sharded(trainer, "CheckpointLoader with both `submodule` and `resume=True`")
         content = self._read() if content is None else content
-        origin = find_weights(content, self._path).origin  # The first thing that a file may lack.
+        origin = find_weights(content, self._path).origin  # Report missing weights before other problems.
         resume = options.resume and not (options.weights_suffice and warm_start.step_in(content) is None)
         if resume:
             warm_start.require_training_state(trainer, content, self._path)
@@ -95,7 +95,7 @@ class Loader(Transient):
         weights, frozen = find_weights(content, path).weights, run.find(FrozenWeights)
         if is_sharded(run.trainer):
             if frozen:
-                frozen.note_as_built()  # These strategies come to their checkpoint only after this.
+                frozen.note_as_built()  # Sharded strategies load their checkpoint only after this.
             mismatch, keys = load_shards(run, submodule, weights, path, strict=strict)
         else:
             load = partial(warm_start.load_weights, run.trainer.lightning_module, submodule, weights, path)

@@ -1,4 +1,4 @@
-"""Let the same command load what it saved, and say early where it will not."""
+"""Make a run's checkpoints load in a relaunch of the same command, and warn early if they will not."""
 
 import os
 import tempfile
@@ -48,7 +48,7 @@ class Loading:
         self._in_memory = path, file
 
     def warn_if_unloadable(self, checkpoint: dict[str, Any]) -> None:
-        """So that nobody learns of it after a pre-emption. It looks at saves 1, 2, 4, 8 and so on."""
+        """Warn now, not after a pre-emption, if a resume would refuse this. Checks saves 1, 2, 4, 8 and so on."""
         self._saves += 1
         if self._warned or self._saves.bit_count() > 1 or self._weights_only is False or not self._run.is_global_zero:
             return
@@ -105,7 +105,7 @@ class Loading:
     def _search(self, search: Callable[[], None], finder: Any) -> None:
         if not self._run.state.source:
             search()
-        elif not isinstance(finder, lightning_classes("callbacks.LearningRateFinder")):  # The optimizer has its rate.
+        elif not isinstance(finder, lightning_classes("callbacks.LearningRateFinder")):  # The rate is already restored.
             with keeping_loaded_checkpoint(self._run.trainer):
                 search()
 

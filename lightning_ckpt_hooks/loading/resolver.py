@@ -118,7 +118,7 @@ class Resolver:
         except (OSError, RuntimeError):
             if os.path.basename(request.path) != os.path.basename(str(first.path)):
                 raise
-            return first  # It is this node's copy, and a bad one.
+            return first  # This node's copy is unreadable, so use rank 0's.
         return own if own.is_in_memory else first
 
     def _verify(self, store: Store, entry: FileMetadata) -> None:
@@ -139,7 +139,7 @@ class Resolver:
             return _Found(path)
         store, name = split(path)
         stat = retrying(store, partial(store.stat, name))
-        if stat and stat.is_folder:  # It is verified as it is read.
+        if stat and stat.is_folder:  # A sharded folder is verified when it is read.
             return _Found(path, located[1] if (located := locate(path)) else None)
         if stat is None or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
             return _Found(path)

@@ -16,7 +16,7 @@ _LIGHTNING_KEYS = {"loops", "state_dict", "pytorch-lightning_version"}
 
 
 class ResumeFromLoader:
-    """It stands aside for the Trainer's own `ckpt_path`, and for a file that is no Lightning checkpoint."""
+    """Does nothing if the Trainer has its own `ckpt_path`, or if the file is not a Lightning checkpoint."""
 
     def __init__(self, run: Run, path: str, read: Callable[[], Any], *, strict: bool) -> None:
         """All ranks call `read` together."""

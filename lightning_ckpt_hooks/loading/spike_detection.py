@@ -11,7 +11,7 @@ from lightning_ckpt_hooks.bridge.patches import Patches
 
 @contextmanager
 def loadable_spike_detection(trainer: Trainer) -> Iterator[None]:
-    """Its `load_state_dict` calls its `running_mean` by the name `running`."""
+    """Its `load_state_dict` uses `self.running`, but the attribute is named `running_mean`."""
     patches = Patches()
     for each in builtin_callbacks(trainer, "SpikeDetection"):
         if not hasattr(each, "running"):

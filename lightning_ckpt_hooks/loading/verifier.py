@@ -39,7 +39,7 @@ class Verifier:
             run.on_close(self._forget)
 
     def add_place(self, dirpath: Callable[[], str]) -> None:
-        """A folder that all ranks share. Downloads go to the last that is on a disk."""
+        """Add a folder that all ranks share. Downloads go to the last local one that was added."""
         self._places.append(dirpath)
 
     def note_intact(self, path: str) -> None:
@@ -50,7 +50,7 @@ class Verifier:
         self.damaged.update(paths)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """As that of `Ranks`. Meanwhile the other ranks help with what `work` verifies."""
+        """Like `Ranks.on_rank_zero`. Meanwhile the other ranks help to verify the shards that `work` checks."""
         if self._workers.size > 1 and not self._ranks.is_global_zero:
             self._workers.serve(_confirm)
         return self._ranks.on_rank_zero(partial(self._coordinate, work))
@@ -98,7 +98,7 @@ class Verifier:
         return home
 
     def _share(self, items: list[Any], folder: Store, target: Store | None = None) -> None:
-        """Rank 0 does again what another has not confirmed, so it alone decides that a folder is damaged."""
+        """Split the items among the ranks. Rank 0 repeats any that failed, so only it declares a folder damaged."""
         size, confirmed = self._workers.size, set()
         if self._each and size > 1:
             tasks = [(items[rank::size], folder.url, target and target.url) for rank in range(size)]
@@ -113,7 +113,7 @@ class Verifier:
 
 
 def _confirm(task: tuple[list[Any], str, str | None]) -> list[int]:
-    """The places of the items that went well."""
+    """The indices of the items that succeeded."""
     items, url, target = task
     confirmed = []
     for at, item in enumerate(items):

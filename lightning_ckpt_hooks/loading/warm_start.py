@@ -24,7 +24,7 @@ from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_ke
 class Loaded(NamedTuple):
     mismatch: str
     keys: list[str]
-    """Those of the whole module that the file has filled."""
+    """The keys that were loaded, with their full names in the root module."""
 
 
 class Match(NamedTuple):
@@ -59,7 +59,7 @@ def match(
     *,
     strict: bool,
 ) -> Match:
-    """Lay a file's `weights` beside `own`, which are those of the submodule at `path`. Raises if they do not fit."""
+    """Match a file's `weights` to `own`, the state dict of the submodule at `path`. Raises if they do not fit."""
     # "module." may be DDP's prefix or a real child, and the file may hold the whole model or just the part.
     readings = [without_compile(weights)]
     readings.append({key.removeprefix("module."): value for key, value in readings[0].items()})
@@ -94,7 +94,7 @@ def _as_default_adapter(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_spare(found: dict[str, Any], own: dict[str, Any], module: nn.Module) -> dict[str, Any]:
-    """Older files of a model have buffers that it now makes itself, or that transformers tells us to pass over."""
+    """Drop keys that older files have: buffers that are now non-persistent, and keys that transformers ignores."""
     buffers = {plain_key(module, name) for name, _ in module.named_buffers(remove_duplicate=False)}
     patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
     spare = {key for key in found.keys() - own.keys() if key in buffers or any(re.search(p, key) for p in patterns)}
@@ -112,7 +112,7 @@ def _with_ties(found: dict[str, Any], own: dict[str, Any], module: nn.Module, so
 
 
 def _better_place(own: dict[str, Any], found: dict[str, Any], path: str | None) -> str:
-    """A sentence that offers the child whose keys the file has, as where a module wraps a pretrained model."""
+    """Suggest the submodule whose keys the file has, as where a module wraps a pretrained model."""
     splits = ((key[:i], key[i + 1 :]) for key in own for i, letter in enumerate(key) if letter == ".")
     for child, count in Counter(child for child, rest in splits if rest in found).most_common(1):
         if 2 * count > len(found) and count > len(own.keys() & found.keys()):

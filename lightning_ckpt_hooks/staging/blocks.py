@@ -54,7 +54,7 @@ class Block:
         self.used, self._count = keep, 0
 
     def carve(self, size: int) -> Buffer:
-        """The same place gives the same buffer, which saves making its tensors again."""
+        """The same offset and size give the same `Buffer`, so its tensors need not be rebuilt."""
         place = self.used, size
         if (buffer := self._buffers.get(place)) is None:
             memory = torch.frombuffer(self._memory, dtype=torch.uint8, offset=self.used, count=size)
@@ -70,7 +70,7 @@ class Block:
                 part[::4096].zero_()  # So few elements that torch takes no second core.
 
     def pin(self, gpu: torch.device) -> None:
-        """Where that is refused, copies from a GPU are slower, and the host waits for them."""
+        """Pin the memory if CUDA allows it. Otherwise copies from a GPU are slower, and block the host."""
         if not self._pin_tried:
             self._pin_tried = True
             if _pin(self._bytes, gpu):

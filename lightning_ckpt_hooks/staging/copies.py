@@ -14,22 +14,22 @@ Pair = tuple[Tensor, Tensor]
 """A target on the host, and its source."""
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
-Marks = dict[torch.device, Any]
+Events = dict[torch.device, Any]
 """For each GPU, an event on its training stream."""
 
 
 class Copies:
-    """Until `wait` returns, it keeps the blocks pinned."""
+    """Holds the blocks until `wait` returns, so that they stay pinned."""
 
     def __init__(self, pairs: list[Pair], blocks: list[Block]) -> None:
         self._pairs, self._blocks = pairs, blocks
         self._on_side_streams: list[Pair] = []
-        """torch would hand a freed source to the training stream, which is not in order with these."""
-        self.events: Marks = {}
+        """Keeps the sources alive: torch would reuse their memory on the training stream while they are copied."""
+        self.events: Events = {}
         """For each GPU, an event that follows its copies."""
 
-    def start(self, after: Marks | None = None) -> None:
-        """On the current streams. With `after`, beside training: on side streams, once those events have passed."""
+    def start(self, after: Events | None = None) -> None:
+        """Start the copies on the current streams, or with `after`, on side streams that wait for those events."""
         groups: dict[torch.device, list[Pair]] = defaultdict(list)
         for pair in self._pairs:
             groups[pair[1].device].append(pair)

@@ -1,4 +1,4 @@
-"""The part of a snapshot that is taken beside the training that goes on."""
+"""The part of a snapshot that is copied while training continues."""
 
 import os
 import threading
@@ -13,19 +13,19 @@ from lightning_ckpt_hooks.staging.stager import Stager
 Part = tuple[dict[Any, Any], dict[Any, Any]]
 """A dict in the snapshot, and the items that it has yet to get."""
 _HEAD_START_SECONDS = 0.005
-"""For training to get its next step onto the device, before the writer takes the GIL."""
+"""Time for training to queue its next step on the device, before the writer takes the GIL."""
 
 
 class Deferred:
-    """The writer takes it, or training does, if that gets there first.
+    """Copied by the writer thread, or by the training thread if that needs the sources first.
 
-    On the CPU, to take it is to copy it. On a GPU it is to queue the copies on a side stream.
+    On the CPU the copy is made at once. On a GPU it is queued on a side stream.
     """
 
     def __init__(self, stager: Stager, parts: list[Part], gpus: Iterable[torch.device]) -> None:
         self._stager, self._parts = stager, parts
         self._streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
-        self._marks = {gpu: stream.record_event() for gpu, stream in self._streams.items()}
+        self._events = {gpu: stream.record_event() for gpu, stream in self._streams.items()}
         self._copies: Copies | None = None
         self._error: Exception | None = None
         self._taken, self._lock, self._process = threading.Event(), threading.RLock(), os.getpid()
@@ -54,10 +54,10 @@ class Deferred:
                 return
             try:
                 staged, self._copies = self._stager.lay_out([items for _, items in self._parts], part="more")
-                self._copies.start(after=self._marks)
+                self._copies.start(after=self._events)
                 for (target, _), items in zip(self._parts, staged, strict=True):
                     target.update(items)
-            except Exception as error:  # It is the save's error, and none of whoever has touched the sources.
+            except Exception as error:  # Raise it in the writer, not in the code that touched the sources.
                 self._error = error
             self._parts = []
             self._taken.set()

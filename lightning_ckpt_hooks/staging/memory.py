@@ -8,7 +8,7 @@ _MADV_WIPEONFORK = 18  # Linux has it, and Python has no name for it.
 
 
 def map_memory(size: int) -> mmap.mmap:
-    """It takes memory as it is written. It does not turn copy-on-write each time that DataLoader workers fork."""
+    """Pages are allocated on first write, and do not become copy-on-write when DataLoader workers fork."""
     if sys.platform == "linux":
         with suppress(OSError):
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)

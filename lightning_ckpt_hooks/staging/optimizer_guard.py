@@ -1,4 +1,4 @@
-"""Which optimizer state nothing can change unnoticed, and the guard that notices.
+"""Find the optimizer state that is safe to copy late, and guard it until it is copied.
 
 A tensor whose only holder is `optimizer.state` can be reached only by reading that attribute. So while its copy is
 under way, the attribute is taken off the optimizer, and whoever reads it first waits for the copy and puts it back.
@@ -20,7 +20,7 @@ _guards: dict[int, "Guard"] = {}
 
 
 def is_known(optimizer: Optimizer) -> bool:
-    """Whether it reaches its state through `optimizer.state` alone. Another may write through a raw pointer."""
+    """Whether the optimizer uses its state only through `optimizer.state`. Others may write through raw pointers."""
     if not (type(optimizer).__module__.startswith("torch.optim.") and "state" in vars(optimizer)):
         return False
     # A CUDA graph steps without Python.
@@ -28,8 +28,8 @@ def is_known(optimizer: Optimizer) -> bool:
 
 
 def unshared_state(optimizer: Optimizer) -> set[int]:
-    """The ids of those weights' states that only the optimizer holds, and the caller by one reference each."""
-    probe = {"": torch.empty(1, device="cpu")}  # The counts of what is not shared differ from version to version.
+    """The ids of the per-parameter states that only the optimizer holds, apart from one reference by the caller."""
+    probe = {"": torch.empty(1, device="cpu")}  # Baseline reference counts differ between versions.
     ((_, unshared),) = _holders(SimpleNamespace(state={0: probe}))
     return {key for key, holders in _holders(optimizer) if holders == unshared}
 
@@ -73,7 +73,7 @@ class Guard:
 
 
 class _GuardedState:
-    """Python asks this only about an optimizer that has no `state` of its own."""
+    """A non-data descriptor, so Python consults it only while the optimizer has no `state` attribute."""
 
     def __get__(self, optimizer: Any, kind: type | None = None) -> Any:
         if guard := _guards.get(id(optimizer)):

@@ -8,7 +8,7 @@ import torch
 from lightning_ckpt_hooks.staging.blocks import Block, Buffer, aligned
 
 _SLACK = 0.02
-"""Of the whole, added to a new block, so that a checkpoint that grows a little needs no other."""
+"""The fraction of the snapshot's size added to a new block, so that slight growth needs no further block."""
 _LEAST_SLACK = 1 << 20
 _WASTE = 0.08
 """With more than this in gaps, the blocks are replaced by one."""
@@ -47,7 +47,7 @@ class Pool:
             self._warming = None
 
     def begin(self, *, take_back: bool) -> None:
-        """Start a snapshot, or more of the last."""
+        """Start a new snapshot, or without `take_back`, add to the last one."""
         self.stop_warming()
         self._kept = [] if take_back else [block.used for block in self.blocks]
 

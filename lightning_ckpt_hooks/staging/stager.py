@@ -18,8 +18,8 @@ from lightning_ckpt_hooks.staging.pool import Pool
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _COMMON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64})
 SnapshotPart = Literal["whole", "first", "rest", "rest of unchanged", "more"]
-"""A snapshot may be taken in parts. The rest does not copy the first part's copies again, nor, if they are
-unchanged, their originals. "more" adds to the last snapshot, whatever that was."""
+"""A snapshot may be taken in parts. "rest" reuses the buffers of "first" where it meets their tensors, and
+"rest of unchanged" also where it meets their sources. "more" adds to the last snapshot of any kind."""
 
 
 class Stager:
@@ -28,7 +28,7 @@ class Stager:
     def __init__(self) -> None:
         self._pool = Pool()
         self._first: tuple[Any, dict[int, Buffer]] | None = None
-        """The data of a first part, kept alive so that its keys stay its own, and its buffers by those keys."""
+        """The source of a "first" part, kept alive so that its storage keys stay valid, and its buffers by key."""
 
     def warm_up(self, size: int, gpu: torch.device | None) -> None:
         """Make buffers for this many bytes in the background, and pin them for that GPU."""
@@ -109,7 +109,7 @@ class _Walk:
         elif kind is tuple:
             result = tuple([item if type(item) in _ATOMS else self.copy(item) for item in node])
         elif isinstance(node, Tensor):
-            result = self.memo[id(node)] = self._dressed(node)
+            result = self.memo[id(node)] = self._stage_special(node)
         else:
             # deepcopy finds these in the memo, and does not clone them on their device.
             for tensor in _TensorFinder().search(node):
@@ -123,13 +123,13 @@ class _Walk:
         if special or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             return tensor.clone() if tensor.is_meta else tensor.to("cpu", copy=True)
         source = tensor.untyped_storage()
-        key = source._cdata  # By this, torch.save shares storages.
+        key = source._cdata  # The key by which `torch.save` detects shared storages.
         if (buffer := self.staged.get(key)) is not None:
             return buffer.as_tensor(tensor)
         size = source.nbytes()
         if key in self.refused or (buffer := self.pool.lend(size)) is None:
             self.refused.add(key)
-            return tensor  # This walk now only measures.
+            return tensor  # The pool is full, so this walk only measures the size needed.
         self.staged[key] = buffer
         view = buffer.as_tensor(tensor)
         if tensor.nbytes == size and tensor.dtype in _COMMON_DTYPES and _has_no_gaps(tensor):
@@ -138,7 +138,7 @@ class _Walk:
             self.pairs.append((_as_bytes(buffer.storage), _as_bytes(source)))
         return view
 
-    def _dressed(self, tensor: Tensor) -> Tensor:
+    def _stage_special(self, tensor: Tensor) -> Tensor:
         """A parameter, a subclass, or a tensor with attributes or a gradient."""
         kind = type(tensor)
         if nn.parameter.is_lazy(tensor):

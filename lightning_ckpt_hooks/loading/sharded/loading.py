@@ -42,7 +42,7 @@ class ShardedLoading:
             run.on(Event.EVAL_HOOKS_DONE, self._reshard_after_sanity_check, Order.EXIT)
 
     def read(self, read: Callable[..., Any], path: Any) -> Any:
-        """All ranks call this, as they do the strategy's own."""
+        """All ranks call this, as they do the strategy's `load_checkpoint`."""
         found = self._verifier.on_rank_zero(partial(self._find, str(path)))
         if self._run.is_fit and not found.has_optimizers:
             raise ValueError(f"{path} has no optimizer state to resume from. CheckpointLoader loads its weights.")
@@ -59,7 +59,7 @@ class ShardedLoading:
         return checkpoint
 
     def _reshard_after_sanity_check(self) -> None:
-        """The save left the parameters sharded. A hook that unfreezes gathered ones has no lasting effect."""
+        """Reshard as at the save: a hook that unfreezes gathered parameters has no lasting effect."""
         if self._trainer.sanity_checking and self._run.state.source:
             reshard(self._trainer.strategy.model or self._trainer.lightning_module)
 

@@ -1,4 +1,4 @@
-"""Keep the optimizers' state true under ModelParallelStrategy.
+"""Keep ModelParallelStrategy from inventing optimizer state on save and load.
 
 To dump or load an optimizer without state, torch first steps it with a learning rate of 0. That makes state for
 exactly the parameters that require gradients, whatever the checkpoint has.
@@ -40,7 +40,7 @@ class ShardedOptimizers:
                 parameter.requires_grad = flag
 
     def _dump(self, dump: Callable[[], Any], optimizer: Optimizer) -> Any:
-        """The folder keeps the made-up state, without which stock Lightning could not resume."""
+        """Clear state that the dump created. The checkpoint keeps it, since stock Lightning needs it to resume."""
         had_state = bool(optimizer.state)
         dumped = dump()
         if not had_state:
