@@ -29,7 +29,7 @@ def read_folder(source: str) -> tuple[Store, list[FileMetadata]]:
 
 
 def is_one_model(source: str) -> bool:
-    """Whether it is a file, a sharded checkpoint or a Hugging Face folder, and no folder of checkpoints."""
+    """Whether `source` is a file, a sharded checkpoint or a Hugging Face folder, not a folder of checkpoints."""
     store, name = split(source)
     stat = store.stat(name) if name else None
     if stat is None or not stat.is_folder or name.endswith(SUFFIXES):
@@ -40,12 +40,12 @@ def is_one_model(source: str) -> bool:
 
 
 def files_of(model: str) -> tuple[Store, list[FileMetadata]]:
-    """What there is to verify of one model. An index comes with its shards."""
+    """The files to verify for one model. A Hugging Face index brings its shards."""
     store, name = split(model)
     if shards.is_folder(store, name) and (inner := pretrained.weights_file(store.inner(name))):
         store, name = split(inner)
     names = [name]
-    with suppress(Damaged):  # Verifying the index will tell.
+    with suppress(Damaged):  # A damaged index is reported when it is verified.
         if store.is_file(name) and kind_in(store, name) is Kind.INDEX:
             with reading(store, name) as stream:
                 shard_of = pretrained.weight_map(stream)

@@ -61,7 +61,7 @@ class _Entry(NamedTuple):
     fields: Any
     """A mapping with a `type`, a callback, a Note, or None for a hook that is turned off."""
     name: str | None = None
-    """Its key in a dict. A later entry of the same name replaces it."""
+    """The entry's key, if it came from a dict. A later entry with the same key replaces it."""
 
 
 def register_callback(name: str) -> Callable[[C], C]:
@@ -135,7 +135,7 @@ def _entries(node: Any, place: str, *, in_file: bool, depth: int = 0) -> Iterato
     elif isinstance(node, list | tuple):
         for index, child in enumerate(node):
             for entry in inside(child, f"[{index}]"):
-                # Items of a list add up. Only where a list in Python holds whole configs do their keys merge.
+                # List items are appended. Keys override each other only in a Python list of whole configs.
                 adds = entry.fields is not None and (in_file or entry.name in _types)
                 yield entry._replace(name=None) if adds else entry
     elif isinstance(node, str):

@@ -1,4 +1,4 @@
-"""Work that rank 0 hands out to all ranks, on a group of its own, so that any thread may do it."""
+"""Tasks that rank 0 sends to all ranks. They use their own process group, so any thread may run them."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -12,15 +12,15 @@ import torch.distributed as dist
 from lightning_ckpt_hooks.distributed.ranks import portable, side_group
 
 Job = Callable[[Any], Any]
-"""Does a rank's share, from the task that it is sent."""
+"""Runs on one rank, with the task that rank 0 sent."""
 Each = Callable[[list[Any]], list[Any]]
-"""From a task for each rank to their results. If any fails, it raises, once the others are done."""
+"""Takes one task per rank and returns the results. If one fails, raises after all ranks have finished."""
 
 
 class Workers:
     """Rank 0 coordinates while the others serve, one such round at a time.
 
-    They talk in pairs. In a collective, the death of one rank would leave some others waiting.
+    Messages are point-to-point: in a collective, the death of one rank would leave others waiting.
     """
 
     def __init__(self, size: int, purpose: str, timeout: timedelta | None) -> None:
@@ -30,7 +30,7 @@ class Workers:
             self._group = side_group(purpose, timeout)
 
     def serve(self, job: Job) -> None:
-        """Until rank 0 is done, or gone."""
+        """Run rank 0's tasks until it dismisses this rank or dies."""
         with suppress(RankLost):
             while message := self._receive(0):
                 try:
@@ -97,5 +97,5 @@ class RankLost(RuntimeError):
 def _talking_to(rank: int) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError) as error:  # The second, once the process groups are destroyed.
+    except (RuntimeError, ValueError) as error:  # ValueError: the process groups have been destroyed.
         raise RankLost(f"rank {rank} is gone, or does not answer ({error})") from None

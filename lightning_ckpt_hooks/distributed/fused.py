@@ -23,7 +23,7 @@ class Share(NamedTuple):
     weight: Scalar = 1.0
     tick: int = 0
     note: object = None
-    """Travels once, with a new key, for the ranks that never see that key themselves."""
+    """Sent once with a new key, for the ranks that never log that key."""
 
 
 class Total(NamedTuple):
@@ -59,7 +59,7 @@ class Table(Generic[K]):
         self.notes: dict[K, object] = {}
         self._own_flags = 0
         self.flags = 0
-        """The bits that any rank had raised by the last reduction."""
+        """The OR of all ranks' flag bits, as of the last reduction."""
 
     def raise_flag(self, bit: int) -> None:
         self._own_flags |= bit
@@ -83,7 +83,7 @@ class Table(Generic[K]):
         self._ops = np.array(ops, dtype=np.int64)
 
     def _exchange(self, shares: Mapping[K, Share], has_news: bool) -> np.ndarray | None:
-        """Rank by (value, weight, tick) by key, or None if a rank has a key that is not known yet."""
+        """An array of shape (ranks, 3, keys) with value, weight and tick. None if any rank has a new key."""
         row = np.full((3, len(self._columns) + 1), -1.0)
         row[:2, -1] = has_news, self._own_flags
         if shares:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 
 class Mailbox:
-    """It lies in the default group's store, and holds the latest value only."""
+    """Holds only the latest value, in the default process group's key-value store."""
 
     def __init__(self, key: str) -> None:
         self._store, self._key = dist.distributed_c10d._get_default_store(), key

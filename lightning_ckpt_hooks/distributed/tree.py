@@ -16,7 +16,7 @@ MAX_DEPTH = 64
 class _Leaf(NamedTuple):
     shape: tuple[int, ...]
     wide: torch.dtype
-    """The type in which it travels: int64 keeps integers exact."""
+    """The dtype for the all-reduce. int64 keeps integers exact."""
 
 
 def reduce_tree(data: T, op: str = "mean") -> T:
@@ -92,7 +92,7 @@ def _as_tensor(place: str, leaf: Any) -> torch.Tensor:
 def _agree(
     leaves: dict[str, torch.Tensor], op: str, problem: Exception | None
 ) -> tuple[dict[str, _Leaf], dict[str, int]]:
-    """The places of all ranks, and how many ranks hold each. A fault on one rank is raised on all."""
+    """The leaf paths of all ranks, and how many ranks have each. An error on one rank is raised on all."""
     own = {
         place: _Leaf(tuple(leaf.shape), torch.float64 if leaf.is_floating_point() else torch.int64)
         for place, leaf in leaves.items()

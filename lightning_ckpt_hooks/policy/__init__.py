@@ -1,1 +1,1 @@
-"""When to act, which score is better and what to keep: plain data in and out."""
+"""Argument checks, file names, schedules and score comparison: plain data in and out."""

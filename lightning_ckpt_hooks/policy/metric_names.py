@@ -16,7 +16,7 @@ def _words(name: str) -> list[str]:
 
 
 def direction_of(name: str, cure: str) -> str:
-    """For a foreign hook that maximizes unless it is told otherwise: "min" where the name speaks against that."""
+    """The mode for a foreign hook that defaults to "max": "min" if the name suggests a loss or an error."""
     words = _words(name)
     if not any(_LOWER_IS_BETTER.fullmatch(form) for each in words for form in (each, each.rstrip("0123456789"))):
         return "max"

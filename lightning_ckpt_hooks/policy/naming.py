@@ -26,7 +26,7 @@ def versions(stem: str, suffix: str) -> Iterator[str]:
 
 
 def free_name(stem: str, suffix: str, is_free: Callable[[str], bool]) -> str:
-    """The first version that is free. Past many, the end of a row of taken ones is found by halving."""
+    """The first free version of a name. After many taken ones, the end of the run is found by binary search."""
     for name in itertools.islice(versions(stem, suffix), _TRIED_IN_TURN):
         if is_free(name):
             return name

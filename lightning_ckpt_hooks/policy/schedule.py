@@ -1,4 +1,4 @@
-"""The one notion of "is it time"."""
+"""Schedules by optimizer step and by epoch."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class Every:
     steps: int = 0
     epochs: int = 0
     first_epoch: int = 0
-    """How many epochs are finished the first time."""
+    """How many epochs are finished when this is first due."""
 
     def due_between(self, previous_step: int, step: int) -> bool:
         # With several optimizers a batch makes several steps, and may jump over a multiple.

@@ -27,9 +27,9 @@ class Observation:
     step: int
     previous_step: int
     values: Mapping[str, float]
-    """Those that became known at this point."""
+    """The values that became known at this point."""
     step_values: Callable[[], Mapping[str, float]]
-    """Those of training steps. This may cost a collective, so all ranks must call it."""
+    """Returns the values of training steps. This may cost a collective, so all ranks must call it."""
     unjudged: Collection[str]
     """Names whose training values must not be ranked."""
     counters: Mapping[str, float]
@@ -79,7 +79,7 @@ class Monitor:
         return seen.values.get(self.name, last_step)
 
     def nominate(self, seen: Observation, earlier: Candidate | None) -> Candidate | None:
-        """The value for the next save. Where one step has several, the best stands for it."""
+        """The score for the next save. If one step has several, the best is used."""
         score = self.fresh(seen)
         if score is None or not self.beats(score, earlier.score if earlier else None):
             return earlier

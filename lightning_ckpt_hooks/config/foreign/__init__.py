@@ -26,7 +26,7 @@ _TIMERS = "TimeMonitor", "IterTimerHook"
 
 
 def joined(built: list[tuple[str, Any]]) -> list[Any]:
-    """Where two foreign hooks are one callback of ours, keep one: it would save or print twice."""
+    """Merge foreign hooks that map to the same callback, which would otherwise save or print twice."""
     savers = [callback for kind, callback in built if kind == "save_ckpt"]
     by_step = next((each for each in savers if not each._save_final), None)
     spare = [each for each in savers if each._save_final] if by_step else []

@@ -19,7 +19,7 @@ PRIORITIES = {
 }
 SAVERS = "CheckpointHook", "BestCkptSaverHook"
 HUB_ARGUMENTS = "hub_repo_id", "hub_token", "private_hub", "hub_revision", "upload_strategy", "output_sub_dir"
-"""The savers take these too. They mean nothing without `push_to_hub`."""
+"""ModelScope's savers accept these arguments, which have no effect without `push_to_hub`."""
 WITHOUT_COUNTERPART = "SparsityHook", "ClipClampLogitScaleHook", "MegatronHook", "SwiftHook"
 
 
@@ -27,7 +27,7 @@ def _unit(name: str, strategy: str | bool | None, by_epoch: bool | None) -> str:
     """`by_epoch` is the older argument, and wins."""
     if by_epoch is not None:
         return "by_epoch" if arguments.flag("by_epoch", by_epoch) else "by_step"
-    if strategy is False:  # YAML reads `no` so.
+    if strategy is False:  # YAML parses `no` as False.
         return "no"
     return arguments.choice(name, strategy or "by_epoch", "by_epoch", "by_step", "no")
 
@@ -229,18 +229,18 @@ def is_configuration(node: Mapping[Any, Any]) -> bool:
 
 
 def hooks_in(node: Mapping[Any, Any]) -> dict[str, Any]:
-    """The configs in a whole configuration, by their places. A section's values win over those of its listed hook."""
+    """The hook configs in a `configuration.json`, by path. A section overrides the same hook in `train.hooks`."""
     hooks, found = node["train"].get("hooks"), dict[str, Any]()
     if unknown := [key for key in _section(node, "train.checkpoint") or () if key not in ("period", "best")]:
         raise ValueError(f"`train.checkpoint` takes 'period' and 'best', not {unknown[0]!r}.")
     for place, kind in _SECTIONS.items():
         if (section := _section(node, place)) is None:
             continue
-        twin: Mapping[str, Any] = {}
+        listed_hook: Mapping[str, Any] = {}
         if isinstance(hooks, list | tuple):
-            twin = next((each for each in hooks if isinstance(each, Mapping) and each.get("type") == kind), {})
-            hooks = [None if each is twin else each for each in hooks]
-        found[f".{place}"] = {"type": kind, **twin, **section}
+            listed_hook = next((each for each in hooks if isinstance(each, Mapping) and each.get("type") == kind), {})
+            hooks = [None if each is listed_hook else each for each in hooks]
+        found[f".{place}"] = {"type": kind, **listed_hook, **section}
     if work_dir := node["train"].get("work_dir"):
         found[".train.work_dir"] = Note("work_dir", f"pass `Trainer(default_root_dir={work_dir!r})`")
     beside = {key: node[key] for key in ("callbacks", "hooks", "hook") if key in node}

@@ -74,7 +74,7 @@ def is_trainer_file(node: Mapping[Any, Any]) -> bool:
 
 
 def hooks_in(node: Mapping[Any, Any]) -> dict[str, Any]:
-    """The configs in a trainer file, by their places."""
+    """The hook configs in a trainer file, by path."""
     train, logging = _section(node, "train"), _section(node, "logging")
     section = dict(_section(node, "callback"))
     found: dict[str, Any] = {"": {key: each for key, each in node.items() if key not in ("callback", *_OTHER_SECTIONS)}}
