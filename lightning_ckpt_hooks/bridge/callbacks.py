@@ -41,13 +41,13 @@ class OwnCallback(_Callback):
 
     _signals: tuple[signal.Signals, ...] = ()
     """The signals that the launching process of `ddp_spawn` passes on to its ranks."""
-    _may_exit = False
-    """It may end the ranks with status 75."""
+    _exit_status: int | None = None
+    """A status with which this callback may end the ranks, and the launching process then ends too."""
     _spawn_results: tuple[str, ...] = ()
     """The attributes that `ddp_spawn` brings back to the launching process."""
 
     def _see_others(self, trainer: Trainer) -> None:
-        """Called at set-up, and under `ddp_spawn` also in the launching process."""
+        """Inspect the Trainer's other callbacks. Called at set-up, and in `ddp_spawn`'s launching process."""
 
 
 def callbacks_of(trainer: Trainer) -> list[Any]:

@@ -111,12 +111,12 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
     if not alias or not (may_add_ours or _has_our_saver(trainer)):
         request.resolve_to(lightnings_choice())
     elif not _has_our_saver(trainer):
-        request.resolve_to(_with_complaints_put_off(trainer, lightnings_choice))
+        request.resolve_to(_with_deferred_errors(trainer, lightnings_choice))
     return request.path
 
 
-def _with_complaints_put_off(trainer: Trainer, choose: Callable[[], Any]) -> Any:
-    """That Lightning finds no file matters only if the module turns out to bring no saver of ours."""
+def _with_deferred_errors(trainer: Trainer, choose: Callable[[], Any]) -> Any:
+    """Defer Lightning's "no file" warning or error until we know that the module adds no saver of ours."""
     connector, patches = trainer._callback_connector, Patches()
 
     def add_module_callbacks() -> None:

@@ -1,4 +1,4 @@
-"""What people and other packages do to a `ModelCheckpoint`, and ours would not heed."""
+"""Ways of customizing a `ModelCheckpoint` that our savers ignore."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ _SAVING_HOOKS = "on_train_batch_end", "on_train_epoch_end", "on_validation_end"
 _PACKAGES = "lightning", "pytorch_lightning", "lightning_ckpt_hooks"
 
 
-def unheeded(saver: object, trainer: Trainer) -> Iterator[str]:
+def ignored_overrides(saver: object, trainer: Trainer) -> Iterator[str]:
     """The names of the overrides and assignments that a stock saver would follow."""
     yield from (name for name, value in _CONSTANTS.items() if getattr(saver, name) != value)
     yield from (name for name in (*_SETTINGS.split(), *_STEPS_OF_A_SAVE) if _is_users(saver, name))
@@ -46,7 +46,7 @@ def _is_users(target: object, name: str) -> bool:
 
 
 def why_not_listed(callback: object, trainer: Trainer) -> str:
-    """A callback of the user's passes its hooks on to this one, or another has taken it out of the list."""
+    """The error for a callback that is not in the Trainer's list: it is wrapped by another, or was removed."""
     classes = (kind for each in callbacks_of(trainer) for kind in type(each).__mro__)
     if any(kind.__module__.startswith("finetuning_scheduler.") for kind in classes):
         return (

@@ -4,7 +4,7 @@ from enum import Enum, IntEnum, auto
 
 
 class Order(IntEnum):
-    """The turn of a subscriber within one event. It fixes the order of collectives."""
+    """When a subscriber runs within one event. This keeps collectives in the same order on all ranks."""
 
     TRACK = auto()
     SYNC = auto()
@@ -18,7 +18,7 @@ class Event(Enum):
     # Training.
     RESTORED = auto()  # All is loaded. Training starts next, unless it is finished.
     BEFORE_TRAIN_ITERATOR = auto()
-    TRAIN_LOADERS_RESTORED = auto()  # Their states are loaded, and there is still no iterator.
+    TRAIN_LOADERS_RESTORED = auto()  # Loader states are loaded, and there is no iterator yet.
     EPOCH_START = auto()
     BATCH_START = auto()
     STEP_BEGINS = auto()  # The gradients are ready, and an optimizer changes the weights next.
@@ -29,7 +29,7 @@ class Event(Enum):
     BEFORE_VALIDATION = auto()  # The sanity check has none of these three.
     VALIDATION_END = auto()  # Its values are known. The `on_validation_end` hooks come next.
     VALIDATION_DONE = auto()
-    BATCH_DONE = auto()  # Its validation too.
+    BATCH_DONE = auto()  # The batch and its validation are over.
     BEFORE_EPOCH_HOOKS = auto()
     BEFORE_MONITORS = auto()  # Only stock monitors have yet to see `on_train_epoch_end`.
     EPOCH_HOOKS_DONE = auto()

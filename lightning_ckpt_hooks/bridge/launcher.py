@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks, own_callbac
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.patches import wrap_class
-from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP, exit_exception, note_sigterm
+from lightning_ckpt_hooks.bridge.signals import exit_exception, note_sigterm
 from lightning_ckpt_hooks.formats.metadata import KEY
 
 
@@ -61,9 +61,9 @@ def _receive_results(original: Any, launcher: Any, trainer: Trainer, extra: dict
 def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
     """Pass a signal on to the ranks, and exit as they do."""
     wanted = {number for each in own_callbacks(trainer) for number in each._signals} if trainer else set()
-    may_exit = trainer and any(each._may_exit for each in own_callbacks(trainer))
+    statuses = {each._exit_status for each in own_callbacks(trainer) if each._exit_status} if trainer else set()
     if (
-        not (wanted or may_exit)
+        not (wanted or statuses)
         or trainer.state.fn != "fit"
         or threading.current_thread() is not threading.main_thread()
     ):
@@ -82,7 +82,7 @@ def _launch(original: Any, launcher: Any, *args: Any, trainer: Any = None, **kwa
     try:
         return original(launcher, *args, trainer=trainer, **kwargs)
     except ProcessExitedException as error:
-        if error.exit_code - 128 not in wanted and not (may_exit and error.exit_code == TIME_IS_UP):
+        if error.exit_code - 128 not in wanted and error.exit_code not in statuses:
             raise
         if error.exit_code - 128 == signal.SIGTERM:
             note_sigterm(trainer)

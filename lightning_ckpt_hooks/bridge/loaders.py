@@ -1,4 +1,4 @@
-"""The Trainer's loaders, and its iterator over the train loaders, which has no public face."""
+"""The Trainer's loaders, and its iterator over the train loaders, which has no public API."""
 
 import copy
 import math

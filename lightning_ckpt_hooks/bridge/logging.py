@@ -138,9 +138,9 @@ class Readers:
         self._passive = lightning_classes("callbacks.ProgressBar") + lightning_classes("callbacks.LearningRateMonitor")
 
     def is_passive_read(self) -> bool:
-        """During a read: whether it is a bar's, which may show this rank's value, or `LearningRateMonitor`'s.
+        """Whether the current read is by a progress bar, which may show this rank's value, or `LearningRateMonitor`.
 
-        That gets `callback_metrics` only to add to it. If Lightning renames these methods, we merely reduce more often.
+        The latter only adds to `callback_metrics`. If Lightning renames these methods, we merely reduce more often.
         """
         frame: FrameType | None = inspect.currentframe()
         while frame := frame and frame.f_back:
@@ -150,7 +150,7 @@ class Readers:
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
-        """As it stands. The Trainer's property would first compute what is missing."""
+        """The raw dict. The Trainer's property would first compute missing values."""
         return self._connector._callback_metrics
 
     def show(self, values: dict[str, Any]) -> None:

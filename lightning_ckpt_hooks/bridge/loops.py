@@ -25,7 +25,7 @@ class Seam:
     passes: Callable[..., tuple[Any, ...]] | None = None
     """The subscribers' arguments, from the owner and the arguments of the call."""
     in_evaluation: bool = False
-    """It counts only inside `eval_loop.run`. Other loops call the method too."""
+    """Fire only inside `eval_loop.run`. Other loops call the method too."""
     in_compiled_code: bool = False
     """A compiled step calls the method, and must not trace our subscribers."""
     optional: bool = False

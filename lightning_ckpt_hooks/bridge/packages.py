@@ -18,14 +18,14 @@ _NAMES = "lightning.pytorch", "pytorch_lightning"
 def _import_both() -> tuple[ModuleType, ...]:
     if not any(name in sys.modules for name in _NAMES):
         importlib.import_module("lightning.pytorch")
-        rank_zero.log.addFilter(_hand_over_standalone)  # The user may yet import either.
+        rank_zero.log.addFilter(_redirect_standalone)  # The user may yet import either.
     bound = rank_zero.log, rank_zero.rank_zero_deprecation_category, warnings.formatwarning
     packages = tuple(importlib.import_module(name) for name in _NAMES)
     rank_zero.log, rank_zero.rank_zero_deprecation_category, warnings.formatwarning = bound
     return packages
 
 
-def _hand_over_standalone(record: logging.LogRecord) -> bool:
+def _redirect_standalone(record: logging.LogRecord) -> bool:
     """Send the messages of `pytorch_lightning` to the logger that it would have bound."""
     if not {"pytorch_lightning", "lightning_fabric"} & set(PurePath(record.pathname).parts):
         return True

@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.bridge.progress import Progress
 
 Phase = Literal[
     "unstarted",
-    "inside",  # In a batch, or at an epoch's start. There is no exact way on from here.
+    "inside",  # In a batch, or at an epoch's start. No exact resume is possible from here.
     "batch_ending",  # In `on_train_batch_end`.
     "validation_due",
     "validation_ending",  # In `on_validation_end`.
@@ -99,7 +99,7 @@ class Restart:
             loop.on_iteration_done()
 
     def skip_epoch_start(self) -> None:
-        """As a resumed epoch starts. Its first hooks have run, and Lightning is about to zero its counts."""
+        """Skip the start hooks of an epoch resumed midway, and record the counts that Lightning is about to zero."""
         self._fit_loop._restart_stage = "restarted_mid_epoch"
         loop = self._loop
         trackers = loop.batch_progress, loop.scheduler_progress, loop.automatic_optimization.optim_progress
@@ -219,7 +219,7 @@ class Restart:
 
 
 class _StoredMetadata:
-    """Lightning refuses a name that is logged again in another way. This gives way to the first call of a launch."""
+    """Lightning refuses a name logged with other arguments. This lets a launch's first `log` call replace them."""
 
     def __init__(self, stored: Any, take: Callable[[Any], None]) -> None:
         self._stored, self._take = stored, take

@@ -54,7 +54,7 @@ def without_seam(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call_around(step: Callable[..., Any], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The subscriber's function takes arguments in the place of the first of Lightning's."""
+    """Arguments that the subscriber passes to its `call` replace Lightning's leading positional arguments."""
     return step(lambda *first: call(*first, *args[len(first) :], **kwargs), args, kwargs)
 
 

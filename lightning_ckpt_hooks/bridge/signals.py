@@ -14,8 +14,6 @@ from lightning_ckpt_hooks.bridge.compat import package_of, require
 from lightning_ckpt_hooks.bridge.patches import Patches
 
 Handler = Callable[[int, Any], Any]
-TIME_IS_UP = 75
-"""The exit status that asks to be run again: EX_TEMPFAIL."""
 
 
 class Handlers(NamedTuple):
@@ -78,7 +76,7 @@ def stop_watching_ranks() -> None:
         observer._child_processes = []
 
 
-def put_off_kill(wait: Callable[[], None]) -> Callable[[], None]:
+def delay_kill(wait: Callable[[], None]) -> Callable[[], None]:
     """Have rank 0 call `wait` before it kills itself. Returns a function that undoes this."""
 
     def kill_later(kill: Callable[[], None]) -> None:

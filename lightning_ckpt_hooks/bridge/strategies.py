@@ -43,7 +43,7 @@ def require_own_backend(trainer: Trainer, what: str) -> None:
 
 
 def stable_parameters(trainer: Trainer) -> Iterable[torch.Tensor]:
-    """The module's. A sharded one trades them for gathered ones as it runs, so there, the optimizers'."""
+    """The module's parameters. A sharded module swaps in gathered ones as it runs, so use the optimizers' there."""
     if not is_sharded(trainer):
         return trainer.lightning_module.parameters()
     return (each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"])
@@ -111,7 +111,7 @@ def has_own_writer(trainer: Trainer) -> bool:
 
 
 def delegates_writing(trainer: Trainer) -> bool:
-    """Whether we leave checkpoints to that writer. Sharded folders we write ourselves."""
+    """Whether the strategy or a plugin writes the checkpoints. Sharded folders we write ourselves."""
     return has_own_writer(trainer) and not sharded_weights_key(trainer)
 
 

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.directory.retention import KeepLatest
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.preemption.crashes import Crashes
-from lightning_ckpt_hooks.preemption.preemption import Preemption
+from lightning_ckpt_hooks.preemption.preemption import TIME_IS_UP, Preemption
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.as_model_checkpoint import derived
@@ -47,7 +47,7 @@ class IntervalCheckpoint(CheckpointCallback):
     """
 
     save_last = True
-    _may_exit = True
+    _exit_status = TIME_IS_UP
 
     def __init__(
         self,

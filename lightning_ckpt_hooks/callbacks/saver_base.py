@@ -18,7 +18,7 @@ from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.preemption.crashes import Crashes
 from lightning_ckpt_hooks.preemption.second_signal import SecondSignal
 from lightning_ckpt_hooks.run.callback import RunCallback
-from lightning_ckpt_hooks.run.links import save_apart
+from lightning_ckpt_hooks.run.links import save_without_links
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.as_model_checkpoint import AsModelCheckpoint
 from lightning_ckpt_hooks.saving.pending import PendingSave
@@ -97,7 +97,7 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
 
     def _wrap_classes(self) -> None:
         super()._wrap_classes()
-        wrap_class(Event.SAVE_CHECKPOINT, save_apart)  # The process that launches `ddp_spawn` has no set-up.
+        wrap_class(Event.SAVE_CHECKPOINT, save_without_links)  # The process that launches `ddp_spawn` has no set-up.
 
     def _attach(self, run: Run) -> None:
         super()._attach(run)

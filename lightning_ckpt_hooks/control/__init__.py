@@ -1,1 +1,1 @@
-"""`ckpt-hooks status`, `save` and `stop`: both ends of the talk between the command line and a live run."""
+"""`ckpt-hooks status`, `save` and `stop`: the command's side and the live run's side."""

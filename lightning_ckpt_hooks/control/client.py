@@ -33,7 +33,7 @@ def _request(store: Store, word: str) -> Status:
         )
     earlier = status.taken
     while status.running and status.taken == earlier:  # Someone else's Ctrl-C may withdraw the same request.
-        status = _hand_over(store, status, word)
+        status = _submit(store, status, word)
     number = status.taken
     if number > earlier:
         status = _wait(store, status, lambda each: each.answered >= number)
@@ -47,8 +47,8 @@ def _request(store: Store, word: str) -> Status:
     return status
 
 
-def _hand_over(store: Store, status: Status, word: str) -> Status:
-    """Returns a status from after the request's file has gone, or the run has."""
+def _submit(store: Store, status: Status, word: str) -> Status:
+    """Create the request file and wait until the run takes it or ends. Returns the status after that."""
     name, is_gone = status_file.request_name(status.launch, word), False
     try:
         with _unwinding_on_sigterm():
@@ -62,7 +62,7 @@ def _hand_over(store: Store, status: Status, word: str) -> Status:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that `timeout` too withdraws a request."""
+    """Turn SIGTERM into SystemExit, so that a command killed by `timeout` still withdraws its request."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -71,7 +71,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _wait(store: Store, last: Status, holds: Callable[[Status], bool]) -> Status:
-    """For as long as that launch lives, since a step or a write may take any time. Returns its last status."""
+    """Wait without a timeout while the launch lives, since a step may take any time. Returns its last status."""
     launch, has_said_so = last.launch, False
     while True:
         status = liveness.wait_for(store, lambda each: each.launch != launch or not each.running or holds(each), 3)

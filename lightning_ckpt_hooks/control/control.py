@@ -30,7 +30,7 @@ class Control:
     def __init__(self, run: Run) -> None:
         self._run, self._folders, self._pending = run, run.use(Folders), run.use(PendingSave)
         self._savers: list[Saver] = []
-        """Those that carry requests out."""
+        """The savers that carry out `save` and `stop`."""
         self._pollers: list[Poller] = []
         self._status = Status(uuid.uuid4().hex)
         self._numbers, self._taken = itertools.count(1), 0
@@ -47,7 +47,7 @@ class Control:
     def serve(self, saver: Saver) -> None:
         """This saver saves at a point that is `requested`."""
         if not self._savers:
-            self._flags = {word: self._run.use(BatchFlags).flag(partial(self._unheard, word)) for word in COMMANDS}
+            self._flags = {word: self._run.use(BatchFlags).flag(partial(self._new_request, word)) for word in COMMANDS}
         self._savers.append(saver)
 
     def add_requests(self, point: SavePoint) -> SavePoint:
@@ -84,12 +84,12 @@ class Control:
         self._taken = number = next(self._numbers)
         return number
 
-    def _unheard(self, word: str) -> int:
+    def _new_request(self, word: str) -> int:
         number = self._found[word]
         return number if number > self._agreed[word] else 0
 
     def _answer_with(self, number: int, report: SaveReport | None) -> None:
-        """With the files that were just written, or else with those that the step had already."""
+        """Answer a request with the files just written, or else with those that the step already had."""
         files = dict(report.files) if report else {}
         for saver, folder in self._folders.of.items():
             if saver not in files and (newest := folder.series(saver.owner).newest):

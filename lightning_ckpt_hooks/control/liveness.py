@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.filesystems.retry import retrying
 ANSWER_SECONDS = 10.0
 _SILENT_SECONDS = 3 * status_file.HEARTBEAT_SECONDS
 _LONG_GONE_SECONDS = 900.0
-"""More than two machines' clocks differ by."""
+"""Longer than any likely clock skew between two machines."""
 
 
 def read(store: Store) -> Status | None:
@@ -21,7 +21,7 @@ def read(store: Store) -> Status | None:
 
 
 def look(store: Store) -> Status | None:
-    """The run's status, as fresh as can be had. A killed run's says that it runs, which this corrects."""
+    """The run's latest status. A killed run's file still says `running`, which this corrects."""
     status = read(store)
     if status is None or not status.running:
         return status
@@ -33,20 +33,18 @@ def look(store: Store) -> Status | None:
         if answer := wait_for(store, lambda each: each.posted != status.posted, ANSWER_SECONDS):
             return answer
         status_file.withdraw(store, status.launch, status_file.LOOK)
-    except OSError:  # We may only read here.
+    except OSError:  # The folder is read-only for us.
         is_alive = is_alive or time.time() - status.posted < _SILENT_SECONDS
     return replace(status, running=bool(is_alive))
 
 
 def process_lives(status: Status) -> bool | None:
-    """None if it is on another machine."""
+    """Whether the run's process is alive. None if that cannot be told, as on another machine."""
     if status.pid_space is None or status.pid_space != status_file.pid_space():
         return None
     if started := status_file.start_of(status.pid):
         return started == status.started
-    return (
-        False if status_file.start_of(1) else None
-    )  # Where /proc hides other users' processes, it hides the first too.
+    return False if status_file.start_of(1) else None  # If /proc hides other users' processes, it hides pid 1 too.
 
 
 def wait_for(store: Store, holds: Callable[[Status], bool], seconds: float) -> Status | None:

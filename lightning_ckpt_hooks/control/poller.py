@@ -21,7 +21,7 @@ class Poller:
         count_request: Callable[[], int],
         pass_on: Callable[[str, int], None],
     ) -> None:
-        """The three are called on its thread. `pass_on` gets a request and the number that `count_request` gave it."""
+        """The functions run on the poller's thread. `pass_on` gets a request and its number from `count_request`."""
         self._url, self._status, self._count_request, self._pass_on = url, status, count_request, pass_on
         self._launch = status().launch
         self._interval = _LOCAL_POLL_SECONDS if is_local(url) else _REMOTE_POLL_SECONDS
@@ -46,7 +46,7 @@ class Poller:
                 self._closing.wait(self._interval)
             try:
                 status_file.post(store, self._status())
-            except OSError:  # As on a full disk. The last status says that the run is live, and this process may be.
+            except OSError:  # As on a full disk. Remove the old status, which says that the run is live.
                 store.remove(status_file.NAME)
 
     def _look(self, store: Store) -> None:

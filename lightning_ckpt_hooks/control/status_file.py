@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.formats.metadata import decode, encode
 NAME = ".ckpt-hooks.status"
 HEARTBEAT_SECONDS = 30.0
 LOOK = "look"
-"""The one request that the run polls for. Whoever makes another adds this one afterwards."""
+"""The only request file that the run polls for. A client creates it after a `save` or `stop` file."""
 COMMANDS = "save", "stop"
 
 
@@ -34,7 +34,7 @@ class Status:
     epoch: int = 0
     step: int = 0
     saved_step: int = 0
-    """That of its newest file to go on from, in any folder, or else the one at which it began."""
+    """The step of the run's newest resumable file in any folder, or else the step at which it began."""
     saves: list[dict[str, Any]] = field(default_factory=list)
     mirrors: list[dict[str, Any]] = field(default_factory=list)
     obeys: bool = False
@@ -73,7 +73,7 @@ def _read(store: Store) -> Status | None:
 
 
 def request_name(launch: str, word: str) -> str:
-    """If it is left behind, the next run to open the folder clears it away, as it does any temporary file."""
+    """A request file's name. It counts as a temporary file, so the next run removes any that is left."""
     return temporary_name(f"{launch}.{word}")
 
 
@@ -93,7 +93,7 @@ def withdraw(store: Store, launch: str, *words: str) -> None:
 
 
 def pid_space() -> str | None:
-    """Equal for processes that mean the same by a process id. None where that cannot be told."""
+    """Identifies this machine's boot and pid namespace. None where that cannot be told."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as stream:
         return f"{stream.read().strip()} {os.readlink('/proc/self/ns/pid')}"
     return None

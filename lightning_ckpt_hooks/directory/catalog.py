@@ -131,7 +131,7 @@ def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where:
 def choose_best(
     located: list[Located], monitor: str | None, run: str | None = None, verifier: Verify = verify
 ) -> Choice:
-    """Of two copies of a file, the one that is given first."""
+    """The best intact file. Of two copies of a file, the one listed first wins."""
     stores, entries = {id(entry): store for store, entry in located}, [entry for _, entry in located]
     unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
     return first_intact(((stores[id(entry)], entry) for entry in unknown + best_first(entries, monitor, run)), verifier)

@@ -32,7 +32,7 @@ class NewFile:
 
     folder: Folder
     entry: FileMetadata
-    """With the name that it gets if that is free."""
+    """Its `name` is the preferred one, which is used if it is free."""
     keep: Keep
     last: LastName | None = None
     """If given, `last.ckpt` becomes this file."""
@@ -72,7 +72,7 @@ class Output:
 
 
 class Commit:
-    """A file that fails stops no other."""
+    """Writes the files of one save. A failure of one file does not stop the others."""
 
     def __init__(self, remove: Callable[[str], None] | None = None, *, pipelined: bool = False) -> None:
         """`remove` deletes what a strategy or plugin has written. `pipelined` is for when training waits anyway."""
@@ -84,7 +84,7 @@ class Commit:
         self.warnings: list[str] = []
 
     def run(self, outputs: list[Output]) -> None:
-        # A relaunch goes on from the first resumable file, and could not make the others from it.
+        # Resumable files last: a relaunch resumes from one, and could not recreate the others from it.
         writes = sorted(self._writes_for(outputs), key=lambda write: write[1][0].entry.resumable)
         earlier = len(self.committed)
         for output, files in writes:
@@ -119,7 +119,7 @@ class Commit:
         folder, entry = new.folder, replace(new.entry, diverged=diverged)
         series = folder.series(entry.owner), folder.series(entry.owner, diverged=True)
         obsolete = new.keep.obsolete(entry, *series, folder.exists)
-        # We cannot know that a plugin replaces a file in one act.
+        # A plugin may not replace a file atomically.
         replaceable = set() if entry.delegated else {each.name for each in obsolete}
         taken = {each.entry.name for each in self._named.values() if each and each.folder is folder}
 

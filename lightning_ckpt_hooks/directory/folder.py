@@ -36,7 +36,7 @@ class Folder:
     def __init__(self, store: Store, run: str, number: int = 0, verify: Verify = verify) -> None:
         self.store, self.run, self._verify = store, run, verify
         self.number = number
-        """Its place among the run's folders."""
+        """The index among the run's folders."""
         self.entries: dict[str, FileMetadata] = {}
         """All checkpoints and exports, whoever wrote them."""
         self._counted: dict[str, FileMetadata] = {}
@@ -74,7 +74,7 @@ class Folder:
             raise with_context(error, f"Cannot save to {self.store.url}") from error
         return names
 
-    def once_held(self, name: str, order: int) -> bool:
+    def was_deleted(self, name: str, order: int) -> bool:
         """Whether a file that is missing was deleted, as opposed to never written."""
         line = self._recorded.entries.get(name)
         return order <= self._recorded.settled or (line is not None and line.order == order)
@@ -105,7 +105,7 @@ class Folder:
     # Reading.
 
     def own_files(self) -> list[FileMetadata]:
-        """Those of this run's savers, the damaged ones too."""
+        """The files of this run's savers, including damaged ones."""
         return [entry for entry in self._all_files() if entry.owner and entry.run == self.run]
 
     def series(self, owner: str | None, *, diverged: bool = False) -> Series:
@@ -130,10 +130,10 @@ class Folder:
         return True
 
     def is_free(self, name: str, replaceable: Collection[str]) -> bool:
-        """Whether a name is unused, or its file is ours and is let go."""
+        """Whether a name is unused, or belongs to a file of ours that may be replaced."""
         if self.store.stat(name) is None:
             return True
-        if not (name in replaceable and self.store.replaces_in_one_act and self._is_unchanged(name)):
+        if not (name in replaceable and self.store.replaces_atomically and self._is_unchanged(name)):
             return False
         return self.entries[name].run == self.run and not self.entries[name].damaged
 
@@ -158,13 +158,13 @@ class Folder:
         try:
             retrying(store, partial(self._verify, store, entry))
         except Damaged as error:
-            return self._set_aside(entry, error)
+            return self._mark_damaged(entry, error)
         except Exception as error:
             raise with_context(error, f"Cannot read {store.path(entry.name)}") from error
         return True
 
     def record(self, entry: FileMetadata) -> FileMetadata:
-        """Enter a file that is whole under its name. Returns the entry with its size."""
+        """Add a completely written file to the manifest and its series. Returns the entry with its size."""
         if stat := self.store.stat(entry.name):
             stat = shards.with_content(self.store, entry.name, stat)
             entry = replace(entry, size=stat.size, version=stat.version)
@@ -201,8 +201,8 @@ class Folder:
     def end_commit(self) -> None:
         """A save has recorded and pruned all its files here."""
 
-    def _set_aside(self, entry: FileMetadata, error: Damaged) -> bool:
-        """Returns whether an intact copy stands in."""
+    def _mark_damaged(self, entry: FileMetadata, error: Damaged) -> bool:
+        """Mark a file as damaged and stop ranking it. Returns whether an intact copy takes its place."""
         warn(f"{self.path(entry)} is damaged: {error}. It is kept, but no longer ranked.")
         self._enter(replace(entry, damaged=True))
         self._count(entry.name, None)

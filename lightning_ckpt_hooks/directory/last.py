@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.policy.naming import versions
 
 class LastName:
     def __init__(self, folder: Folder) -> None:
-        """The folder is open."""
+        """`folder` must be open."""
         self._folder, self._store = folder, folder.store
         self._spare: tuple[int, int] | None = None
         """The order and size of a `last.ckpt` that may be replaced, even once the file that it names is gone."""

@@ -16,7 +16,7 @@ class Lock:
         # A soft lock would outlive a killed run. And the mirror's lock is released by another thread.
         self._lock = filelock.FileLock(disk.path(LOCK), thread_local=False, fallback_to_soft=False)
         try:
-            Path(self._lock.lock_file).touch()  # filelock takes some failures to make it for a lock that is held.
+            Path(self._lock.lock_file).touch()  # filelock mistakes some failures to create it for a held lock.
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
             raise RuntimeError(

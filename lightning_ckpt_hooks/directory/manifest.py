@@ -20,11 +20,11 @@ class Recorded:
     unfinished: str | None = None
     """The run that last opened the folder, unless it has trained to its end."""
     settled: int = 0
-    """No save up to this order lacks a name."""
+    """All saves up to this order are complete, so recovery ignores them."""
 
 
 def read(store: Store) -> Recorded:
-    """The lines that can be read. The files themselves make up for the others."""
+    """The manifest's valid lines. Missing entries are rebuilt from the files' footers."""
     try:
         with store.open(_NAME) as stream:
             header, *lines = stream.read().split(b"\n")

@@ -15,7 +15,7 @@ def duplicate(store: Store, name: str, source: Store, source_name: str, *, point
     elif not (pointer and subfolders.link(store, name, source_name)):
         inner = source.inner(source_name)
         fill = partial(subfolders.copy_files, inner, shards.in_order_of_writing(inner))
-        subfolders.put(store, name, fill, is_spare=pointer)
+        subfolders.put(store, name, fill, may_delete_first=pointer)
 
 
 def rename(store: Store, name: str, new_name: str) -> None:

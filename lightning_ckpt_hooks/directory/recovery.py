@@ -27,13 +27,13 @@ class Recovered(NamedTuple):
     obsolete: list[FileMetadata]
     """For the caller to prune."""
     outdates_last: bool
-    """`last.ckpt` is one of the files that it has made obsolete, whose other name may have been replaced."""
+    """`last.ckpt` is a file that this one makes obsolete, and whose other name may already be replaced."""
 
 
 def recover(
     folders: Sequence[Folder], expects: Callable[[Folder, str], bool], spared: Collection[str], strip: WithoutFrozen
 ) -> list[Recovered]:
-    """Give the newest save the names that it lacks.
+    """Create the files that the newest save still lacks, from those that it has written.
 
     `expects` tells whether an owner still saves to a folder. The files at the `spared` paths stay.
     """
@@ -77,7 +77,7 @@ def _still_there(folder: Folder, note: dict[str, Any], spared: Collection[str]) 
 
 
 def _can_copy(home: Folder, entry: FileMetadata, folder: Folder, name: str, obsolete: list[FileMetadata]) -> bool:
-    if not entry.resumable or folder.once_held(name, entry.order):
+    if not entry.resumable or folder.was_deleted(name, entry.order):
         return False
     return folder.retrying(partial(folder.is_free, name, {each.name for each in obsolete})) and home.verify(entry)
 

@@ -9,7 +9,7 @@ from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.policy.scores import Monitor
 
 Exists = Callable[[FileMetadata], bool]
-"""False for a file that was deleted by hand. Such a file holds no place."""
+"""False for a file that was deleted by hand, which does not count towards a limit."""
 _CHECKED = 64
 """How many of its files a saver looks for on disk, so that a save does not slow as files add up."""
 
@@ -37,7 +37,7 @@ class KeepLatest:
         return [*redone, *self._expired(good.by_age, exists, were_pruned=good.has_grown), *passed]
 
     def surplus(self, files: Series, exists: Exists) -> list[FileMetadata]:
-        """Those that are past the limit already."""
+        """The files that already exceed the limit."""
         return self._expired(files.by_age[:-1], exists, were_pruned=False)
 
     def _expired(self, earlier: Sequence[FileMetadata], exists: Exists, *, were_pruned: bool) -> list[FileMetadata]:

@@ -99,7 +99,7 @@ def is_foreign(store: Store, entry: FileMetadata) -> bool:
 
 
 def is_of_unknown_format(store: Store, entry: FileMetadata) -> bool:
-    """Such a file counts as damaged where a checkpoint is chosen, but its owner is not told that it is."""
+    """Such a file is skipped like a damaged one when a checkpoint is chosen, but not reported as damaged."""
     with suppress(OSError):
         return entry.step < 0 and store.is_file(entry.name) and kind_in(store, entry.name) is Kind.UNKNOWN
     return False

@@ -22,7 +22,7 @@ _KEYS: tuple[Key, Key, Key] = attrgetter("order"), rank, _PLACE
 
 
 class Series(NamedTuple):
-    """It never changes, so one thread can read it while another commits."""
+    """Immutable, so one thread can read it while another commits."""
 
     by_age: Files = ()
     """Oldest first."""

@@ -44,19 +44,22 @@ class StockStoppers:
         self._stored = stored or {}
 
     def _stop_again(self) -> None:
-        for key, stopper in self._stoppers.items() if self._run.state.source else ():
-            rule, stored = self._rules[key], self._stored.get(key)
-            if stored is None and _is_out_of_patience(stopper):  # The file is a stock one, or an earlier release's.
-                stored = {**rule, "patience": stopper.patience}
-            if stored is None:
-                continue
-            if rule["patience"] > stored["patience"] or {**stored, "patience": rule["patience"]} != rule:
-                stopper.patience = rule["patience"]
-                continue
-            self._fired.add(key)
-            self._trainer.should_stop = True
-            if self._run.is_global_zero:
-                log.info(f"EarlyStopping has ended this run, on {stopper.monitor!r}. Raise its `patience` to go on.")
+        if self._run.state.source:
+            for key, stopper in self._stoppers.items():
+                rule, stored = self._rules[key], self._stored.get(key)
+                if stored is None and _is_out_of_patience(stopper):  # The file is a stock one, or an earlier release's.
+                    stored = {**rule, "patience": stopper.patience}
+                if stored is None:
+                    continue
+                if rule["patience"] > stored["patience"] or {**stored, "patience": rule["patience"]} != rule:
+                    stopper.patience = rule["patience"]
+                    continue
+                self._fired.add(key)
+                self._trainer.should_stop = True
+                if self._run.is_global_zero:
+                    log.info(
+                        f"EarlyStopping has ended this run, on {stopper.monitor!r}. Raise its `patience` to go on."
+                    )
 
 
 def _rule_of(stopper: Any) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Store(Protocol):
     url: str
     identity: str
     """Equal for two spellings of one folder."""
-    replaces_in_one_act: bool
+    replaces_atomically: bool
     """False where a file must be removed before another can take its name."""
 
     def path(self, name: str) -> str: ...

@@ -26,7 +26,7 @@ from lightning_ckpt_hooks.filesystems.base import (
 
 
 class FsspecStore:
-    replaces_in_one_act = True
+    replaces_atomically = True
 
     def __init__(self, fs: Any, root: str, url: str) -> None:
         self._fs = fs

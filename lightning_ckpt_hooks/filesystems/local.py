@@ -31,10 +31,10 @@ from lightning_ckpt_hooks.filesystems.durable import (
 
 
 class LocalStore:
-    def __init__(self, root: str, *, replaces_in_one_act: bool = True) -> None:
+    def __init__(self, root: str, *, replaces_atomically: bool = True) -> None:
         self.url = root
         self.identity = os.path.realpath(root)
-        self.replaces_in_one_act, self._appends = replaces_in_one_act, True
+        self.replaces_atomically, self._appends = replaces_atomically, True
 
     def path(self, name: str) -> str:
         return os.path.join(self.url, name)
@@ -51,7 +51,7 @@ class LocalStore:
         return {name: found for name in whole if (found := self.stat(name))}
 
     def inner(self, name: str) -> "LocalStore":
-        return LocalStore(self.path(name), replaces_in_one_act=self.replaces_in_one_act)
+        return LocalStore(self.path(name), replaces_atomically=self.replaces_atomically)
 
     def files(self) -> dict[str, Stat]:
         names = []
@@ -131,7 +131,7 @@ class LocalStore:
                     self.remove_folder(name)
 
     def rename(self, name: str, new_name: str) -> None:
-        if self.replaces_in_one_act:
+        if self.replaces_atomically:
             os.replace(self.path(name), self.path(new_name))
             sync_folder(self.url)
         else:
@@ -159,9 +159,9 @@ class LocalStore:
     def _put(self, name: str, make: Callable[[str], None]) -> None:
         """`make` creates a file at the path that it is given."""
         self.create()
-        if self.replaces_in_one_act:
+        if self.replaces_atomically:
             self._put_beside(name, make)
-        if not self.replaces_in_one_act:
+        if not self.replaces_atomically:
             self._put_in_place(name, make)
 
     def _put_beside(self, name: str, make: Callable[[str], None]) -> None:
@@ -177,7 +177,7 @@ class LocalStore:
                 # EPERM is also the answer for another user's file in a sticky folder, so a new name is tried.
                 if error.errno not in CANNOT_RENAME or self._can_rename(temporary):
                     raise
-                self.replaces_in_one_act = False
+                self.replaces_atomically = False
         finally:
             with suppress(OSError):
                 self.remove(temporary)

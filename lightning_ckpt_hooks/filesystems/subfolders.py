@@ -19,8 +19,8 @@ _ASIDE = ".ckpt-hooks-old.ckpt"
 _known_to_rename: "weakref.WeakKeyDictionary[LocalStore, bool]" = weakref.WeakKeyDictionary()
 
 
-def put(store: Store, name: str, fill: FillFolder, *, is_spare: bool = False) -> None:
-    """Write a folder. With `is_spare`, the folder that it replaces may be deleted first."""
+def put(store: Store, name: str, fill: FillFolder, *, may_delete_first: bool = False) -> None:
+    """Write a folder. With `may_delete_first`, the folder that it replaces may be deleted first."""
     aside = name.removesuffix(".ckpt") + _ASIDE
     if isinstance(store, LocalStore) and _renames_folders(store):
         with scratch(store) as new:
@@ -31,7 +31,7 @@ def put(store: Store, name: str, fill: FillFolder, *, is_spare: bool = False) ->
                 store.rename(name, aside)
             store.rename(os.path.basename(new.url), name)
     else:
-        if not is_spare and store.stat(name) and not is_partial(store, name):
+        if not may_delete_first and store.stat(name) and not is_partial(store, name):
             _move(store, name, aside)
         _put_in_place(store, name, fill)
     with suppress(OSError):  # The next run removes it otherwise.
@@ -121,7 +121,7 @@ def _renames_folders(store: LocalStore) -> bool:
                 if error.errno not in CANNOT_RENAME:
                     raise
             _known_to_rename[store] = os.path.isdir(probe.path("b"))
-    return _known_to_rename[store] and store.replaces_in_one_act
+    return _known_to_rename[store] and store.replaces_atomically
 
 
 def _move(store: Store, name: str, new_name: str) -> None:

@@ -10,16 +10,6 @@ from typing import Any
 import torch
 
 PACKAGE = "lightning_ckpt_hooks"
-EARLIER_DEFAULTS = {
-    "_save_frozen": True,
-    "_stop_after": None,
-    "_check_finite": False,
-    "_weights_only": True,
-    "_enabled": True,
-    "auto_insert_metric_name": True,
-    "verbose": False,
-}
-"""Defaults for the attributes that releases before 0.3.0 lacked."""
 EARLIER_ATTRIBUTES = frozenset(
     """
     _arguments _best_epoch _best_path _board _candidate _clock _default_dirpath _due _epoch_due _epoch_start _farewell

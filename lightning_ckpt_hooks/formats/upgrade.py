@@ -7,6 +7,16 @@ from lightning_ckpt_hooks.formats.metadata import require_known_format
 
 _UNKNOWN = "not stored"
 """Stands for a field that was not stored, where None is a value."""
+CALLBACK_DEFAULTS = {
+    "_save_frozen": True,
+    "_stop_after": None,
+    "_check_finite": False,
+    "_weights_only": True,
+    "_enabled": True,
+    "auto_insert_metric_name": True,
+    "verbose": False,
+}
+"""The attributes that a callback may lack in the pickled hyperparameters of an earlier release."""
 
 
 def upgrade(stored: dict[str, Any], where: str) -> dict[str, Any]:

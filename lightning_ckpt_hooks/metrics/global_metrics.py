@@ -149,8 +149,9 @@ class GlobalMetrics:
             observer(seen)
 
     def _require(self, monitors: list[tuple[str, Monitor]]) -> None:
-        for who, monitor in monitors if self._run.writes else ():
-            self.check.require(who, monitor.name)
+        if self._run.writes:
+            for who, monitor in monitors:
+                self.check.require(who, monitor.name)
 
     def _unjudged(self, kind: Kind) -> set[str]:
         """The names whose training values no monitor may use: those that validation logs, and partial epoch means."""

@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.messages import warn
 
 
 class MirroredFolder(Folder):
-    """This run's files that only the mirror has hold their places as if they were here.
+    """This run's files that only the mirror has count towards the limits, as if they were local.
 
     So the savers rank and prune both places as one, and the uploader only has to make the mirror follow.
     """
@@ -72,7 +72,7 @@ class MirroredFolder(Folder):
         copy = self.mirror.entries.get(entry.name)
         return copy is not None and copy.order == entry.order and not copy.damaged and entry.name not in self._reserved
 
-    def _set_aside(self, entry: FileMetadata, error: Damaged) -> bool:
+    def _mark_damaged(self, entry: FileMetadata, error: Damaged) -> bool:
         if self.store_of(entry) is self.mirror.store:
             warn(f"{self.path(entry)} is damaged: {error}. It is kept, but no longer ranked.")
             self._only_in_mirror.pop(entry.name, None)
@@ -80,7 +80,7 @@ class MirroredFolder(Folder):
             self._count(entry.name, None)
             return False
         if not self._is_in_mirror(entry):
-            return super()._set_aside(entry, error)
+            return super()._mark_damaged(entry, error)
         warn(f"{self.path(entry)} is damaged: {error}. Its copy in the mirror takes its place.")
         self._enter(replace(entry, damaged=True))
         self._only_in_mirror[entry.name] = entry

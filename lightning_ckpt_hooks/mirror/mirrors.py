@@ -99,7 +99,7 @@ class Mirrors:
         raise ValueError(f"The savers write to {urls}. Tell CheckpointMirror which to copy, with `dirpath`.")
 
     def read(self, *, read_only: bool) -> None:
-        """Once the folders have been read."""
+        """Read the mirrors. Call this after the local folders have been read."""
         for options, home in self._homes.items():
             if self._answers_for(options, [home.store]):
                 home.read_mirror(read_only=read_only)

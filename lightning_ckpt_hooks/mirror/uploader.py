@@ -135,7 +135,7 @@ class Uploader:
         name, there = entry.name, self._mirror.entries
         if self._home.entries.get(name) != entry:
             return
-        if (name not in there or there[name].run != entry.run) and self._is_anothers(name):
+        if (name not in there or there[name].run != entry.run) and self._belongs_to_other_run(name):
             raise FileExistsError("the mirror has another file of that name")
         try:
             is_sharded = shards.is_folder(self._home.store, name)
@@ -163,7 +163,7 @@ class Uploader:
     def _upload_folder(self, entry: FileMetadata) -> bool:
         home, name = self._home.store, entry.name
         with ExitStack() as stack:
-            if isinstance(home, LocalStore):  # Hard links, which pruning cannot take away.
+            if isinstance(home, LocalStore):  # Hard-link the files, so that pruning cannot remove them.
                 source, home = home.inner(name), stack.enter_context(subfolders.scratch(home))
                 subfolders.copy_files(source, shards.in_order_of_writing(source), home.inner(name))
                 if not source.files():
@@ -192,8 +192,8 @@ class Uploader:
                 fill = SizedFill(partial(self._copy, stream), stats[name].size)
                 (target.inner(folder) if folder else target).write(file, fill)
 
-    def _is_anothers(self, name: str) -> bool:
-        """An upload of ours may have arrived although its answer has not."""
+    def _belongs_to_other_run(self, name: str) -> bool:
+        """Whether another run owns this name. An upload of ours may have succeeded although its response was lost."""
         stat = self._mirror.store.stat(name)
         if stat and stat.is_folder and subfolders.is_partial(self._mirror.store, name):
             return False
@@ -208,7 +208,7 @@ class Uploader:
             target.write(data)
 
     def _file_for_last(self) -> FileMetadata | None:
-        """The file that `last.ckpt` has yet to become."""
+        """The file that the mirror's `last.ckpt` should point to, if it does not yet."""
         own = (each for each in self._mirror.own_files() if each.is_good and str(each.owner).startswith("interval"))
         newest, last = max(own, key=age_rank, default=None), self._mirror.entries.get(LAST)
         return newest if newest and (last is None or last.order < newest.order) else None

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.launcher import is_spawned, note_interruption
-from lightning_ckpt_hooks.bridge.signals import put_off_kill
+from lightning_ckpt_hooks.bridge.signals import delay_kill
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.preemption.no_collectives import NoCollectives
@@ -18,7 +18,7 @@ from lightning_ckpt_hooks.saving.driver import SaveDriver
 from lightning_ckpt_hooks.saving.requests import SavePoint
 
 _SECONDS_TO_NOTICE = 10
-"""For rank 0 to run into the death of another rank."""
+"""How long rank 0 gets to notice that another rank has died."""
 _SECONDS_TO_FINISH = 600
 
 
@@ -50,7 +50,7 @@ class Crashes:
             raise
 
     def _guard_files(self) -> None:
-        self._undo_guard = put_off_kill(self._wait_for_files)
+        self._undo_guard = delay_kill(self._wait_for_files)
 
     def _close(self) -> None:
         self._closed.set()

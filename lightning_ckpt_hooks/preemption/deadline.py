@@ -17,7 +17,7 @@ class Deadline:
     def __init__(self, run: Run, seconds: float) -> None:
         self._run, self._pending = run, run.use(PendingSave)
         self._end = run.load_request.made_at + seconds
-        self._last_chance: float | None = None
+        self._last_stop_point: float | None = None
         self._longest_gap = self._assumed_write = 0.0
         self._first_step, self._warned = 0, False
         run.on(Event.RESTORED, self._start)
@@ -27,16 +27,16 @@ class Deadline:
         self._guess_write()
 
     def _guess_write(self) -> None:
-        """Until one has been timed. An optimizer commonly keeps two more copies of each weight."""
+        """Estimate a write's duration until one has been timed. An optimizer commonly adds two copies of a weight."""
         weights = self._run.trainer.lightning_module.parameters()
         sizes = (local(each).nbytes * (3 if each.requires_grad else 1) for each in weights if not is_lazy(each))
         self._assumed_write = sum(sizes) / _ASSUMED_BYTES_PER_SECOND
 
-    def note_chance(self) -> None:
-        """The run could stop here."""
+    def note_stop_point(self) -> None:
+        """Record a point where the run could stop, to learn the longest gap between two."""
         now = time.monotonic()
-        self._longest_gap = max(self._longest_gap, now - (self._last_chance or now))
-        self._last_chance = now
+        self._longest_gap = max(self._longest_gap, now - (self._last_stop_point or now))
+        self._last_stop_point = now
 
     def is_near(self) -> bool:
         """The ranks agree during one step and save after the next. A pending write comes before the last one."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from lightning_ckpt_hooks.bridge import signals as lightning_signals
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.signals import TIME_IS_UP
 from lightning_ckpt_hooks.bridge.strategies import delegates_writing
 from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.metrics.rounds import EvalRounds
@@ -21,6 +20,9 @@ from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.save_points import SavePoints
 from lightning_ckpt_hooks.saving.validated.swaps import Swaps
 
+TIME_IS_UP = 75
+"""The exit status that asks to be run again: EX_TEMPFAIL."""
+
 
 class Preemption:
     """The driver calls `add_stop` before each save point, and `exit_if_stopped` after it."""
@@ -29,7 +31,7 @@ class Preemption:
         self._run, self._trainer, self._ranks = run, run.trainer, run.ranks
         self._points, self._driver, self._swaps = run.use(SavePoints), run.use(SaveDriver), run.use(Swaps)
         self._flags, self._rounds = run.use(BatchFlags), run.use(EvalRounds)
-        self._signals = Signals(run, run.use(Folders).hurry)
+        self._signals = Signals(run, run.use(Folders).stop_remote_retries)
         self._deadlines: list[Deadline] = []
         self._signal = self._flags.flag(self._signals.received)
         self._requeue = self._flags.flag(self._signals.requeue_received)
@@ -64,7 +66,7 @@ class Preemption:
 
     def exit_if_stopped(self, point: SavePoint) -> None:
         if point.stepped:
-            self._note_chance()
+            self._note_stop_point()
             if not point.final:  # After the final save, training ends as it always does.
                 self._exit_if(self._is_out_of_time)
 
@@ -77,11 +79,11 @@ class Preemption:
         if self._signals.wanted or self._deadlines:
             self._signals.install()
 
-    def _note_chance(self) -> None:
+    def _note_stop_point(self) -> None:
         for deadline in self._deadlines:
-            deadline.note_chance()
+            deadline.note_stop_point()
 
-    # A long validation is left, and made again after the resume.
+    # A stop interrupts a long validation, which runs again after the resume.
 
     def _watch_validation(self) -> None:
         stopping = self._run.progress.stopping
@@ -92,7 +94,7 @@ class Preemption:
 
     def _leave_validation_if_stopped(self) -> None:
         self._flags.sync()
-        self._note_chance()
+        self._note_stop_point()
         point = self._driver.agree(self._points.here())
         if point.exiting and self._may_leave_validation:
             self._may_leave_validation = False

@@ -40,11 +40,11 @@ class SecondSignal:
         self._lock = threading.Lock()
         self._listener: threading.Thread | None = None
         run.on(Event.RESTORED, self._install, Order.EXIT)
-        run.on(Event.EPOCH_START, partial(self._disarm, signal.SIGINT))  # A debugger has caught it.
+        run.on(Event.EPOCH_START, partial(self._disarm, signal.SIGINT))  # A debugger caught the Ctrl-C.
         run.on_close(self._close)
 
     def spare(self, number: signal.Signals) -> None:
-        """The job's launcher sends this one more than once."""
+        """Do not exit on a second signal of this kind, which the job's launcher sends more than once."""
         self._watched.discard(number)
 
     def _install(self) -> None:
@@ -61,7 +61,7 @@ class SecondSignal:
             _outboxes.append(outbox)
             self._listener = threading.Thread(target=self._listen, args=[inbox], name="ckpt-hooks-signals", daemon=True)
             self._listener.start()
-        else:  # An event loop has it.
+        else:  # An event loop already owns the wakeup fd.
             signal.set_wakeup_fd(taken)
             inbox.close()
             outbox.close()

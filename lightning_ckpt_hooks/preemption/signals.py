@@ -18,9 +18,9 @@ from lightning_ckpt_hooks.run.run import Run
 class Signals:
     """What this rank has received."""
 
-    def __init__(self, run: Run, hurry: Callable[[], None]) -> None:
-        """`hurry` is called, on a thread of its own, at a signal that will end the run."""
-        self._run, self._trainer, self._hurry = run, run.trainer, hurry
+    def __init__(self, run: Run, stop_remote_retries: Callable[[], None]) -> None:
+        """`stop_remote_retries` is called, on a thread of its own, at a signal that will end the run."""
+        self._run, self._trainer, self._stop_remote_retries = run, run.trainer, stop_remote_retries
         self.wanted: set[signal.Signals] = set()
         self.under_submitit = False
         self._received = self._requeue_received = 0
@@ -81,8 +81,8 @@ class Signals:
         if number in self.wanted:
             self._received = number
             self.tell_trainer(number)
-            if self.ends_run(number):  # We may be waiting for a write. `hurry` takes locks, which a handler must not.
-                _thread.start_new_thread(self._hurry, ())
+            if self.ends_run(number):  # We may be waiting for a write. A handler must take no lock.
+                _thread.start_new_thread(self._stop_remote_retries, ())
         for handler in handlers.users:
             handler(number, frame)
 

@@ -22,7 +22,7 @@ class WholeStep:
         self._applying = self._holds_interrupt = False
         self._interrupt: Callable[[], object] | None = None
         self._versions: list[int] | None = None
-        """Those of the parameters, while a batch has yet to reach its optimizer."""
+        """The parameters' `_version` counters at the batch's start, until its optimizer step is done."""
         self._unfinished_scheduler_steps = 0
         self._mark: tuple[int, int, dict[str, Any]] | None = None
         """The step, the epoch and the loops at the last point between two steps."""

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.run.copying import CopiedAsArguments
-from lightning_ckpt_hooks.run.links import save_apart
+from lightning_ckpt_hooks.run.links import save_without_links
 from lightning_ckpt_hooks.run.run import Run
 
 _ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint"
@@ -35,7 +35,7 @@ class RunCallback(CopiedAsArguments, OwnCallback):
         """Call this once the callback is built, if it needs seams outside a run."""
         if self._spawn_results:
             launcher.bring_results_back()
-        if self._signals or self._may_exit:
+        if self._signals or self._exit_status:
             launcher.pass_signals_on()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -109,7 +109,7 @@ def _start(trainer: Trainer, stage: str) -> None:
         outer.seams.suspend()
         for each in _ours(outer.callbacks):
             each._remember_id(outer)
-    wrap_class(Event.SAVE_CHECKPOINT, save_apart)
+    wrap_class(Event.SAVE_CHECKPOINT, save_without_links)
     run = Run(trainer, stage, callbacks, callbacks[0]._run_id)
     for each in callbacks:
         each._join(run)

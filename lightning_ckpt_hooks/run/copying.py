@@ -7,14 +7,14 @@ from typing import Any
 
 from lightning_ckpt_hooks.formats.earlier_callbacks import (
     EARLIER_ATTRIBUTES,
-    EARLIER_DEFAULTS,
     PACKAGE,
     WithoutModule,
     is_hook,
 )
+from lightning_ckpt_hooks.formats.upgrade import CALLBACK_DEFAULTS
 
 _ARGUMENTS = "__arguments__"
-"""The key of a pickled state that has them. It is stored."""
+"""The key of the constructor arguments in a pickled state. It is stored in checkpoints."""
 _OF_ANY_RUN = "_run", "_run_id", "_final_state", "log", "log_dict"
 """Lightning sets the last two, to methods of the module."""
 
@@ -51,7 +51,7 @@ class CopiedAsArguments:
     def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
         """Releases before 0.3.0 pickled all attributes, and with them the hooks that a run had wrapped or muted."""
         earlier = object.__new__(type(self))
-        vars(earlier).update(EARLIER_DEFAULTS | state)
+        vars(earlier).update(CALLBACK_DEFAULTS | state)
         arguments = type(self)._arguments(earlier)
         if getattr(arguments.get("fn"), "func", None) is WithoutModule:
             arguments["fn"], state = partial(*arguments["fn"].args), {**state, "_passes_module": False}

@@ -13,7 +13,7 @@ class BatchFlags(SyncedFlags):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run.ranks)
-        if run.ranks.size > 1:  # Starting only at the batch's end would cost a short step a tenth.
+        if run.ranks.size > 1:  # Starting at the batch's end would slow a short step by 10%.
             run.on(Event.BATCH_START, self.start, Order.SYNC)
             run.on(Event.BEFORE_TRAIN_END, self.agree, Order.SYNC)  # No exchange may outlast training.
 

@@ -19,7 +19,7 @@ class LazySyncs:
         self._results = {training: Results(trainer, training=training) for training in (True, False)}
 
     def finish(self) -> None:
-        """Call this between hooks that may have read the epoch's values and collectives of ours."""
+        """Call this after hooks that may have read the epoch's values, and before a collective of ours."""
         with self.finished():
             pass
 

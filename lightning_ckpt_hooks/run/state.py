@@ -28,7 +28,7 @@ class RunState:
         self.source = ""
         """The file that this run goes on from."""
         self.loading: dict[str, Any] = {}
-        """Its content, while the parts are restored."""
+        """The loaded checkpoint, while the parts are being restored."""
         self.interrupted = False
         """The savers' folders say that this run's last launch did not reach the end of training."""
         self.highest_order = 0
@@ -71,7 +71,7 @@ class RunState:
         self.highest_order = max(self.highest_order, order)
 
     def next_order(self) -> int:
-        """The clock, where it has not gone back: that also orders files from different folders."""
+        """The time in microseconds, forced to increase. A time also orders files from different folders."""
         self.highest_order = max(self.highest_order + 1, time.time_ns() // 1000)
         return self.highest_order
 

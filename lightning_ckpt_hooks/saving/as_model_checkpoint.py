@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import ModelCheckpointFacade
-from lightning_ckpt_hooks.bridge.customizing import unheeded
+from lightning_ckpt_hooks.bridge.customizing import ignored_overrides
 from lightning_ckpt_hooks.filesystems.locate import split, store_at
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.naming import Template
@@ -51,7 +51,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
 
     def _warn_of_unheeded(self, trainer: Trainer) -> None:
         assigned = [name for name, value in self._only_shown.items() if getattr(self, name) != value]
-        if (names := [*assigned, *unheeded(self, trainer)]) and trainer.is_global_zero:
+        if (names := [*assigned, *ignored_overrides(self, trainer)]) and trainer.is_global_zero:
             warn(
                 f"{type(self).__name__} has a save path of its own, and ignores your {listed(names)}. Use its "
                 "arguments, or `on_save_checkpoint` to change a file's content, or a CheckpointIO plugin to write it."

@@ -40,7 +40,7 @@ class FileBackend:
         self._run = run
 
     def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
-        # After an error, only this thread is kept from collectives, so no other may serialize.
+        # After an error, `NoCollectives` guards only this thread, so no other thread may serialize.
         commit = Commit(pipelined=not (plan.in_background or plan.point.after_error))
         return _stage(self._run, plan, dump, commit, cost) if ranks.is_global_zero else None
 
@@ -96,7 +96,7 @@ def commit_outputs(commit: Commit, outputs: list[Output], plan: SavePlan, diverg
 
 def _stage(run: Run, plan: SavePlan, dump: Dump, commit: Commit, cost: SaveCost) -> Write:
     try:
-        outputs, wait = _copies(run, plan, dump, cost) if plan.in_background else (_as_they_are(run, plan, dump), None)
+        outputs, wait = _copies(run, plan, dump, cost) if plan.in_background else (_unstaged(run, plan, dump), None)
     except Exception as error:
         saver, request = plan.files[0]
         failure = with_context(error, f"Could not save {run.use(Folders).store_of[saver].path(request.name)}")
@@ -110,8 +110,8 @@ def _stage(run: Run, plan: SavePlan, dump: Dump, commit: Commit, cost: SaveCost)
     return Write(commit, write, wait)
 
 
-def _as_they_are(run: Run, plan: SavePlan, dump: Dump) -> list[Output]:
-    """But an export must open without a GPU."""
+def _unstaged(run: Run, plan: SavePlan, dump: Dump) -> list[Output]:
+    """The outputs without staging. Only exports are copied to the host, since they must open without a GPU."""
     outputs = outputs_of(run, plan, plan.files, dump)
     return [
         each if each.files[0].entry.is_checkpoint else replace(each, content=on_host(each.content)) for each in outputs

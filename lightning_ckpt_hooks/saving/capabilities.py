@@ -12,7 +12,7 @@ class Control(Protocol):
         """The point, with any `ckpt-hooks save` or `stop` that the ranks have agreed on."""
 
     def answer(self, point: SavePoint) -> None:
-        """Its files have been started, or were there already."""
+        """Answer any pending request. The point's files are being written, or already existed."""
 
     def close(self) -> None:
         """Nothing is being written any more, and the folders are still this run's. This is no collective."""

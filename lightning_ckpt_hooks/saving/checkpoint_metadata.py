@@ -23,14 +23,14 @@ class CheckpointMetadata:
         run.on(Event.STATE_LOADED, self._load)
         run.on(Event.STATE_SAVED, self._add_to)
 
-    def take_up(self) -> None:
+    def restore_due(self) -> None:
         """Hand the savers what was due, and not yet written, when the loaded checkpoint was saved."""
         loaded, self._loaded = self._loaded, {}
         for saver in self._folders.savers:
             if unserved := loaded.get("savers", {}).get(saver.key):
-                saver.take_up(unserved)
+                saver.restore_due(unserved)
         if keeper := self._run.find(WeightKeeper):
-            keeper.take_up(loaded)
+            keeper.restore_due(loaded)
 
     def _load(self, checkpoint: dict[str, Any]) -> None:
         self._loaded = checkpoint.get(KEY, {}).get("unserved", {})
@@ -44,7 +44,7 @@ class CheckpointMetadata:
             self._warn("Swap back in `on_validation_end`")
         if run.use(Dumper).is_dumping or not run.is_global_zero:
             return
-        run.use(PendingSave).wait()  # A resume from this file would not make up for a write that a kill interrupts.
+        run.use(PendingSave).wait()  # A resume from this file would not redo our write, if a kill interrupted it.
         if diverged := run.use(Divergence).in_checkpoint(checkpoint):
             own["diverged"] = diverged
             run.use(Divergence).warn_once(diverged, self._trainer.global_step)

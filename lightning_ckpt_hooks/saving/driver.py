@@ -30,7 +30,6 @@ class SaveDriver:
     """All ranks call its methods together, unless they say otherwise. A capability that is off is None."""
 
     def __init__(self, run: Run) -> None:
-        run.state.agree_on_id(run.ranks)
         self._run, self._ranks, self._flags = run, run.ranks, run.use(BatchFlags)
         self._folders, self._pending, self._planner = run.use(Folders), run.use(PendingSave), run.use(Planner)
         self._dumper, self._snapshots, self._divergence = run.use(Dumper), run.use(Snapshots), run.use(Divergence)
@@ -38,7 +37,7 @@ class SaveDriver:
         self._keeper: WeightKeeper | None = None
         self._control: Control | None = None
         self._preemption: Preemption | None = None
-        self._news = self._flags.flag(self._pending.has_news)
+        self._went_wrong = self._flags.flag(self._pending.went_wrong)
         self._is_staging = self._exiting = self._finished = False
         run.on(Event.RESTORED, self._open, Order.SAVE)
         run.on(Event.SUSPENDING, lambda on_all_ranks: self._pending.finish() if on_all_ranks else self._pending.wait())
@@ -47,7 +46,7 @@ class SaveDriver:
     def after_batch(self, point: SavePoint) -> None:
         """`SavePoints` also calls this where a save belongs before a validation, after an epoch or at the end."""
         point = self.agree(point)  # The one collective: signals, requests, a failed write, the clock.
-        self._pending.poll()  # A save that has ended is reported to the loggers.
+        self._pending.poll()  # Rank 0 tells the loggers of a save that has ended. It does not wait.
         if any(saver.is_due(point) for saver in self._folders.savers):
             self._save(point)
         if self._control:
@@ -56,10 +55,10 @@ class SaveDriver:
             self._preemption.exit_if_stopped(point)
 
     def _save(self, point: SavePoint) -> None:
-        kept = self._keeper.take() if self._keeper else None  # The weights of a score, if hooks may have changed them.
+        kept = self._keeper.take() if self._keeper else None  # Scored weights that hooks may have changed since.
         plan = self._planner.plan(point, kept.scores if kept else (), exiting=self._exiting)  # Waits for the last save.
         for saver in self._folders.savers:
-            saver.served(point)
+            saver.clear_due(point)
         if not plan.files:
             return
         cost, self._is_staging = SaveCost(), True
@@ -67,21 +66,21 @@ class SaveDriver:
             with cost.stalling():
                 self._divergence.prepare()
                 dump = self._dumper.dump(plan, kept)  # On all ranks, since hooks may gather.
-                write = self._backend.stage(plan, dump, self._ranks, cost)  # Copies, which training cannot change.
-                self._pending.start(plan, write, cost)  # Rank 0 names, writes and records the files, and then prunes.
+                write = self._backend.stage(plan, dump, self._ranks, cost)  # Copy the tensors, or let a plugin write.
+                self._pending.start(plan, write, cost)  # Rank 0 runs a `Commit`: name, write, record, prune.
         finally:
             self._is_staging = False
         if not self._exiting and (plan.after_failure or not plan.in_background):
-            self._pending.finish()  # Before an exit, `end` raises any error, so that the job is still requeued.
+            self._pending.finish()  # When exiting, `end` raises the error instead, so the job is still requeued.
 
     def agree(self, point: SavePoint) -> SavePoint:
-        """The point, with what any rank has learnt. The exchange began with the batch, so it has seldom to wait."""
+        """Add any rank's signals and requests to the point. The collective began with the batch, so seldom waits."""
         self._flags.agree()
         if self._control:
             point = self._control.add_requests(point)
         if self._preemption:
             point = self._preemption.add_stop(point)
-        if self._news.take() and not self._exiting:
+        if self._went_wrong.take() and not self._exiting:
             self._pending.finish()
         return point
 
@@ -105,7 +104,7 @@ class SaveDriver:
     def expect_exit(self) -> None:
         """A last save is coming, which a failing folder must neither cancel nor hold up."""
         self._exiting = True
-        self._folders.hurry()
+        self._folders.stop_remote_retries()
 
     def end(self, *, finished: bool) -> None:
         """After the last save: wait for it, and then for the mirrors."""
@@ -150,7 +149,7 @@ class SaveDriver:
 
     def _close(self) -> None:
         """This follows an error on one rank too, so it makes no collective."""
-        with ExitStack() as steps:  # Each of them, from the bottom up, whichever fails.
+        with ExitStack() as steps:  # Runs them all, last to first, even if one fails.
             steps.callback(lambda: self._folders.close(finished=self._finished))
             if self._control:
                 steps.callback(self._control.close)

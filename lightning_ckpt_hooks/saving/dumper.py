@@ -1,4 +1,4 @@
-"""The content of a save: the Trainer's present state, and that with the weights that earned a score."""
+"""The content of a save: the current checkpoint, and if needed a second with the weights that earned a score."""
 
 import copy
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Dump:
     """Weights were kept and are still the ones at hand, so they need no second copy."""
 
     def release(self) -> None:
-        """Hold the optimizers' state no more. Its copy is deferred only if nothing else holds it."""
+        """Drop our references to the optimizer state. Its copy is deferred only if nothing else holds it."""
         self.checkpoint.clear()
         self.kept_checkpoint.clear()
 

@@ -24,16 +24,17 @@ def expected_size(trainer: Trainer, savers: list[Saver]) -> tuple[int, torch.dev
 
 
 def _expected(trainer: Trainer, saver: Saver) -> Iterator[Any]:
-    """Less rather than more: projects drop a large frozen model from their checkpoints in a hook."""
+    """The tensors that a saver will stage. Underestimates, since a hook may drop a large frozen model."""
     options = saver.options
     if not is_sharded(trainer):
         for root in trainer.lightning_module, *averaged_modules(trainer):
             yield from _weights(trainer, root, saver)
     elif options.model_checkpoint:  # A sharded model's exports are gathered, not staged.
         yield from (each for each in stable_parameters(trainer) if each.requires_grad)
-    for optimizer in trainer.optimizers if options.with_optimizer else ():
-        for own in getattr(optimizer, "state", {}).values():
-            yield from own.values() if isinstance(own, dict) else ()
+    if options.with_optimizer:
+        for optimizer in trainer.optimizers:
+            for own in getattr(optimizer, "state", {}).values():
+                yield from own.values() if isinstance(own, dict) else ()
 
 
 def _weights(trainer: Trainer, root: nn.Module, saver: Saver) -> Iterator[torch.Tensor]:

@@ -29,16 +29,17 @@ from lightning_ckpt_hooks.saving.savers.base import Saver
 
 class Folders:
     def __init__(self, run: Run) -> None:
+        run.state.agree_on_id(run.ranks)
         self._run, self._mirrors, self._verifier = run, run.use(Mirrors), run.use(Verifier)
         self.savers: list[Saver] = []
         self.store_of: dict[Saver, Store] = {}
-        """Empty until they are open."""
+        """Empty until the folders are open."""
         self.of: dict[Saver, Folder] = {}
         """On rank 0."""
         self.last_in: dict[Folder, LastName] = {}
-        """Not where a stock `ModelCheckpoint` writes `last.ckpt`: it would write through our link."""
+        """Omits folders where a stock `ModelCheckpoint` writes `last.ckpt`: it would write through our link."""
         self.read_only = False
-        """As for a job that is finished."""
+        """The folders are only read, as when the job is already finished."""
 
     @property
     def distinct(self) -> list[Folder]:
@@ -46,7 +47,7 @@ class Folders:
 
     @property
     def checkpoint_stores(self) -> list[Store]:
-        """Without those that get only exports."""
+        """The savers' stores, without those that get only exports."""
         return list(dict.fromkeys(store for saver, store in self.store_of.items() if saver.options.model_checkpoint))
 
     def add(self, saver: Saver) -> None:
@@ -67,7 +68,7 @@ class Folders:
         if self.read_only:
             state.note_unfinished(())
 
-    def hurry(self) -> None:
+    def stop_remote_retries(self) -> None:
         """Retries in one folder would keep a last save from the others. Any thread may call this."""
         if len(self.distinct) > 1:
             for folder in self.distinct:

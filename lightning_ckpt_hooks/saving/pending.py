@@ -28,18 +28,18 @@ class PendingSave:
         mailbox = Mailbox(f"ckpt-hooks/{run.state.launch_id}/views") if run.ranks.size > 1 else None
         self._views = SharedViews(mailbox, self._show)
         self._number = 0
-        """Of the latest save. Opening the folders counts as one."""
+        """The number of the latest save. Opening the folders counts as one."""
         self._future: Future[SaveReport] | None = None
         self._cost = SaveCost()
         self._error: Exception | None = None
-        self._has_news = False
+        self._went_wrong = False
         self._listeners: list[Callable[[SaveReport], None]] = []
         self.longest_write: float | None = None
 
-    # On all ranks.
+    # Collectives: all ranks call these together.
 
     def show_folders(self) -> None:
-        """Once they are open."""
+        """Send the folders' files to the savers of all ranks, once the folders are open."""
         self._number += 1
         self.on_rank_zero(lambda: self._post(self._number, lambda folder: (e.name for e in folder.own_files())))
 
@@ -59,13 +59,13 @@ class PendingSave:
 
         def collect() -> None:
             self.collect()
-            self._has_news = False
+            self._went_wrong = False
             self.raise_error()
 
         self.on_rank_zero(collect)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """As that of `Ranks`, and then the savers of all ranks show the committed files."""
+        """Like `Ranks.on_rank_zero`, and also updates every rank's savers with the committed files."""
         try:
             result, posted = self._ranks.on_rank_zero(lambda: (work(), self._views.latest))
         except Exception:
@@ -74,7 +74,7 @@ class PendingSave:
         self._views.show(posted)
         return result
 
-    # On any one rank.
+    # No collectives: any one rank may call these.
 
     def wait(self) -> None:
         """Afterwards the savers' paths name files that exist. No other rank waits with this one."""
@@ -85,12 +85,12 @@ class PendingSave:
                 self._future.exception()
             self._views.show(self._views.latest)
 
-    def has_news(self) -> bool:
+    def went_wrong(self) -> bool:
         """Whether a save has failed, or has lost a score to divergence. All ranks must then `finish`."""
-        return self._has_news
+        return self._went_wrong
 
     def close(self) -> None:
-        """Let the write finish. The exception that ends the run is another one, so its own is only a warning."""
+        """Let the write finish. Its error is only a warning, so that it does not hide the one that ends the run."""
         if not self._ranks.is_global_zero:
             self._views.fetch(self._number, wait=False)
             return
@@ -100,7 +100,7 @@ class PendingSave:
         if error:
             warn(str(error))
 
-    # On rank 0.
+    # No collectives, and for rank 0 alone.
 
     @property
     def is_writing(self) -> bool:
@@ -123,7 +123,7 @@ class PendingSave:
         else:
             callback(None)
 
-    def holds_after_write(self, is_needed: Callable[[], bool]) -> bool:
+    def is_needed_after_write(self, is_needed: Callable[[], bool]) -> bool:
         """Whether something that depends on the committed files is still needed once the write has ended.
 
         A commit only ever makes a file less needed, so a first "no" spares the wait.
@@ -145,7 +145,7 @@ class PendingSave:
             if future:
                 self._report(future.result())
         except Exception as error:
-            self._error, self._has_news = self._error or error, True
+            self._error, self._went_wrong = self._error or error, True
 
     def raise_error(self) -> None:
         error, self._error = self._error, None
@@ -165,7 +165,7 @@ class PendingSave:
         planned = ((saver, (self._folders.of[saver], request.owner)) for saver, request in plan.files)
         files = [(saver, written[key]) for saver, key in planned if key in written]
         if len(files) < len(plan.files):
-            self._has_news = True
+            self._went_wrong = True
         failure = next(iter([*errors, *commit.errors]), None)
         return SaveReport(plan.point.step, files, failure, commit.warnings, commit.diverged, cost)
 

@@ -40,19 +40,19 @@ class Planner:
         def is_found() -> bool:
             return any(request.earned_by in earned_by for _, request in self._requests(point, ranking))
 
-        return self._pending.holds_after_write(is_found)
+        return self._pending.is_needed_after_write(is_found)
 
     def _decide(
         self, point: SavePoint, savers: list[Saver], kept_for: Collection[EarnedBy], exiting: bool
     ) -> tuple[list[tuple[int, SaveRequest]], dict[str, Any]]:
         # One write at a time: a slow disk makes training wait, and memory stays flat.
-        if not self._pending.holds_after_write(lambda: bool(self._requests(point, savers))):
+        if not self._pending.is_needed_after_write(lambda: bool(self._requests(point, savers))):
             return [], {}
         self._pending.collect()
         if self._pending.has_failed:
             if not exiting and len(self._folders.distinct) == 1:
                 self._pending.raise_error()
-            self._folders.hurry()
+            self._folders.stop_remote_retries()
         requests, state = self._requests(point, savers), self._run.state
         return requests, {
             "order": state.next_order(),
@@ -63,7 +63,7 @@ class Planner:
         }
 
     def _requests(self, point: SavePoint, savers: list[Saver]) -> list[tuple[int, SaveRequest]]:
-        """Each with the place of its saver, so that it can be sent to the other ranks."""
+        """The requests, each with its saver's index, so that they can be sent to the other ranks."""
         due = ((number, saver) for number, saver in enumerate(savers) if saver.is_due(point))
         return [(number, each) for number, saver in due for each in saver.requests(self._folders.of[saver], point)]
 

@@ -31,18 +31,18 @@ class SavePoints:
         self._driver, self._folders, self._pending = run.use(SaveDriver), run.use(Folders), run.use(PendingSave)
         self._metadata = run.use(CheckpointMetadata)
         self._loaded_epoch = 0
-        self._has_ended = self._is_making_up = False
+        self._has_ended = self._is_saving_missed_files = False
         self._before_train_end: Fingerprint | None = None
         for event in Event.VALIDATION_DONE, Event.EPOCH_DONE, Event.TRAIN_DONE:  # These may have taken long.
             run.on(event, run.use(BatchFlags).sync, Order.SYNC)
         run.on(Event.STATE_LOADED, self._note_epoch)
-        run.on(Event.RESTORED, self._make_up_for_loaded_step, Order.SAVE)
+        run.on(Event.RESTORED, self._save_what_was_due, Order.SAVE)
         run.on(Event.BEFORE_VALIDATION, self._before_validation, Order.SAVE)
         run.on(Event.BATCH_DONE, self._after_batch, Order.SAVE)
         run.on(Event.EPOCH_DONE, self._after_epoch, Order.SAVE)
         run.on(Event.BEFORE_TRAIN_END, self._before_final_hooks, Order.SAVE)
         run.on(Event.TRAIN_DONE, self._after_final_hooks, Order.SAVE)
-        run.on(Event.FIT_LOOP_DONE, self._make_up_for_the_end, Order.SAVE)
+        run.on(Event.FIT_LOOP_DONE, self._save_missed_final_files, Order.SAVE)
 
     def add(self, saver: Saver) -> None:
         self._driver.add_saver(saver)
@@ -50,7 +50,7 @@ class SavePoints:
             self._run.use(GlobalMetrics)
 
     def here(self) -> SavePoint:
-        epoch = self._loaded_epoch if self._is_making_up else self._position.epoch
+        epoch = self._loaded_epoch if self._is_saving_missed_files else self._position.epoch
         return SavePoint(epoch, self._run.trainer.global_step, self._position.stepped)
 
     def _before_validation(self) -> None:
@@ -79,7 +79,7 @@ class SavePoints:
             self._before_train_end = self._fingerprint()
 
     def _after_final_hooks(self) -> None:
-        """Weight averaging swaps its result in there, and the final exports are to hold it."""
+        """Weight averaging swaps its result in during `on_train_end`, and the final exports must hold it."""
         before = self._before_train_end
         if before and self._run.ranks.any(not before.matches(self._fingerprint())):
             self._save_final(weights_changed=True)
@@ -96,24 +96,24 @@ class SavePoints:
     def _fingerprint(self) -> Fingerprint:
         return Fingerprint(stable_parameters(self._run.trainer))
 
-    # What a kill has kept the last launch from saving.
+    # Saves that a kill prevented in the last launch.
 
     def _note_epoch(self, checkpoint: dict[str, Any]) -> None:
         self._loaded_epoch = checkpoint.get("epoch", 0)
 
-    def _make_up_for_loaded_step(self) -> None:
-        """An exact resume comes by the save point that the loaded step has missed. Any other must save now."""
+    def _save_what_was_due(self) -> None:
+        """Write the files that were still due at the loaded step. An exact resume reaches that save point itself."""
         if self._folders.read_only:
             return
-        self._metadata.take_up()
+        self._metadata.restore_due()
         if not (self._run.use(ResumePoint).has_rest_to_run or self._progress.finished):
             self._driver.after_batch(replace(self.here(), epoch=self._loaded_epoch, between_epochs=True))
 
-    def _make_up_for_the_end(self) -> None:
+    def _save_missed_final_files(self) -> None:
         """Lightning skips a job that is finished, and a kill may have come before its final files."""
         if self._has_ended or not (self._run.state.interrupted and self._progress.finished):
             return
-        self._is_making_up = True
+        self._is_saving_missed_files = True
         self._save_final()
         if self._has_exports and self._run.ranks.any(has_code_for(self._run.trainer, "on_train_end")):
             try:

@@ -16,7 +16,7 @@ class View(NamedTuple):
     """A saver's files after a commit."""
 
     changed: dict[str, tuple[str, float | None] | None]
-    """By name, each file that has come, with its path and score, or has gone. The whole list could be long."""
+    """By name, each added file's path and score, or None for a removed one. The full list could be long."""
     best_path: str = ""
     best_epoch: int | None = None
     worst_path: str = ""

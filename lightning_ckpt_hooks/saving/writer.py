@@ -18,7 +18,7 @@ class Write(NamedTuple):
     commit: Commit
     run: Callable[[], None]
     cancel: Callable[[], None] | None = None
-    """Called in the place of `run` if that will never be."""
+    """Called instead of `run` if the write never starts."""
 
 
 def start(work: Callable[[], T], path: str, *, background: bool, cancel: Callable[[], None] | None) -> "Future[T]":

@@ -35,9 +35,10 @@ class Deferred:
         if os.getpid() != self._process:  # A forked worker has sources of its own, and no writer.
             return
         self._take()
-        for gpu, event in self._copies.events.items() if self._copies else ():
-            for stream in {self._streams[gpu], torch.cuda.current_stream(gpu)}:
-                stream.wait_event(event)
+        if self._copies:
+            for gpu, event in self._copies.events.items():
+                for stream in {self._streams[gpu], torch.cuda.current_stream(gpu)}:
+                    stream.wait_event(event)
 
     def wait(self) -> None:
         """Call this before the snapshot's tensors are read."""

@@ -102,13 +102,15 @@ class CodeSearch:
         called = {name for function in self.functions for name in _called_methods(function)}
         unknown = called - self._found_names
         self._found_names |= unknown
-        for kind in self._classes if unknown else ():
-            if not unknown.isdisjoint(vars(kind)):
-                self._add(kind)
-        for thing in list(self._things.values()) if "getattr" in self.names else ():
-            if is_users(type(thing)) and issubclass(type(thing), nn.Module):
-                for each in [*fields_of(thing).values(), *thing._modules.values()]:
-                    self._add(each)
+        if unknown:
+            for kind in self._classes:
+                if not unknown.isdisjoint(vars(kind)):
+                    self._add(kind)
+        if "getattr" in self.names:
+            for thing in list(self._things.values()):
+                if is_users(type(thing)) and issubclass(type(thing), nn.Module):
+                    for each in [*fields_of(thing).values(), *thing._modules.values()]:
+                        self._add(each)
         return before != (len(self._things), len(self._calls))
 
     @cached_property

@@ -117,9 +117,10 @@ class PlainAttributes(ResumePart):
     def _after_batch(self) -> None:
         """Ignore lazy initialization: a None or a flag that only the first batch changes is set again in any launch."""
         self._batches += 1
-        for path, each in self._read.items() if self._batches == 1 else ():
-            if each.first is None or type(each.first) is bool:
-                self._read[path] = _Watched.of(each.holder, each.name)
+        if self._batches == 1:
+            for path, each in self._read.items():
+                if each.first is None or type(each.first) is bool:
+                    self._read[path] = _Watched.of(each.holder, each.name)
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         return {"attributes": phase in AFTER_EPOCH}

@@ -45,7 +45,7 @@ class Saver(ABC):
         self.key = f"{options.kind} {options.arguments}"
 
     def share_folder(self) -> None:
-        """Another of its kind saves there. A lone saver's files stay its own when its arguments change."""
+        """Add the arguments to `owner`, as another saver of this kind shares the folder. A lone saver omits them."""
         self.owner = self.key
 
     @abstractmethod
@@ -60,15 +60,15 @@ class Saver(ABC):
         """On rank 0, when due. This must change nothing."""
 
     @abstractmethod
-    def served(self, at: SavePoint) -> None:
-        """What was due has been planned, or was not needed."""
+    def clear_due(self, at: SavePoint) -> None:
+        """Clear what was due: it has been planned, or was not needed."""
 
     @abstractmethod
     def unserved(self) -> dict[str, Any]:
         """As plain data, what the present step has made due. Empty if nothing."""
 
     @abstractmethod
-    def take_up(self, unserved: dict[str, Any]) -> None: ...
+    def restore_due(self, unserved: dict[str, Any]) -> None: ...
 
     def expect(self, request: SaveRequest) -> None:
         """This file is being written. The next `show` has the outcome."""

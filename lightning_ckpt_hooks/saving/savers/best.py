@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.saved_files import SavedFiles, View
 from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
-from lightning_ckpt_hooks.saving.savers.contest import Contest
+from lightning_ckpt_hooks.saving.savers.judge import ScoreJudge
 
 
 class BestSaver(Saver):
@@ -22,7 +22,7 @@ class BestSaver(Saver):
         self, run: Run, options: SaverOptions, files: SavedFiles, *, keep: KeepBest, template: Template
     ) -> None:
         super().__init__(options)
-        self._files, self._template, self._contest = files, template, Contest(run, keep)
+        self._files, self._template, self._judge = files, template, ScoreJudge(run, keep)
         self.monitor = self._monitor = keep.monitor
         self.names_metrics = bool(template.metrics)
         files.forget_files()
@@ -30,40 +30,40 @@ class BestSaver(Saver):
             run.on(Event.TRAIN_DONE, self._name_the_best, Order.SAVE)
 
     def keeps(self) -> dict[str, Keep]:
-        return {self.owner: self._contest.keep}
+        return {self.owner: self._judge.keep}
 
     def is_due(self, at: SavePoint) -> bool:
-        return self._contest.candidate is not None
+        return self._judge.candidate is not None
 
     def requests(self, folder: Folder, at: SavePoint) -> list[SaveRequest]:
-        assert self._contest.candidate is not None
-        score, earned_by = self._contest.candidate
+        assert self._judge.candidate is not None
+        score, earned_by = self._judge.candidate
         if any(each.score == score and folder.exists(each) for each in folder.series(self.owner).at(at.epoch, at.step)):
             return []  # A resumed run has come by the same point again.
-        if not self._contest.wins(folder, self.owner):
+        if not self._judge.wins(folder, self.owner):
             return []
         stem = self._template.render(at.epoch, at.step, {**at.values, self._monitor.name: score})
         return [SaveRequest(self.owner, f"{stem}.ckpt", score, earned_by)]
 
-    def served(self, at: SavePoint) -> None:
-        self._contest.restart()
+    def clear_due(self, at: SavePoint) -> None:
+        self._judge.restart()
 
     def unserved(self) -> dict[str, Any]:
-        return {"candidate": self._contest.stored()} if self._contest.candidate else {}
+        return {"candidate": self._judge.stored()} if self._judge.candidate else {}
 
-    def take_up(self, unserved: dict[str, Any]) -> None:
-        self._contest.restart(unserved["candidate"])
+    def restore_due(self, unserved: dict[str, Any]) -> None:
+        self._judge.restart(unserved["candidate"])
 
     def expect(self, request: SaveRequest) -> None:
         assert request.score is not None
         best = self._files.best_score
         self._files.expect(request.score, is_best=best is None or self._monitor.gain(request.score, best) > 0)
-        self._contest.expect(request.score)
+        self._judge.expect(request.score)
 
     def view(self, folder: Folder, changed: Iterable[str]) -> View:
         series, best = folder.series(self.owner), None
         entries = {name: folder.counted(name) for name in sorted(changed)}
-        for entry in series.by_rank:  # Those before the best have been deleted by hand.
+        for entry in series.by_rank:  # Skip better files that were deleted by hand.
             best = entries[entry.name] = entry if folder.exists(entry) else None
             if best:
                 break
@@ -77,7 +77,7 @@ class BestSaver(Saver):
     def show(self, view: View | None) -> None:
         assert view is not None
         self._files.show(view)
-        self._contest.expect(None)
+        self._judge.expect(None)
 
     def _name_the_best(self) -> None:
         best, score = self._files.view, self._files.best_score

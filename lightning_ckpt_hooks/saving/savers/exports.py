@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.saved_files import View
 from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
-from lightning_ckpt_hooks.saving.savers.contest import Contest
+from lightning_ckpt_hooks.saving.savers.judge import ScoreJudge
 
 
 class ExportSaver(Saver):
@@ -33,11 +33,11 @@ class ExportSaver(Saver):
         super().__init__(options)
         self.submodules, self.monitor = submodules, monitor
         self._suffix, self._every, self._final = suffix, every, final
-        self._contest = Contest(run, KeepBest(monitor, top_k=1)) if monitor else None
+        self._judge = ScoreJudge(run, KeepBest(monitor, top_k=1)) if monitor else None
         self._best = f"best {monitor.mode} {monitor.name}" if monitor else ""
         self._keeps: dict[str, Keep] = {"epochs": KeepLatest(keep_last, one_per_epoch=True), "final": KeepLatest(1)}
-        if self._contest:
-            self._keeps[self._best] = self._contest.keep
+        if self._judge:
+            self._keeps[self._best] = self._judge.keep
         self._position = run.use(Position)
         self._epoch_due = self._final_done = False
         run.on(Event.EPOCH_DONE, self._end_epoch)
@@ -55,15 +55,15 @@ class ExportSaver(Saver):
         return {self._owner_of(path, series): keep for path in self.submodules for series, keep in self._keeps.items()}
 
     def is_due(self, at: SavePoint) -> bool:
-        return self._epoch_due or bool(self._contest and self._contest.candidate) or self._final_due(at)
+        return self._epoch_due or bool(self._judge and self._judge.candidate) or self._final_due(at)
 
     def requests(self, folder: Folder, at: SavePoint) -> list[SaveRequest]:
-        requests, contest = [], self._contest
+        requests, judge = [], self._judge
         for path in self.submodules:
             if self._epoch_due:
                 requests.append(self._request(path, "epochs", f"epoch={at.epoch}"))
-            if contest and contest.candidate and contest.wins(folder, self._owner_of(path, self._best)):
-                score, earned_by = contest.candidate
+            if judge and judge.candidate and judge.wins(folder, self._owner_of(path, self._best)):
+                score, earned_by = judge.candidate
                 requests.append(replace(self._request(path, self._best, "best"), score=score, earned_by=earned_by))
             if self._final_due(at):
                 requests.append(self._request(path, "final", "final"))
@@ -72,25 +72,25 @@ class ExportSaver(Saver):
     def _request(self, path: str, series: str, ending: str) -> SaveRequest:
         return SaveRequest(self._owner_of(path, series), safe(f"{path}-{ending}") + self._suffix, submodule=path)
 
-    def served(self, at: SavePoint) -> None:
+    def clear_due(self, at: SavePoint) -> None:
         self._epoch_due, self._final_done = False, at.final
-        if self._contest:
-            self._contest.restart()
+        if self._judge:
+            self._judge.restart()
 
     def unserved(self) -> dict[str, Any]:
         epoch_due = self._epoch_due or (self._position.in_epoch_hooks and self._position.epoch_is_due(self._every))
-        candidate = self._contest and self._contest.stored()
+        candidate = self._judge and self._judge.stored()
         return {"epoch": epoch_due, "candidate": candidate} if epoch_due or candidate else {}
 
-    def take_up(self, unserved: dict[str, Any]) -> None:
+    def restore_due(self, unserved: dict[str, Any]) -> None:
         self._epoch_due = unserved["epoch"]
-        if self._contest:
-            self._contest.restart(unserved["candidate"])
+        if self._judge:
+            self._judge.restart(unserved["candidate"])
 
     def expect(self, request: SaveRequest) -> None:
-        if self._contest and request.score is not None:
-            self._contest.expect(request.score)
+        if self._judge and request.score is not None:
+            self._judge.expect(request.score)
 
     def show(self, view: View | None) -> None:
-        if self._contest:
-            self._contest.expect(None)
+        if self._judge:
+            self._judge.expect(None)

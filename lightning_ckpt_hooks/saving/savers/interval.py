@@ -91,7 +91,7 @@ class IntervalSaver(Saver):
                 return []
         return [SaveRequest(self.owner, f"{self._template.render(at.epoch, at.step, at.values)}.ckpt")]
 
-    def served(self, at: SavePoint) -> None:
+    def clear_due(self, at: SavePoint) -> None:
         self._due, self._saved_early = False, at.exiting and not at.final and self._progress.last_batch
         if at.stepped:
             self._requested.take()
@@ -103,7 +103,7 @@ class IntervalSaver(Saver):
         due = self._due or position.step_is_due(every) or (position.in_epoch_hooks and position.epoch_is_due(every))
         return {"due": due, "early": self._saved_early} if due or self._saved_early else {}
 
-    def take_up(self, unserved: dict[str, Any]) -> None:
+    def restore_due(self, unserved: dict[str, Any]) -> None:
         self._due, self._saved_early = unserved["due"], unserved["early"]
 
     def view(self, folder: Folder, changed: Iterable[str]) -> View:

@@ -109,7 +109,7 @@ class ShardedBackend:
         return None
 
     def _join(self) -> None:
-        """On the other ranks than 0, wait for their part of the write in flight."""
+        """On ranks other than 0, wait for this rank's part of the pending write."""
         if self._serving:
             self._serving.join()
             self._serving = None

@@ -1,4 +1,4 @@
-"""Find the tensors that a module has traded with a copy of its own, as some keep their EMA."""
+"""Find the tensors that a module has swapped with its own copy of them, as some EMA implementations do."""
 
 from lightning.pytorch import Trainer
 from torch import nn

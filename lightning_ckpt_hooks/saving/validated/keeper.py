@@ -53,7 +53,7 @@ class WeightKeeper:
             return {}
         return {"weights": copied_to(kept.snapshot, "cpu"), "swapped": kept.swapped}
 
-    def take_up(self, unserved: dict[str, Any]) -> None:
+    def restore_due(self, unserved: dict[str, Any]) -> None:
         if "weights" in unserved and self._run.is_global_zero:
             self._keep(lambda: unserved["weights"], swapped=unserved["swapped"])
 
@@ -87,7 +87,7 @@ class WeightKeeper:
         self._keep(self._swapped_weights, swapped=True)
 
     def _swapped_weights(self) -> dict[str, Any]:
-        """After an exchange both places get the validated weights, or the same hook would swap them out on load."""
+        """After a swap with an EMA copy, both keys get the validated weights, or the hook would swap them on load."""
         weights = self._trainer.lightning_module.state_dict()
         pairs = self._swaps.exchanged.items()
         weights.update({copy: weights[used] for copy, used in pairs if {copy, used} <= weights.keys()})
@@ -104,7 +104,7 @@ class WeightKeeper:
                 self._keep(partial(validated_weights, self._trainer), swapped=False)
 
     def _before_epoch_hooks(self) -> None:
-        """The save waits for those."""
+        """Keep a winner's weights now, since its save comes after the epoch-end hooks, which may change them."""
         progress = self._run.progress
         if (progress.last_batch or progress.stopping) and not self._kept and self._has_winner("validation", "step"):
             self._keep(partial(validated_weights, self._trainer), swapped=False)

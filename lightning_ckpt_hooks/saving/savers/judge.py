@@ -7,7 +7,7 @@ from lightning_ckpt_hooks.policy.scores import Candidate, Observation
 from lightning_ckpt_hooks.run.run import Run
 
 
-class Contest:
+class ScoreJudge:
     def __init__(self, run: Run, keep: KeepBest) -> None:
         self.keep = keep
         self.candidate: Candidate | None = None
@@ -20,7 +20,7 @@ class Contest:
         if self.candidate is None:
             return False
         score = self.candidate.score
-        # A score that loses to the file in the writing need not wait for it.
+        # A score that loses to the file being written need not wait for that write.
         if self.keep.top_k == 1 and not self.keep.monitor.beats(score, self._pending):
             return False
         return self.keep.admits(score, folder.series(owner), folder.exists)
