@@ -29,13 +29,15 @@ def in_hook(trainer: Trainer) -> bool:
 
 @contextmanager
 def as_hook(trainer: Trainer, name: str) -> Iterator[None]:
-    """In the block, `self.log` works as in that hook."""
-    module = trainer.lightning_module
-    earlier, module._current_fx_name = module._current_fx_name, name
+    """In the block, `self.log` works as in that hook. A validation that the block runs leaves the batch unfinished."""
+    require(trainer, "_logger_connector._first_loop_iter")
+    module, connector = trainer.lightning_module, trainer._logger_connector
+    earlier = module._current_fx_name, connector._first_loop_iter
+    module._current_fx_name = name
     try:
         yield
     finally:
-        module._current_fx_name = earlier
+        module._current_fx_name, connector._first_loop_iter = earlier
 
 
 class Progress:

@@ -59,7 +59,12 @@ class FunctionHook(RunCallback):
             with reading, as_hook(run.trainer, "on_train_batch_end"):
                 self._fn(run.trainer, run.trainer.lightning_module)
 
+    def _require_setup(self) -> None:
+        if self._position == "after_iter":  # The other positions are plain hooks.
+            super()._require_setup()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._require_setup()
         if self._position == "before_run":
             self._fn(trainer, pl_module)
 

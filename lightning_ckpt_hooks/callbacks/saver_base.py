@@ -127,3 +127,4 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
     def _wait_for_write(self) -> None:
         if self._run and (pending := self._run.find(PendingSave)):
             pending.wait()
+        self._files.catch_up(wait=True)

@@ -13,11 +13,15 @@ LOCK = ".ckpt-hooks.lock"
 
 class Lock:
     def __init__(self, disk: LocalStore) -> None:
+        self._path, self._file = Path(disk.path(LOCK)), None
         # A soft lock would outlive a killed run. And the mirror's lock is released by another thread.
-        self._lock = filelock.FileLock(disk.path(LOCK), thread_local=False, fallback_to_soft=False)
+        self._lock = filelock.FileLock(self._path, thread_local=False, fallback_to_soft=False)
         try:
-            Path(self._lock.lock_file).touch()  # filelock mistakes some failures to create it for a held lock.
-            self._lock.acquire(blocking=False)
+            self._path.touch()  # filelock mistakes some failures to create it for a held lock.
+            try:
+                self._lock.acquire(blocking=False)
+            finally:
+                self._file = self._path.stat()
         except filelock.Timeout:
             raise RuntimeError(
                 f"Another live run is saving to {disk.url} and holds its lock. "
@@ -27,7 +31,7 @@ class Lock:
             pass  # The file is someone else's, or there are no locks here. An unwritable folder shows at the next step.
 
     def release(self) -> None:
-        if self._lock.is_locked:
-            with suppress(OSError):
-                os.unlink(self._lock.lock_file)
-            self._lock.release()
+        with suppress(OSError):  # If the folder was deleted meanwhile, the file may be another run's.
+            if self._file and os.path.samestat(self._file, self._path.stat()):
+                self._path.unlink()
+        self._lock.release()

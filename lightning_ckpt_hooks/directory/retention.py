@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lightning_ckpt_hooks.directory.series import Series
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
@@ -59,6 +60,14 @@ class KeepLatest:
         return bool(self.milestone and entry.step % self.milestone < self.stride)
 
 
+class Outlook(NamedTuple):
+    """The ranking as it will be once a file is committed."""
+
+    best: float
+    to_beat: float | None
+    """None while there is room for another file."""
+
+
 @dataclass(frozen=True)
 class KeepBest:
     """The `top_k` files with the best scores. -1 keeps all."""
@@ -69,24 +78,34 @@ class KeepBest:
     def admits(self, score: float, files: Series, exists: Exists) -> bool:
         if self.top_k == 0 or not math.isfinite(score):
             return False
-        losers, _ = self._losers(files, exists)
-        return not losers or self.monitor.beats(score, losers[0].score)
+        ranked = () if self.top_k == -1 else self._ranked(files, exists)[0]
+        return not ranked or len(ranked) < self.top_k or self.monitor.beats(score, ranked[self.top_k - 1].score)
+
+    def outlook(self, score: float, files: Series, exists: Exists) -> Outlook:
+        """For a score that is admitted."""
+        first = next(filter(exists, files.by_rank), None)
+        best = score if first is None or self.monitor.gain(score, first.score or 0) > 0 else first.score or 0
+        if self.top_k == 1:
+            return Outlook(best, score)
+        last_that_stays = self._ranked(files, exists)[0][self.top_k - 2 : self.top_k - 1] if self.top_k > 1 else ()
+        scores = [score, *(each.score or 0 for each in last_that_stays)]
+        return Outlook(best, min(scores, key=lambda each: self.monitor.gain(each, 0)) if last_that_stays else None)
 
     def obsolete(self, new: FileMetadata, good: Series, diverged: Series, exists: Exists) -> list[FileMetadata]:
-        losers, gone = self._losers(good, exists)
-        return [*losers, *gone]
+        if self.top_k == -1:
+            return []
+        ranked, gone = self._ranked(good, exists)
+        return [*ranked[self.top_k - 1 :], *gone]
 
     def surplus(self, files: Series, exists: Exists) -> list[FileMetadata]:
         return list(files.by_rank[self.top_k :]) if self.top_k > 0 else []
 
-    def _losers(self, files: Series, exists: Exists) -> tuple[Sequence[FileMetadata], list[FileMetadata]]:
-        """The files that one more would push out, best first, and those that are gone."""
-        if self.top_k == -1:
-            return (), []
+    def _ranked(self, files: Series, exists: Exists) -> tuple[Sequence[FileMetadata], list[FileMetadata]]:
+        """The files that exist, best first, and those that are gone."""
         checked = files.by_rank[:_CHECKED]
         gone = [each for each in checked if not exists(each)]
         ranked = (*(each for each in checked if each not in gone), *files.by_rank[_CHECKED:]) if gone else files.by_rank
-        return ranked[self.top_k - 1 :], gone
+        return ranked, gone
 
 
 Keep = KeepLatest | KeepBest

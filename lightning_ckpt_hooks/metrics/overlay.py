@@ -27,8 +27,10 @@ class Overlay:
         recorder.on_logged.subscribe(self._drop)
         recorder.on_reduced.subscribe(self._take)
         run.on(Event.READ_VALUES, self._read)
-        # Reset at the point where Lightning resets its own results.
-        run.on(Event.EPOCH_DONE if self._results.training else Event.BEFORE_VAL_ITERATOR, self._reset, Order.TRACK)
+        if self._results.training:  # Drop the reduced values where Lightning has reset its own.
+            run.on(Event.EPOCH_DONE, self._reset, Order.TRACK)
+        else:
+            run.on(Event.EVALUATE, self._evaluate)
 
     def _drop(self, entry: LogEntry) -> None:
         self._reduced[True].pop(entry.step_key, None)
@@ -71,3 +73,9 @@ class Overlay:
 
     def _reset(self) -> None:
         self._reduced = {True: {}, False: {}}
+
+    def _evaluate(self, evaluate: Callable[[], Any]) -> Any:
+        try:
+            return evaluate()
+        finally:
+            self._reset()

@@ -52,6 +52,9 @@ class RunCallback(CopiedAsArguments, OwnCallback):
             _start(trainer, getattr(stage, "value", stage))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._require_setup()
+
+    def _require_setup(self) -> None:
         if self._run is None:
             raise RuntimeError(f"`{type(self).__name__}.setup` has not run, so the callback would do nothing.")
 

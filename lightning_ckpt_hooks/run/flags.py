@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.distributed.flags import SyncedFlags
+from lightning_ckpt_hooks.distributed.flags import Flag, SyncedFlags
 from lightning_ckpt_hooks.run.run import Run
 
 
@@ -27,20 +27,23 @@ class Request:
     def make(self) -> None:
         self._is_made = True
 
-    def take(self) -> bool:
-        """For a flag to read."""
-        if not self._is_made:
-            return False
-        self._is_made = False
-        return True
+    def flag_in(self, run: Run) -> Flag:
+        flag = run.use(BatchFlags).flag(self._take)
+        run.on_close(lambda: self.make() if flag.value else None)  # It came too late, so the next `fit` grants it.
+        return flag
 
     def grants(self, run: Run) -> Callable[[], bool]:
         """A function that is True once for each request. All ranks call it together."""
-        flags = run.use(BatchFlags)
-        flag = flags.flag(self.take)
+        flags, flag = run.use(BatchFlags), self.flag_in(run)
 
         def is_granted() -> bool:
             flags.agree()
             return bool(flag.take())
 
         return is_granted
+
+    def _take(self) -> bool:
+        if not self._is_made:
+            return False
+        self._is_made = False
+        return True

@@ -27,8 +27,6 @@ class PendingSave:
         self._folders, self._divergence = run.use(Folders), run.use(Divergence)
         mailbox = Mailbox(f"ckpt-hooks/{run.state.launch_id}/views") if run.ranks.size > 1 else None
         self._views = SharedViews(mailbox, self._show)
-        self._number = 0
-        """The number of the latest save. Opening the folders counts as one."""
         self._future: Future[SaveReport] | None = None
         self._cost = SaveCost()
         self._error: Exception | None = None
@@ -40,18 +38,18 @@ class PendingSave:
 
     def show_folders(self) -> None:
         """Send the folders' files to the savers of all ranks, once the folders are open."""
-        self._number += 1
-        self.on_rank_zero(lambda: self._post(self._number, lambda folder: (e.name for e in folder.own_files())))
+        number = self._views.count_save()
+        self.on_rank_zero(lambda: self._post(number, lambda folder: (e.name for e in folder.own_files())))
 
     def start(self, plan: SavePlan, write: Write | None, cost: SaveCost) -> None:
         """Only rank 0 has a `write`."""
-        self._number += 1
+        number = self._views.count_save()
         for saver, request in plan.files:
             saver.expect(request)
         if write:
             (saver, request), self._cost = plan.files[0], cost
             path = self._folders.store_of[saver].path(request.name)
-            work = partial(self._write, self._number, plan, write, cost)
+            work = partial(self._write, number, plan, write, cost)
             self._future = writer.start(work, path, background=plan.in_background, cancel=write.cancel)
 
     def finish(self) -> None:
@@ -79,7 +77,7 @@ class PendingSave:
     def wait(self) -> None:
         """Afterwards the savers' paths name files that exist. No other rank waits with this one."""
         if not self._ranks.is_global_zero:
-            self._views.fetch(self._number)
+            self._views.fetch()
         elif self._future:
             with self._cost.stalling():
                 self._future.exception()
@@ -92,9 +90,15 @@ class PendingSave:
     def close(self) -> None:
         """Let the write finish. Its error is only a warning, so that it does not hide the one that ends the run."""
         if not self._ranks.is_global_zero:
-            self._views.fetch(self._number, wait=False)
+            self._views.fetch(wait=False)  # Rank 0 may be dead, so only a reader of the paths waits for it.
+            for saver in self._folders.savers:
+                if saver.files and self._views.is_behind:
+                    saver.files.catch_up_later(self._views)
             return
         self.collect()
+        if self._views.latest.number < self._views.number and self._folders.of:  # Ctrl-C kept the write from starting.
+            self._post(self._views.number, lambda folder: ())
+        self._views.show(self._views.latest)
         self._views.close()
         error, self._error = self._error, None
         if error:
@@ -158,9 +162,10 @@ class PendingSave:
             write.run()
         except Exception as error:
             errors.append(error)
-        cost.note_commit()
-        changed = [(file.folder, each.name) for file in commit.touched for each in (file.entry, *file.obsolete)]
-        self._post(number, lambda folder: (name for home, name in changed if home is folder))
+        finally:  # Also after Ctrl-C in the foreground.
+            cost.note_commit()
+            changed = [(file.folder, each.name) for file in commit.touched for each in (file.entry, *file.obsolete)]
+            self._post(number, lambda folder: (name for home, name in changed if home is folder))
         written = {(each.folder, each.entry.owner): SavedFile.of(each.folder, each.entry) for each in commit.committed}
         planned = ((saver, (self._folders.of[saver], request.owner)) for saver, request in plan.files)
         files = [(saver, written[key]) for saver, key in planned if key in written]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lightning_ckpt_hooks.directory.retention import Outlook
 from lightning_ckpt_hooks.policy.scores import EarnedBy
 
 
@@ -44,3 +45,5 @@ class SaveRequest:
     """Hooks may have changed the weights since a step or a validation."""
     submodule: str | None = None
     """The path of the part to export. None for a checkpoint."""
+    outlook: Outlook | None = None
+    """For a file with a score."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.distributed.mailbox import Mailbox
 
 _POLL_SECONDS = 0.005
@@ -32,19 +33,30 @@ class SavedFiles:
     scores: dict[str, float | None] = field(default_factory=dict)
     """By path."""
     _paths: dict[str, str] = field(default_factory=dict)
-    _pending: tuple[float, bool] | None = None
+    _expected: tuple[float, float] | None = None
+    _late: "SharedViews | None" = None
 
     @property
     def best_score(self) -> float | None:
-        return self._pending[0] if self._pending and self._pending[1] else self.scores.get(self.view.best_path)
+        self.catch_up(wait=False)
+        return self._expected[1] if self._expected else self.scores.get(self.view.best_path)
 
     @property
     def newest_score(self) -> float | None:
-        return self._pending[0] if self._pending else self.view.newest_score
+        self.catch_up(wait=False)
+        return self._expected[0] if self._expected else self.view.newest_score
 
-    def expect(self, score: float, *, is_best: bool) -> None:
-        """A file with this score is being written. So a reader of the scores need not wait for it."""
-        self._pending = score, is_best
+    def expect(self, *, newest: float, best: float) -> None:
+        """The scores once the pending write is committed, so that a reader of them need not wait for it."""
+        self._expected = newest, best
+
+    def catch_up_later(self, views: "SharedViews") -> None:
+        """An exception has ended the run on this rank while rank 0 was still writing."""
+        self._late = views
+
+    def catch_up(self, *, wait: bool) -> None:
+        if self._late:
+            self._late.fetch(wait=wait)
 
     def show(self, view: View) -> None:
         for name, file in view.changed.items():
@@ -53,11 +65,11 @@ class SavedFiles:
                 self.scores.pop(earlier, None)
             if file:
                 self._paths[name], self.scores[file[0]] = file
-        self.view, self._pending = view._replace(changed={}), None
+        self.view, self._expected, self._late = view._replace(changed={}), None, None
 
     def forget_files(self) -> None:
         """Opening the folder shows them all again."""
-        self.scores, self._paths = {}, {}
+        self.scores, self._paths, self._late = {}, {}, None
 
     def show_loaded(self, path: str, score: float | None) -> None:
         """`ckpt_path="best"` has turned out to mean this file."""
@@ -76,7 +88,7 @@ class Posted(NamedTuple):
     is_last: bool = False
 
 
-class SharedViews:
+class SharedViews(Transient):
     """Rank 0 posts the savers' views after each save. The other ranks get them with the next plan.
 
     A rank that needs them sooner, for a reader of `best_model_path`, fetches them, and no other rank waits with it.
@@ -86,7 +98,16 @@ class SharedViews:
         self._mailbox, self._show = mailbox, show
         self.latest = Posted(0, [])
         """On rank 0."""
-        self._shown = 0
+        self.number = self._shown = 0
+        """That of the latest save to have started. Opening the folders counts as one."""
+
+    def count_save(self) -> int:
+        self.number += 1
+        return self.number
+
+    @property
+    def is_behind(self) -> bool:
+        return self._shown < self.number
 
     def post(self, number: int, views: list[View | None]) -> None:
         """On rank 0, from any thread."""
@@ -99,14 +120,14 @@ class SharedViews:
             self._shown = posted.number
             self._show(posted.views)
 
-    def fetch(self, number: int, *, wait: bool = True) -> None:
-        """On another rank: show the views of this save."""
+    def fetch(self, *, wait: bool = True) -> None:
+        """On another rank: show the views of the latest save."""
         with suppress(RuntimeError):
-            while self._mailbox and self._shown < number:
+            while self._mailbox and self.is_behind:
                 posted = self._mailbox.fetch() or Posted(0, [])
-                if posted.number == number:
+                if posted.number == self.number:
                     self.show(posted)
-                if posted.number >= number or posted.is_last or not wait:
+                if posted.number >= self.number or posted.is_last or not wait:
                     return
                 time.sleep(_POLL_SECONDS)
 

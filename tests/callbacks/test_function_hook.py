@@ -1,7 +1,9 @@
+import copy
+
 import pytest
 
 from lightning_ckpt_hooks import FunctionHook, IntervalCheckpoint, LogReducer
-from tests.kit import ListLogger, Model, fit
+from tests.kit import ListLogger, Model, at, batches, fit
 from tests.ranks import on_ranks
 
 
@@ -74,3 +76,21 @@ def test_after_iter_follows_all_hooks_of_its_batch_and_may_log(others):
     hook = FunctionHook(note, position="after_iter")
     made = fit(hook, *(kind() for kind in others), model=Notes(), max_steps=2, logger=logger, log_every_n_steps=1)
     assert (calls, made.logged_metrics["noted"]) == (["module", "fn"] * 2, 2)
+
+
+def test_after_iter_may_run_a_test():
+    results = []
+
+    def evaluate(trainer, module):
+        state = copy.copy(trainer.state)
+        results.extend(trainer.test(module, batches(1), verbose=False))
+        trainer.state = state
+
+    made = fit(FunctionHook(evaluate, position="after_iter", every=3), IntervalCheckpoint("ckpts"), max_epochs=1)
+    assert (made.global_step, results) == (4, [{"count": 3}])
+
+
+def test_after_iter_that_is_added_too_late_is_an_error():
+    late = at("on_fit_start", lambda trainer: trainer.callbacks.append(FunctionHook(print, position="after_iter")))
+    with pytest.raises(RuntimeError, match="setup` has not run"):
+        fit(late, max_epochs=1)

@@ -9,7 +9,7 @@ from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
-from lightning_ckpt_hooks.saving.saved_files import View
+from lightning_ckpt_hooks.saving.saved_files import SavedFiles, View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,8 @@ class Saver(ABC):
     submodules: tuple[str, ...] = ("",)
     monitor: Monitor | None = None
     names_metrics = False
+    files: SavedFiles | None = None
+    """What its callback shows."""
     moves_last = False
     """`last.ckpt` follows its files."""
 

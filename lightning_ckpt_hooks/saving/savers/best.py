@@ -23,6 +23,7 @@ class BestSaver(Saver):
     ) -> None:
         super().__init__(options)
         self._files, self._template, self._judge = files, template, ScoreJudge(run, keep)
+        self.files = files
         self.monitor = self._monitor = keep.monitor
         self.names_metrics = bool(template.metrics)
         files.forget_files()
@@ -40,10 +41,10 @@ class BestSaver(Saver):
         score, earned_by = self._judge.candidate
         if any(each.score == score and folder.exists(each) for each in folder.series(self.owner).at(at.epoch, at.step)):
             return []  # A resumed run has come by the same point again.
-        if not self._judge.wins(folder, self.owner):
+        if not (outlook := self._judge.outlook(folder, self.owner)):
             return []
         stem = self._template.render(at.epoch, at.step, {**at.values, self._monitor.name: score})
-        return [SaveRequest(self.owner, f"{stem}.ckpt", score, earned_by)]
+        return [SaveRequest(self.owner, f"{stem}.ckpt", score, earned_by, outlook=outlook)]
 
     def clear_due(self, at: SavePoint) -> None:
         self._judge.restart()
@@ -55,10 +56,9 @@ class BestSaver(Saver):
         self._judge.restart(unserved["candidate"])
 
     def expect(self, request: SaveRequest) -> None:
-        assert request.score is not None
-        best = self._files.best_score
-        self._files.expect(request.score, is_best=best is None or self._monitor.gain(request.score, best) > 0)
-        self._judge.expect(request.score)
+        assert request.score is not None and request.outlook is not None
+        self._files.expect(newest=request.score, best=request.outlook.best)
+        self._judge.expect(request.outlook)
 
     def view(self, folder: Folder, changed: Iterable[str]) -> View:
         series, best = folder.series(self.owner), None

@@ -62,9 +62,10 @@ class ExportSaver(Saver):
         for path in self.submodules:
             if self._epoch_due:
                 requests.append(self._request(path, "epochs", f"epoch={at.epoch}"))
-            if judge and judge.candidate and judge.wins(folder, self._owner_of(path, self._best)):
+            if judge and judge.candidate and (outlook := judge.outlook(folder, self._owner_of(path, self._best))):
                 score, earned_by = judge.candidate
-                requests.append(replace(self._request(path, self._best, "best"), score=score, earned_by=earned_by))
+                request = self._request(path, self._best, "best")
+                requests.append(replace(request, score=score, earned_by=earned_by, outlook=outlook))
             if self._final_due(at):
                 requests.append(self._request(path, "final", "final"))
         return requests
@@ -88,8 +89,8 @@ class ExportSaver(Saver):
             self._judge.restart(unserved["candidate"])
 
     def expect(self, request: SaveRequest) -> None:
-        if self._judge and request.score is not None:
-            self._judge.expect(request.score)
+        if self._judge and request.outlook:
+            self._judge.expect(request.outlook)
 
     def show(self, view: View | None) -> None:
         if self._judge:

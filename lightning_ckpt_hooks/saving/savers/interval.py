@@ -45,13 +45,13 @@ class IntervalSaver(Saver):
     ) -> None:
         super().__init__(options)
         self._files, self._triggers, self._keep, self._template = files, triggers, keep, template
+        self.files = files
         self.names_metrics = bool(template.metrics)
         self._position, self._progress = run.use(Position), run.progress
         self._due, self._clock = False, time.monotonic()
         self._saved_early = False
         """This step was saved for an exit, and its epoch's end is not in that file."""
-        flags = run.use(BatchFlags)
-        self._requested, self._time_is_up = flags.flag(triggers.request.take), flags.flag(self._read_clock)
+        self._requested, self._time_is_up = triggers.request.flag_in(run), run.use(BatchFlags).flag(self._read_clock)
         files.forget_files()
         run.on(Event.RESTORED, self._start_clock)
         run.on(Event.BATCH_START, self._start_batch)

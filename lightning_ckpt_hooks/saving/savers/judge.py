@@ -1,7 +1,7 @@
 """Whether a score wins a file. The best saver and the best export share this."""
 
 from lightning_ckpt_hooks.directory.folder import Folder
-from lightning_ckpt_hooks.directory.retention import KeepBest
+from lightning_ckpt_hooks.directory.retention import KeepBest, Outlook
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy.scores import Candidate, Observation
 from lightning_ckpt_hooks.run.run import Run
@@ -12,18 +12,16 @@ class ScoreJudge:
         self.keep = keep
         self.candidate: Candidate | None = None
         """The score that the next save point judges."""
-        self._pending: float | None = None
+        self._to_beat: float | None = None
         run.use(GlobalMetrics).watch(self._observe)
 
-    def wins(self, folder: Folder, owner: str) -> bool:
-        """On rank 0."""
-        if self.candidate is None:
-            return False
-        score = self.candidate.score
-        # A score that loses to the file being written need not wait for that write.
-        if self.keep.top_k == 1 and not self.keep.monitor.beats(score, self._pending):
-            return False
-        return self.keep.admits(score, folder.series(owner), folder.exists)
+    def outlook(self, folder: Folder, owner: str) -> Outlook | None:
+        """On rank 0. None unless the candidate wins a file."""
+        # A score that would lose once the pending write is committed need not wait for that write.
+        if self.candidate is None or not self.keep.monitor.beats(self.candidate.score, self._to_beat):
+            return None
+        case = self.candidate.score, folder.series(owner), folder.exists
+        return self.keep.outlook(*case) if self.keep.admits(*case) else None
 
     def stored(self) -> list[object] | None:
         return list(self.candidate) if self.candidate else None
@@ -31,9 +29,9 @@ class ScoreJudge:
     def restart(self, stored: list[object] | None = None) -> None:
         self.candidate = Candidate._make(stored) if stored else None
 
-    def expect(self, score: float | None) -> None:
-        """The score of the file that is being written, or None once there is none."""
-        self._pending = score
+    def expect(self, outlook: Outlook | None) -> None:
+        """That of the file being written, or None once there is none."""
+        self._to_beat = outlook.to_beat if outlook else None
 
     def _observe(self, seen: Observation) -> None:
         self.candidate = self.keep.monitor.nominate(seen, self.candidate)
