@@ -1,8 +1,10 @@
 """A tiny model and the few verbs that most tests need."""
 
 import os
+import signal
 import warnings
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import lightning
@@ -13,8 +15,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 ROOT = Path(__file__).parent.parent
-OWN_FILES = [".ckpt-hooks.jsonl", ".ckpt-hooks.status"]
+STATUS_FILE = ".ckpt-hooks.status"
+OWN_FILES = [".ckpt-hooks.jsonl", STATUS_FILE]
 LIGHTNING = tuple(map(int, lightning.__version__.split(".")[:2]))
+EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
+"""`make test-trials` sets it. Without it, a test takes one of each kind where it has many cases."""
 
 
 class Counting:
@@ -94,8 +99,22 @@ def count_in(path):
     return load(path)["state_dict"]["count"].item()
 
 
-def contents(folder="ckpts"):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).iterdir()}
+def contents(folder="ckpts", is_live=False):
+    """A live run may write its status at any time, so that is left out."""
+    paths = [path for path in Path(folder).iterdir() if not (is_live and STATUS_FILE in path.name)]
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+
+
+def resume_points(files, kind=lambda file: None):
+    """The epochs take turns, so that each place in an epoch is resumed from, and so are each epoch's end and kinds."""
+    epochs, chosen = [list(group) for _, group in groupby(files, lambda file: file.epoch)], []
+    for number, epoch in enumerate(epochs):
+        # A place that a shorter epoch lacks is the turn of the next one that has it.
+        turns = [[n for n, each in enumerate(epochs) if len(each) > place] for place in range(len(epoch))]
+        own = [file for place, file in enumerate(epoch) if turns[place][place % len(turns[place])] == number]
+        last_of_each_kind = {kind(file): file for file in [*epoch, *own, epoch[-1]]}
+        chosen += [file for file in epoch if EVERY_CASE or file in own or file in last_of_each_kind.values()]
+    return chosen
 
 
 def flip_bit(path, offset=None, bit=0):
@@ -112,16 +131,17 @@ def truncate(path):
 
 @contextmanager
 def our_warnings():
-    """The messages of the warnings that this package gave in the block."""
+    """The messages of the warnings that this package has given in the block so far."""
     messages = []
-    with warnings.catch_warnings(record=True) as caught:
+
+    def note(message, category, filename, *_):
+        if f"{os.sep}lightning_ckpt_hooks{os.sep}" in filename:
+            messages.append(str(message))
+
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
-        try:
-            yield messages
-        finally:
-            messages += [
-                str(each.message) for each in caught if f"{os.sep}lightning_ckpt_hooks{os.sep}" in each.filename
-            ]
+        warnings.showwarning = note
+        yield messages
 
 
 class Crash(Exception):
@@ -144,6 +164,19 @@ def crash(trainer):
 
 def crash_after(step):
     return at("on_train_batch_start", crash, step)
+
+
+def send(number=signal.SIGTERM):
+    """An action that raises a signal at its first call only. A second, if it came late, would end the process."""
+    left = [number]
+    return lambda trainer: left and signal.raise_signal(left.pop())
+
+
+def watch_ranks_closely():
+    """Lightning's launcher looks for dead ranks every five seconds. Not for the process of pytest."""
+    from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
+
+    _ChildProcessObserver.__init__.__defaults__ = (0.05,)
 
 
 class ListLogger(Logger):

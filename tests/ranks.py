@@ -3,13 +3,20 @@
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
+
+HANG_SECONDS = 300
+"""The limit of every wait. It is there to end a hang, and a test that passes never comes near it."""
 
 
 @dataclass
@@ -20,10 +27,19 @@ class Outcome:
     trace: str = ""
 
 
+def wait_for(condition):
+    deadline = time.monotonic() + HANG_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "the wait has hung"
+        time.sleep(0.005)
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the ports that the system hands out, so that no connection takes it before it is used."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_000)))
+            return probe.getsockname()[1]
 
 
 def _main(work, rank, size, port, folder):
@@ -38,24 +54,45 @@ def _main(work, rank, size, port, folder):
         outcome = Outcome(1, error=error, trace=traceback.format_exc())
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
     sys.stdout.flush()
+    Path(folder, f"{'failed' if outcome.exit_code else 'returned'}-{rank}").touch()
     # Rank 0 hosts the store, and any rank's exit resets the connections of one that is still in the last collective.
-    deadline = time.monotonic() + (2 if outcome.exit_code else 20)
-    while (rank == 0 or not outcome.exit_code) and len(os.listdir(folder)) < size and time.monotonic() < deadline:
-        time.sleep(0.005)
+    with suppress(AssertionError):
+        wait_for(lambda: size == 1 or os.path.exists(f"{folder}/leave"))
     os._exit(outcome.exit_code)
 
 
-def launch(work, size=2, timeout=45):
+def _is_asleep(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING
+    return False
+
+
+def _watch(ranks, folder, timeout):
+    """Lets the ranks exit once all are done, or once one has failed and the others do nothing but wait for it."""
+    deadline, looks, quiet_looks = time.monotonic() + timeout, 0, 0
+    while time.monotonic() < deadline:
+        marks = set(os.listdir(folder))
+        alive = {rank: process for rank, process in enumerate(ranks) if process.is_alive()}
+        if not alive:
+            return
+        at_work = [process for rank, process in alive.items() if not marks & {f"failed-{rank}", f"returned-{rank}"}]
+        if len(alive) < len(ranks) or any(each.startswith("failed") for each in marks):
+            looks, quiet_looks = looks + 1, quiet_looks + 1 if all(map(_is_asleep, at_work)) else 0
+        # Only Linux tells whether a process sleeps. One that a slow machine keeps from running does not.
+        if not at_work or (quiet_looks > 100 if psutil.LINUX else looks > 1000):
+            Path(folder, "leave").touch()
+        time.sleep(0.005)
+
+
+def launch(work, size=2, timeout=HANG_SECONDS):
     """How each rank ended. A rank that hangs fails the test."""
     port, context = free_port(), multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_main, args=(work, rank, size, port, folder)) for rank in range(size)]
         for process in ranks:
             process.start()
-        deadline = time.monotonic() + timeout
         try:
-            while any(process.is_alive() for process in ranks) and time.monotonic() < deadline:
-                time.sleep(0.005)
+            _watch(ranks, folder, timeout)
             hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
         finally:
             for process in ranks:
@@ -77,7 +114,7 @@ def kill_group(leader):
         return
 
 
-def on_ranks(work, size=2, timeout=45):
+def on_ranks(work, size=2, timeout=HANG_SECONDS):
     """What each rank returned."""
     outcomes = launch(work, size, timeout)
     assert all(each.exit_code == 0 for each in outcomes), "\n".join(o.trace or f"exit {o.exit_code}" for o in outcomes)

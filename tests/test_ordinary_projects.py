@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 import lightning_ckpt_hooks as hooks
+from tests.kit import EVERY_CASE
 from tests.ranks import on_ranks
 
 SEEDS = range(int(os.environ.get("PROJECTS", 6)))
@@ -146,7 +147,8 @@ class Net(L.LightningModule):
     def on_validation_epoch_start(self):
         if self.project.reads_early:
             self.log("val_start", 1.0, sync_dist=True)
-            assert not self.trainer.is_global_zero or self.trainer.callback_metrics is not None
+            if self.trainer.is_global_zero:
+                self.trainer.callback_metrics  # noqa: B018
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         loss = self.part(batch).square().mean()
@@ -190,21 +192,23 @@ def each_callback():
     ]
 
 
-def check(project, *, singly=True):
+def check(project, *, singly=slice(None)):
+    """With each callback that `singly` picks alone, and with all of them, before and after the project's own."""
+
     def work(rank):
         expected = project.fit("without", [])
-        sets = [[each] for each in each_callback() if singly] + [each_callback(), each_callback()]
+        sets = [[each] for each in each_callback()[singly]] + [each_callback(), each_callback()]
         results = [project.fit(f"with-{n}", ours, ours_first=n % 2 == 0) for n, ours in enumerate(sets)]
         return [
             [type(each).__name__ for each in ours] for ours, got in zip(sets, results, strict=True) if got != expected
         ]
 
-    assert on_ranks(work, timeout=120) == [[], []], project
+    assert on_ranks(work) == [[], []], project
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_drawn_project(seed):
-    check(Project.draw(seed))
+    check(Project.draw(seed), singly=slice(None) if EVERY_CASE else slice(seed % len(SEEDS), None, len(SEEDS)))
 
 
 def test_lightnings_defaults_with_a_synced_epoch_value():
@@ -212,12 +216,12 @@ def test_lightnings_defaults_with_a_synced_epoch_value():
 
 
 def test_a_save_by_hand_while_the_bar_waits_for_a_synced_value():
-    check(Project(saves_by_hand=True, objects=True), singly=False)
+    check(Project(saves_by_hand=True, objects=True), singly=slice(0))
 
 
 def test_a_read_on_one_rank_as_a_validation_starts():
-    check(Project(reads_early=True), singly=False)
+    check(Project(reads_early=True), singly=slice(0))
 
 
 def test_a_metric_object_is_not_computed_before_its_last_update():
-    check(Project(bar="none", objects=True, late_update=True), singly=False)
+    check(Project(bar="none", objects=True, late_update=True), singly=slice(0))

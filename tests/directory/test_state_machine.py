@@ -17,7 +17,7 @@ from lightning_ckpt_hooks import (
     latest_checkpoint,
     list_checkpoints,
 )
-from tests.kit import Crash, Model, count_in, crash_after, fit
+from tests.kit import EVERY_CASE, Crash, Model, count_in, crash_after, fit
 from tests.ranks import launch
 from tests.saving.test_faults import fault_at
 
@@ -101,4 +101,6 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=20, stateful_step_count=12, deadline=None, derandomize=True, database=None)
+TestMachine.settings = settings(
+    max_examples=100 if EVERY_CASE else 10, stateful_step_count=12, deadline=None, derandomize=True, database=None
+)

@@ -1,5 +1,7 @@
 """Exact resume beside the callbacks that Lightning ships, at every resume point."""
 
+from itertools import cycle, product
+
 import lightning.pytorch as L
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, ExactResume, IntervalCheckpoint, list_checkpoints
-from tests.kit import Crash, ListLogger, at, crash, names, our_warnings, trainer
+from tests.kit import EVERY_CASE, Crash, ListLogger, at, crash, names, our_warnings, trainer
 from tests.ranks import on_ranks
 
 POINTS = torch.arange(32.0).reshape(16, 2).sin()
@@ -55,16 +57,17 @@ def run(folder, make, *others, ckpt_path=None, shifts=False, **options):
     return made.global_step, {key: each.tolist() for key, each in weights.items()}, [each for each in rows if each[1]]
 
 
-def inexact_steps(make, by_loader=False, **options):
+def inexact_steps(make, by_loader=(False,), **options):
+    """The ways in `by_loader` take turns."""
     step, weights, rows = run("straight", make, **options)
-    wrong = []
-    for point in list_checkpoints("straight")[:-1]:
+    points, wrong = list_checkpoints("straight")[:-1], []
+    for point, is_loaded in product(points, by_loader) if EVERY_CASE else zip(points, cycle(by_loader)):
         with our_warnings() as messages:
-            loader = [CheckpointLoader(point.path, resume=True)] * by_loader
-            path = None if by_loader else point.path
-            resumed = run(f"from-{point.step}-{point.epoch}", make, *loader, ckpt_path=path, **options)
+            loader = [CheckpointLoader(point.path, resume=True)] * is_loaded
+            path = None if is_loaded else point.path
+            resumed = run(f"from-{point.step}-{point.epoch}-{is_loaded}", make, *loader, ckpt_path=path, **options)
         if resumed != (step, weights, rows[-len(resumed[2]) :]) or messages:
-            wrong.append((point.step, messages))
+            wrong.append((point.step, is_loaded, messages))
     assert step >= 5
     return wrong
 
@@ -97,9 +100,8 @@ def with_(name, *args, **kwargs):
         ),
     ],
 )
-@pytest.mark.parametrize("by_loader", [False, True])
-def test_every_resume_point(make, by_loader):
-    assert inexact_steps(make, by_loader, enable_model_summary=True) == []
+def test_every_resume_point(make):
+    assert inexact_steps(make, by_loader=(False, True), enable_model_summary=True) == []
 
 
 def test_spike_detection_keeps_its_window():
@@ -124,7 +126,7 @@ def test_pruning_keeps_its_masks(method, options):
 
 @pytest.mark.parametrize("make", [with_("WeightAveraging")])
 def test_averaged_batch_norm_on_two_ranks(make):
-    assert on_ranks(lambda rank: inexact_steps(make, val_check_interval=1), timeout=120) == [[], []]
+    assert on_ranks(lambda rank: inexact_steps(make, val_check_interval=1)) == [[], []]
 
 
 @pytest.mark.parametrize("every", [0, 2])

@@ -17,8 +17,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, Subset, random_split
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, SamplerEpochSetter, list_checkpoints
-from tests.kit import Model, at, load, our_warnings, trainer
-from tests.ranks import on_ranks
+from tests.kit import Model, at, load, our_warnings, resume_points, trainer
+from tests.ranks import HANG_SECONDS, on_ranks
 
 
 class Reads(Model):
@@ -76,14 +76,14 @@ def run(data, folder, *others, model=Reads, **options):
     return model.read, messages
 
 
-def resumes(data, *others, **options):
+def resumes(data, *others, choose=list, **options):
     """The straight run's warnings, and by step whether a resume is exact, and its warnings."""
     straight, warned = run(data, "straight", *others, **options)
-    results = {}
-    for point in list_checkpoints("straight")[:-1]:
+    results, points = {}, list_checkpoints("straight")
+    for point in choose(points)[:-1]:
         read, messages = run(data, f"from-{point.step}", *others, ckpt_path=point.path, **options)
         results[point.step] = read == straight[point.step :], messages
-    assert len(results) >= 5
+    assert len(points) > 5
     return warned, results
 
 
@@ -328,7 +328,7 @@ KEEP_A_STATE = {
 @pytest.mark.parametrize("name", KEEP_A_STATE)
 def test_a_loader_with_a_state_of_its_own_is_exact(name):
     data, others = KEEP_A_STATE[name]
-    assert faults(data, *others()) == []
+    assert faults(data, *others(), choose=resume_points) == []
 
 
 def test_no_sample_or_file_name_gets_into_a_checkpoint():
@@ -514,7 +514,7 @@ def test_a_queue_that_the_steps_fill_is_not_waited_for():
     class Takes(Sized, IterableDataset):
         def __iter__(self):
             while True:
-                yield queue.get(timeout=5)
+                yield queue.get(timeout=HANG_SECONDS)
 
     queue.put(1)
     run(lambda: Data(lambda _: DataLoader(Takes())), "straight", model=Fills)

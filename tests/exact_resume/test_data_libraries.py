@@ -71,7 +71,7 @@ def test_litdata_on_two_ranks(streaming, workers):
         join_group()  # litdata counts the ranks when its dataset is made.
         return inexact_steps(lambda: streaming(num_workers=workers))
 
-    assert on_ranks(work, timeout=120) == [(48, [])] * 2
+    assert on_ranks(work) == [(48, [])] * 2
 
 
 @pytest.fixture

@@ -1,8 +1,7 @@
-"""Every resume point of a run against the run that never stopped."""
+"""Resumes from each kind of point in a run, against the run that never stopped."""
 
 import os
 import random
-import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,6 +41,8 @@ from tests.kit import (
     fit,
     load,
     our_warnings,
+    resume_points,
+    send,
     trainer,
 )
 from tests.ranks import on_ranks
@@ -156,6 +157,7 @@ class Case:
     extra: object = list
     manual: bool = False
     replay: bool = False
+    every_point: bool = False
 
     def exact_resume(self, folder, enabled):
         """Our savers bring it along."""
@@ -206,19 +208,22 @@ def rows_after(step, result):
     return result["logs"][result["logs"].index(training_rows(result)[step]) :]
 
 
-def check_every_point(case):
+def check_resumes(case):
     untouched = case.run("plain", 0, exact=False)
     straight = case.run("straight", 0)
     assert_same(straight, untouched, untouched["logs"], "the callback changed a run that never stopped")
     points = list_checkpoints("straight")
+    chosen = points if case.every_point else resume_points(points, phase_of)
     for number, (point, rows) in enumerate(zip(points, straight["rows at saves"], strict=True)):
+        if point not in chosen:
+            continue
         with our_warnings() as messages:
             resumed = case.run(f"resumed-{number}", 1 + number, ckpt_path=point.path)
         # A job that had reached its last hooks is finished, and logs nothing more.
         finished = point.step == straight["step"] and phase_of(point) == "epoch_ending"
         assert_same(resumed, straight, [] if finished else straight["logs"][rows:], point.path)
         assert messages == []
-    return len(points)
+    return len(chosen)
 
 
 def generator():
@@ -261,7 +266,7 @@ MID = {"val_check_interval": 2}
 CASES = {
     "plain": Case(),
     "no validation": Case(val=None),
-    "validation inside": Case(options=MID),
+    "validation inside": Case(options=MID, every_point=True),
     "validation off the end": Case(options={"val_check_interval": 3}),
     "validation across epochs": Case(options={"val_check_interval": 3, "check_val_every_n_epoch": None}),
     "validation every other epoch": Case(options={"check_val_every_n_epoch": 2}),
@@ -320,48 +325,56 @@ TWO_RANKS = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_resume_point(name):
-    assert check_every_point(CASES[name]) >= 3
+def test_each_kind_of_resume_point(name):
+    assert check_resumes(CASES[name]) >= 3
 
 
 @pytest.mark.parametrize("name", TWO_RANKS)
-def test_every_resume_point_on_two_ranks(name):
-    assert min(on_ranks(lambda rank: check_every_point(TWO_RANKS[name]), timeout=120)) >= 3
+def test_each_kind_of_resume_point_on_two_ranks(name):
+    assert min(on_ranks(lambda rank: check_resumes(TWO_RANKS[name]))) >= 3
 
 
 @pytest.mark.parametrize("manual", [False, True])
 def test_three_ranks_sum_their_gradients_in_the_same_order(manual):
     case = Case(shuffled(18), None, {"max_epochs": 2}, manual=manual)
-    assert min(on_ranks(lambda rank: check_every_point(case), size=3, timeout=120)) >= 3
+    assert min(on_ranks(lambda rank: check_resumes(case), size=3)) >= 3
 
 
 def stop(trainer):
     trainer.should_stop = True
 
 
-@pytest.mark.parametrize("name", ["validation off the end", "stream", "cycled loaders", "stateful"])
-@pytest.mark.parametrize("how", ["crash", "max_steps", "should_stop", "signal", "signal in validation"])
-def test_stopped_again_and_again_inside_one_epoch(name, how):
-    case = CASES[name]
-    straight = case.run("straight", 0)
+def signal_from(step):
+    once = send()
+    return lambda trainer: trainer.global_step >= step and once(trainer)
+
+
+def stopped_again_and_again(case, how):
+    """Returns the step that the last launch began at, and its result."""
     for seed, step in enumerate([1, 2, 3, 5, 6, 8]):
         hook = "on_validation_batch_start" if how == "signal in validation" else "on_train_batch_end"
         callback = {
             "crash": crash_after(step),
             "max_steps": L.Callback(),
             "should_stop": at(hook, stop, step),
-        }.get(how) or at(hook, lambda trainer, step=step: trainer.global_step >= step and signal.raise_signal(15))
+        }.get(how) or at(hook, signal_from(step))
         try:
-            case.run("ckpts", seed, callback, ckpt_path="last", **{"max_steps": step} if how == "max_steps" else {})
+            case.run(how, seed, callback, ckpt_path="last", **{"max_steps": step} if how == "max_steps" else {})
         except (Crash, SystemExit) as stopped:
             assert isinstance(stopped, Crash) or stopped.code == 143
-    step = load("ckpts/last.ckpt")["global_step"]
-    resumed = case.run("ckpts", 9, ckpt_path="last")
-    assert training_rows(resumed) == training_rows(straight)[step:] != []
-    if how == "should_stop":  # Lightning validates at each stop, and counts those batches in later rows.
-        assert_same({**resumed, "logs": training_rows(resumed)}, straight, training_rows(straight)[step:])
-    else:
-        assert_same(resumed, straight, straight["logs"][-len(resumed["logs"]) :])
+    return load(f"{how}/last.ckpt")["global_step"], case.run(how, 9, ckpt_path="last")
+
+
+@pytest.mark.parametrize("name", ["validation off the end", "stream", "cycled loaders", "stateful"])
+def test_stopped_again_and_again_inside_one_epoch(name):
+    straight = CASES[name].run("straight", 0)
+    for how in "crash", "max_steps", "should_stop", "signal", "signal in validation":
+        step, resumed = stopped_again_and_again(CASES[name], how)
+        assert training_rows(resumed) == training_rows(straight)[step:] != [], how
+        if how == "should_stop":  # Lightning validates at each stop, and counts those batches in later rows.
+            assert_same({**resumed, "logs": training_rows(resumed)}, straight, training_rows(straight)[step:], how)
+        else:
+            assert_same(resumed, straight, straight["logs"][-len(resumed["logs"]) :], how)
 
 
 def test_a_resume_through_the_checkpoint_loader():
