@@ -1,9 +1,13 @@
 import gc
+import importlib
 import logging
 import os
 import signal
 import threading
 import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from tests.servers import OFFLINE, moto_server
 
@@ -12,26 +16,52 @@ os.environ.update(OFFLINE, OMP_NUM_THREADS="1")
 import pytest
 import torch
 import tqdm
+from lightning.fabric.utilities import registry
 
 from lightning_ckpt_hooks.filesystems import retry
 from tests.outage import Relay
+from tests.processes import add_to_python_path
+from tests.ranks import HANG_SECONDS
 
+add_to_python_path(Path(__file__).with_name("startup"))
+gc.set_threshold(20_000)  # A fit makes many objects, and little garbage.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
 retry.PAUSES = 0.01, 0.02, 0.04
 tqdm.tqdm.set_lock(threading.RLock())  # Forked ranks would share its own, which a killed one leaves locked.
+if hasattr(registry, "entry_points"):  # Each new Trainer would read the metadata of every installed package.
+    registry.entry_points = cache(registry.entry_points)
 
 for name in "lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning":
     logging.getLogger(name).setLevel(logging.WARNING)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))  # So that no worker ends on a long test.
     for item in items:
+        if config.getoption("timeout") is None:
+            item.add_marker(pytest.mark.timeout(2 * HANG_SECONDS))  # A test's own mark comes first.
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each forked rank would copy the whole heap at its first collection.
+@pytest.fixture(scope="session", autouse=True)
+def shared_imports():
+    """What libraries import at their first use, which every forked rank would do again."""
+    names = """
+        networkx rich.progress rich.table s3fs tensorboard.compat.tensorflow_stub torch.utils.tensorboard
+        torch.distributed.algorithms.ddp_comm_hooks torch.distributed.checkpoint.state_dict
+        torch.distributed.elastic.multiprocessing torch.distributed.tensor.parallel
+    """
+    for name in names.split():
+        with suppress(ImportError):
+            importlib.import_module(name)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Or each forked rank would copy the whole heap at its first collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-import lightning.pytorch as L
-
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint
-from tests.kit import Model, at, fit
+from tests.kit import Model, at, fit, watch_ranks_closely
 
 
 def strike(trainer):
@@ -18,20 +16,24 @@ def strike(trainer):
         signal.raise_signal(signal.Signals[sys.argv[1]])
 
 
+def outlive_the_other_rank(trainer):
+    """Lightning's launcher looks at it meanwhile, and must find nothing to kill for."""
+    for process in trainer.strategy.launcher.procs if sys.argv[1] == "SIGTERM" else ():
+        Path("other-status").write_text(str(process.wait()))
+        time.sleep(0.5)
+
+
 if __name__ == "__main__":
     options = {"num_nodes": 2, "devices": 1} if "TORCHELASTIC_RUN_ID" in os.environ else {"devices": 2}
     callbacks = IntervalCheckpoint("ckpts", keep_last=1), BestCheckpoint("ckpts", monitor="score", mode="max")
-    # Lightning's launcher looks at the other ranks every five seconds, and must find nothing to kill for.
-    slow_exit = L.callbacks.LambdaCallback(
-        on_exception=lambda t, m, e: time.sleep(6 * (t.is_global_zero and sys.argv[1] == "SIGTERM"))
-    )
+    watch_ranks_closely()
     made = fit(
         *callbacks,
-        slow_exit,
+        at("on_exception", outlive_the_other_rank, rank=0),
         at("on_train_batch_end", strike, 6, rank=1),
         model=Model([1, 3, 2]),
         strategy="ddp",
         ckpt_path="last",
         **options,
     )
-    print(f"rank {made.global_rank} resumed from {os.path.basename(made.ckpt_path)} and ended at {made.global_step}")
+    Path(f"result-{made.global_rank}").write_text(f"{os.path.basename(made.ckpt_path)} {made.global_step}")

@@ -1,12 +1,20 @@
 """Run scripts as a user would, with a time limit, and leave no process behind."""
 
+import multiprocessing
+import os
+import runpy
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
-from tests.ranks import kill_group
+from tests.ranks import HANG_SECONDS, kill_group
+
+
+def add_to_python_path(folder):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
 
 
 @contextmanager
@@ -25,8 +33,28 @@ def started(*command, python=sys.executable):
         process.wait()
 
 
-def run(*command, python=sys.executable, timeout=300, exit_code=0):
+def run(*command, python=sys.executable, timeout=HANG_SECONDS):
     with started(*command, python=python) as process:
         output, _ = process.communicate(timeout=timeout)
-    assert process.returncode == exit_code, output
+    assert process.returncode == 0, output
     return output
+
+
+@contextmanager
+def forked(script, *arguments):
+    """A script that starts with this process's imports. The ranks that Lightning starts for it are new interpreters."""
+
+    def main():
+        os.setpgid(0, 0)
+        add_to_python_path(Path(__file__).parent.parent)
+        sys.argv = [os.path.abspath(script), *map(str, arguments)]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    try:
+        yield process
+    finally:
+        kill_group(process.pid)
+        process.kill()
+        process.join()

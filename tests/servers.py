@@ -3,10 +3,9 @@
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
-from tests.ranks import free_port
+from tests.ranks import free_port, wait_for
 
 OFFLINE = {
     "AWS_ACCESS_KEY_ID": "testing",
@@ -27,17 +26,19 @@ OFFLINE = {
 }
 
 
+def _answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def moto_server():
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        for _ in range(600):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
+        wait_for(lambda: server.poll() is not None or _answers(port))
+        assert server.poll() is None, "moto has not started"
         yield f"http://127.0.0.1:{port}"
     finally:
         server.kill()

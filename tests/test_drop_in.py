@@ -20,7 +20,7 @@ from lightning.pytorch.tuner import Tuner
 
 import lightning_ckpt_hooks as hooks
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
-from tests.kit import LIGHTNING, Counting, ListLogger, Model, batches, count_in, fit, load, names, trainer
+from tests.kit import LIGHTNING, Counting, ListLogger, Model, at, batches, count_in, fit, load, names, trainer
 from tests.ranks import on_ranks
 
 SCORES = [1, 9, 2, 3]
@@ -81,13 +81,16 @@ def test_the_whole_family_in_both_packages_without_a_warning(package, kind, size
 
 @pytest.mark.parametrize("strategy", ["ddp_fork", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
 def test_results_come_back_from_spawned_ranks(strategy):
-    callbacks = family()
-    made = fit(*callbacks, model=Model(SCORES), strategy=strategy, devices=2)
-    assert names() == FILES
-    assert (count_in(callbacks[1].best_model_path), callbacks[1].best_model_score) == (8, 9)
-    assert made.checkpoint_callback.best_model_path == callbacks[1].best_model_path
-    assert callbacks[3].best["epoch"] == 1
-    assert made.test(Model(), batches(1), ckpt_path="best", verbose=False) == [{"count": 8}]
+    def work(rank):
+        callbacks = family()
+        made = fit(*callbacks, model=Model(SCORES), strategy=strategy, devices=2)
+        assert names() == FILES
+        assert (count_in(callbacks[1].best_model_path), callbacks[1].best_model_score) == (8, 9)
+        assert made.checkpoint_callback.best_model_path == callbacks[1].best_model_path
+        assert callbacks[3].best["epoch"] == 1
+        return made.test(Model(), batches(1), ckpt_path="best", verbose=False)
+
+    assert on_ranks(work, size=1) == [[{"count": 8}]]
 
 
 def test_configure_callbacks():
@@ -183,8 +186,9 @@ def test_weight_averaging_saves_and_exports_what_was_validated():
     assert best.best_model_score == saved == load("ckpts/part-best.pt")["0.bias"][0] == 3.5
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-def test_compiled_and_bf16_on_two_ranks(precision):
+def test_compiled_and_bf16_on_two_ranks():
+    precisions = "bf16-mixed", "bf16-true"
+
     class Logs(Model):
         def training_step(self, batch, batch_idx):
             return {"loss": -self.count, "value": self.part(batch).sum()}
@@ -193,29 +197,28 @@ def test_compiled_and_bf16_on_two_ranks(precision):
             self.log("value", outputs["value"], on_epoch=True)
 
     def work(rank):
-        fit(
-            *family(),
-            model=torch.compile(Logs(SCORES), backend="eager"),
-            precision=precision,
-            logger=ListLogger(),
-            log_every_n_steps=2,
-        )
+        for each in precisions:
+            model = torch.compile(Logs(SCORES), backend="eager")
+            fit(*family(each), model=model, precision=each, logger=ListLogger(), log_every_n_steps=2)
 
-    on_ranks(work, timeout=120)
-    assert (names(), count_in("ckpts/last.ckpt")) == (FILES, 16)
+    on_ranks(work)
+    assert [(names(each), count_in(f"{each}/last.ckpt")) for each in precisions] == [(FILES, 16)] * 2
 
 
 def test_a_trainer_pickles_during_fit_and_is_left_as_it_was():
-    copies = []
-    callbacks = family()
-    look = stock.LambdaCallback(
-        on_train_batch_end=lambda made, *_: copies.append(
-            len(pickle.dumps((made.fit_loop.epoch_loop._results, callbacks)))
-        )
-    )
+    callbacks, wrapped = family(), []
+
+    def wrapped_methods(made):
+        loop = made.fit_loop.epoch_loop
+        return [name for name in vars(loop) if callable(getattr(type(loop), name, None))]
+
+    def pickle_all(made):
+        pickle.dumps((made.fit_loop.epoch_loop._results, callbacks))
+        wrapped.append("on_advance_end" in wrapped_methods(made))
+
+    look = at("on_train_batch_end", pickle_all)
     made = fit(*callbacks, look, model=Model(SCORES))
-    assert len(copies) == 16
-    assert not {"on_advance_end", "advance"} & vars(made.fit_loop.epoch_loop).keys()
+    assert (wrapped, wrapped_methods(made)) == ([True] * 16, [])
     assert copy.deepcopy(callbacks)[1].monitor == callbacks[1].monitor
     reference = weakref.ref(made)
     for each in callbacks:
@@ -261,7 +264,7 @@ def test_wandb_offline_logs_artifacts_and_refuses_uploads():
         logger.experiment.finish()
         return [(each["original_filename"], each["score"]) for each, aliases in artifacts if "best" in aliases]
 
-    assert on_ranks(work, size=1, timeout=120) == [[(FILES[0], 9)]]
+    assert on_ranks(work, size=1) == [[(FILES[0], 9)]]
 
 
 def test_messages_go_through_logging_from_rank_0():

@@ -1,35 +1,31 @@
-"""The examples and real launchers, each in new interpreters."""
+"""The examples, and real launchers."""
 
 import os
 import re
 import runpy
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import yaml
 
 from lightning_ckpt_hooks import best_checkpoint, list_checkpoints
 from tests.kit import ROOT, contents, count_in, load, names
-from tests.processes import run, started
-from tests.ranks import free_port, on_ranks
+from tests.processes import forked, run, started
+from tests.ranks import HANG_SECONDS, free_port, on_ranks
 
 EXAMPLES = ROOT / "examples"
-
-
-@pytest.fixture
-def job(own_directory):
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    return ROOT / "tests/job.py"
+JOB = ROOT / "tests/job.py"
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 def test_the_demo_is_killed_in_mid_epoch_and_ends_as_a_run_that_was_not():
-    output = run(EXAMPLES / "demo.py", timeout=380)
+    output = run(EXAMPLES / "demo.py", timeout=1.5 * HANG_SECONDS)
     resumed = int(re.search(r"Resumed from .*-step=(\d+)\D", output)[1])
-    assert 60 <= resumed < 240
-    assert resumed % 20, "An epoch has 20 steps."
+    saved = int(re.search(r"Killed with SIGKILL, with step (\d+) saved", output)[1])
+    assert 60 <= saved <= resumed < 240
+    assert saved % 20, "An epoch has 20 steps."
     killed, straight = map(float, re.findall(r"Test accuracy of the best checkpoint: ([\d.]+)%", output))
     assert killed == straight >= 95
     assert output.endswith("The last and the best weights of the two runs are identical.\n")
@@ -38,37 +34,32 @@ def test_the_demo_is_killed_in_mid_epoch_and_ends_as_a_run_that_was_not():
 
 
 @pytest.mark.slow
-def test_a_ddp_script_exits_with_143_when_its_other_rank_is_signalled(job):
-    run(job, "SIGTERM", exit_code=143, timeout=120)
+def test_a_ddp_script_exits_with_143_when_its_other_rank_is_signalled():
+    with forked(JOB, "SIGTERM") as process:
+        process.join(HANG_SECONDS)
+        assert (process.exitcode, Path("other-status").read_text()) == (143, "143")
     assert count_in("ckpts/last.ckpt") == 7
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_two_torchrun_nodes_finish_by_themselves_after_a_rank_is_killed(job):
+def test_two_torchrun_nodes_finish_by_themselves_after_a_rank_is_killed():
     port = free_port()
 
-    def node(host):
-        rendezvous = f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={host},keep_alive_interval=1"
-        options = (
-            "--nnodes=2",
-            "--nproc-per-node=1",
-            "--max-restarts=3",
-            "--rdzv-backend=c10d",
-            "--local-addr=127.0.0.1",
-        )
-        return started("-m", "torch.distributed.run", *options, *rendezvous, job, "SIGKILL")
+    def node(number):
+        from torch.distributed.run import main
+
+        patience = f"keep_alive_interval=1,keep_alive_max_attempt={HANG_SECONDS}"
+        rendezvous = f"--rdzv-endpoint=127.0.0.1:{port}", f"--rdzv-conf=is_host={int(number == 0)},{patience}"
+        options = "--nnodes=2 --nproc-per-node=1 --max-restarts=3 --rdzv-backend=c10d --local-addr=127.0.0.1"
+        main([*options.split(), *rendezvous, "--start-method=fork", "--run-path", str(JOB), "SIGKILL"])
 
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    with node(1) as first, node(0) as second:
-        output = "".join(each.communicate(timeout=240)[0] for each in (first, second))
-    assert (first.returncode, second.returncode) == (0, 0), output
-    assert sorted(re.findall(r"rank (\d) resumed from \S*step=4\S* and ended at 12", output)) == ["0", "1"]
+    on_ranks(node)
+    for rank in 0, 1:
+        assert re.fullmatch(r"\S*step=4\S* 12", Path(f"result-{rank}").read_text())
     assert [count_in(best_checkpoint("ckpts")), count_in("ckpts/last.ckpt")] == [8, 12]
 
 
 @pytest.mark.sharded
-@pytest.mark.timeout(500)
 def test_the_sharded_example_is_killed_under_torchrun_and_goes_on_with_three_ranks():
     def command(ranks):
         where = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
@@ -78,14 +69,13 @@ def test_the_sharded_example_is_killed_under_torchrun_and_goes_on_with_three_ran
         while process.poll() is None and not any(each.step >= 40 for each in list_checkpoints("runs/sharded")):
             time.sleep(0.05)
     assert not os.path.exists("runs/sharded/encoder-final.pt")
-    output = run(*command(3), timeout=400)
+    output = run(*command(3))
     assert re.search(r"Restored all states from .*step=[4-7]0", output)
     assert float(re.search(r"Best val_acc: ([\d.]+)", output)[1]) > 0.9
     assert load("runs/sharded/encoder-final.pt")["0.linear1.weight"].shape == (256, 64)
 
 
 @pytest.mark.data
-@pytest.mark.timeout(400)
 def test_a_peft_fine_tune_is_killed_goes_on_and_exports_an_adapter():
     import tokenizers
     import transformers
@@ -97,7 +87,7 @@ def test_a_peft_fine_tune_is_killed_goes_on_and_exports_an_adapter():
         vocab_size=len(vocabulary), n_embd=256, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
     )
     transformers.GPT2LMHeadModel(config).save_pretrained("base")
-    output = run(EXAMPLES / "lora.py", "--model", "base", timeout=380)
+    output = run(EXAMPLES / "lora.py", "--model", "base")
     assert re.search(r"Killed with SIGKILL. Going on from .*-step=(10|12)\D", output)
     file, model, plain, best, adapter = map(float, re.findall(r"\d+\.\d+", output.partition("A checkpoint has")[2]))
     assert file < model / 20
@@ -111,7 +101,7 @@ def example(name, *arguments):
         sys.argv = [str(EXAMPLES / name), *map(str, arguments)]
         runpy.run_path(sys.argv[0], run_name="__main__")
 
-    on_ranks(work, size=1, timeout=90)
+    on_ranks(work, size=1)
 
 
 def test_lightning_cli(capfd):

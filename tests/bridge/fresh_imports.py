@@ -10,7 +10,8 @@ import traceback
 import warnings
 
 import torch
-import torchmetrics  # noqa: F401  It is slow to import, so the cases share it.
+import torch._dynamo
+import torchmetrics  # noqa: F401  These are slow to import, so the cases share them.
 
 
 def import_ours():

@@ -9,7 +9,6 @@ from tests.processes import run
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_each_order_of_imports():
     output = run(ROOT / "tests/bridge/fresh_imports.py")
     results = [json.loads(line.removeprefix("RESULT")) for line in output.splitlines() if line.startswith("RESULT")]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import lightning.pytorch as L
 
-from lightning_ckpt_hooks.control import status_file
 from lightning_ckpt_hooks.filesystems.local import LocalStore
+from tests.kit import STATUS_FILE
 
 HOOKS = """
     on_train_start on_train_epoch_start on_train_batch_start on_before_backward on_train_batch_end on_validation_start
@@ -34,7 +34,7 @@ class Killer(L.Callback):
 
         def method(store, name, *args, **kwargs):
             changes = call.__name__ != "remove" or os.path.exists(store.path(name))
-            if changes and status_file.NAME not in name:  # That is written by the clock, so it would shift the count.
+            if changes and STATUS_FILE not in name:  # That is written by the clock, so it would shift the count.
                 self.reach("commit")
             return call(store, name, *args, **kwargs)
 

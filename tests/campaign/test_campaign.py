@@ -5,7 +5,6 @@ from tests.campaign.trial import mismatches
 from tests.kit import LIGHTNING
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(LIGHTNING < (2, 6), reason="the draws depend on the callbacks that Lightning has")
 @pytest.mark.parametrize(
     "drawn",

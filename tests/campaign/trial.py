@@ -13,12 +13,11 @@ from lightning_ckpt_hooks import list_checkpoints
 from tests.campaign.kills import Killer, counted_kind
 from tests.campaign.project import digest, train
 from tests.kit import OWN_FILES
-from tests.ranks import launch
+from tests.ranks import HANG_SECONDS, launch
 from tests.sharded.kit import stored
 
 STATE, SCORES, FILES = "training state", "scores", "files"
 ENDINGS = 0, -9, 143
-TIMEOUT = 20
 
 
 def start(draw, folder, kill=None, point=0):
@@ -27,14 +26,14 @@ def start(draw, folder, kill=None, point=0):
         with open(f"output-{rank}", "a") as output:
             for descriptor in 1, 2:
                 os.dup2(output.fileno(), descriptor)
-            faulthandler.dump_traceback_later(TIMEOUT - 2, file=output)
+            faulthandler.dump_traceback_later(HANG_SECONDS - 10, file=output)
             killer = Killer(rank, kill, point)
             return train(draw, killer), killer.counts
 
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.glob("pid-*"):
         path.unlink()
-    outcomes = launch(work, draw.ranks, timeout=TIMEOUT)
+    outcomes = launch(work, draw.ranks)
     killed = any(each.exit_code == -9 for each in outcomes)  # The others may have seen the connection close.
     failed = [each.trace or f"exit {each.exit_code}" for each in outcomes if each.exit_code not in ENDINGS]
     assert killed or not failed, failed[0]

@@ -14,6 +14,7 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_chec
 from lightning_ckpt_hooks.cli import main
 from tests.directory.test_folder import Trap
 from tests.kit import Model, at, count_in, fit, flip_bit, load, truncate
+from tests.ranks import HANG_SECONDS
 
 
 @pytest.fixture
@@ -43,7 +44,9 @@ def test_ls(ckpts, capsys):
 def test_ls_and_verify_do_not_import_torch(ckpts):
     code = "import sys; sys.modules['torch'] = None; from lightning_ckpt_hooks.cli import main; "
     code += "sys.exit(main(['ls', 'ckpts']) + main(['verify', 'ckpts']))"
-    assert "7 intact, 0 damaged" in subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
+    assert "7 intact, 0 damaged" in subprocess.check_output(
+        [sys.executable, "-c", code], text=True, timeout=HANG_SECONDS
+    )
 
 
 @pytest.mark.parametrize("saver", [IntervalCheckpoint, lambda folder: ModelCheckpoint(folder, save_top_k=-1)])

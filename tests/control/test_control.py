@@ -8,55 +8,83 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointMirror, IntervalCheckpoint, latest_checkpoint
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.control import liveness, status_file
-from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.control import liveness, poller, status_file
 from lightning_ckpt_hooks.filesystems.locate import store_at
-from tests.kit import ROOT, Model, at, count_in, fit, flip_bit, names, truncate
-from tests.ranks import kill_group
+from tests.kit import STATUS_FILE, Model, at, count_in, fit, flip_bit, names, truncate
+from tests.processes import forked
+from tests.ranks import HANG_SECONDS, wait_for
+
+ENDLESS = 100 * HANG_SECONDS
+"""Steps of ten milliseconds."""
 
 
 def command(*words):
     """In a process without torch."""
-    code = "import sys; sys.modules['torch'] = None; from lightning_ckpt_hooks.cli import main; sys.exit(main())"
-    return subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, timeout=60)
+    code = "import sys; sys.modules['torch'] = None; from lightning_ckpt_hooks.control import liveness; "
+    code += f"liveness.ANSWER_SECONDS = {HANG_SECONDS}; from lightning_ckpt_hooks.cli import main; sys.exit(main())"
+    return subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True, timeout=HANG_SECONDS)
 
 
 def status(folder="ckpts"):
     return json.loads(command("status", folder, "--json").stdout)
 
 
-def beside(steer, *callbacks, **options):
-    """Train until `steer`, which runs on a thread, is done. Returns its result and the exit status of `fit`."""
-    started, code = threading.Event(), 0
+def is_running_in(folder, pid=None):
+    """By the status file, which a run first writes some time after it has begun."""
+    posted = status_file.read(store_at(folder))
+    return posted is not None and posted.running and pid in (None, posted.pid)
+
+
+def beside(control, *callbacks, **options):
+    """Train until `control`, which runs on a thread, is done. Returns its result and the exit status of `fit`."""
+    folders = [each.dirpath for each in callbacks if not isinstance(each, CheckpointMirror)]
+    has_stepped, code = threading.Event(), 0
 
     def pace(trainer):
-        started.set()
+        if not has_stepped.is_set():
+            wait_for(lambda: all(is_running_in(each, os.getpid()) for each in folders))
+        has_stepped.set()
         time.sleep(0.01)
         trainer.should_stop = result.done()
 
     with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(lambda: started.wait(30) and steer())
+        result = pool.submit(lambda: has_stepped.wait() and control())
         try:
-            fit(*callbacks, at("on_train_batch_end", pace), train=10_000, max_epochs=1, **options)
+            fit(*callbacks, at("on_train_batch_end", pace), train=ENDLESS, max_epochs=1, **options)
         except SystemExit as exit:
             code = exit.code
+        finally:
+            has_stepped.set()
     return result.result(), code
+
+
+def training_waits():
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    return any(frame.f_globals["__name__"].startswith("concurrent.futures") for frame, _ in frames)
 
 
 @pytest.mark.parametrize("background", [True, False])
 def test_verbose_gives_a_line_for_each_save(background, capsys, monkeypatch):
-    write = LocalStore.write
-    monkeypatch.setattr(LocalStore, "write", lambda *args: (time.sleep(0.2 * args[1].endswith(".ckpt")), write(*args)))
+    replace = os.replace
+
+    def slowly(source, target):
+        if os.path.basename(target).startswith("epoch"):
+            wait_for(lambda: not background or training_waits())
+            time.sleep(0.2)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", slowly)
     savers = (
         IntervalCheckpoint("ckpts", verbose=True, background=background),
         BestCheckpoint("b", monitor="score", mode="max", background=background),
@@ -83,10 +111,11 @@ def test_a_resume_says_from_where_and_why(capsys):
 
 
 @pytest.mark.parametrize("place", ["disk", "bucket"])
-def test_status_save_and_stop(place, request):
+def test_status_save_and_stop(place, request, monkeypatch):
+    monkeypatch.setattr(poller, "_REMOTE_POLL_SECONDS", 0.5)
     folder = "ckpts" if place == "disk" else request.getfixturevalue("s3") + "/ckpts"
 
-    def steer():
+    def control():
         return (
             status(folder),
             command("save", folder),
@@ -96,7 +125,7 @@ def test_status_save_and_stop(place, request):
         )
 
     saver = IntervalCheckpoint(folder, every_n_epochs=0, signals=())
-    (before, saved, after, text, stopped), code = beside(steer, saver, accumulate_grad_batches=3)
+    (before, saved, after, text, stopped), code = beside(control, saver, accumulate_grad_batches=3)
     assert (before["running"], before["latest"], before["unsaved_steps"]) == (True, None, before["step"])
     assert (saved.returncode, saved.stdout) == (0, after["latest"]["path"] + "\n")
     assert before["step"] <= after["latest"]["step"] == after["step"] - after["unsaved_steps"]
@@ -111,26 +140,21 @@ def test_status_save_and_stop(place, request):
 
 
 def test_several_people_ask_at_once():
-    def steer():
+    def control():
         with ThreadPoolExecutor(4) as pool:
             return list(pool.map(lambda _: command("save", "ckpts"), range(4)))
 
-    results, _ = beside(steer, IntervalCheckpoint("ckpts", every_n_epochs=0))
+    results, _ = beside(control, IntervalCheckpoint("ckpts", every_n_epochs=0))
     assert [each.stderr for each in results if each.returncode] == []
     assert all(count_in(each.stdout.strip()) > 0 for each in results)
 
 
 def test_a_failed_save_is_the_commands_error(monkeypatch):
     monkeypatch.setattr(torch, "save", lambda *_, **__: 1 / 0)
-    with ThreadPoolExecutor(1) as pool:
-        asked = []
-        ask = at(
-            "on_train_batch_end",
-            lambda _: (asked or asked.append(pool.submit(command, "save", "ckpts")), time.sleep(0.01)),
-        )
-        with pytest.raises(RuntimeError, match="Could not save"):
-            fit(IntervalCheckpoint("ckpts", every_n_epochs=0), ask, train=3000, max_epochs=1)
-    assert (asked[0].result().returncode, "Could not save" in asked[0].result().stderr) == (1, True)
+    asked = []
+    with pytest.raises(RuntimeError, match="Could not save"):
+        beside(lambda: asked.append(command("save", "ckpts")), IntervalCheckpoint("ckpts", every_n_epochs=0))
+    assert [(each.returncode, "Could not save" in each.stderr) for each in asked] == [(1, True)]
 
 
 def test_a_run_without_an_interval_saver_is_seen_and_says_what_it_lacks():
@@ -153,35 +177,36 @@ def test_status_of_a_folder_at_rest():
 
 
 def test_status_shows_how_far_the_mirror_is_behind(monkeypatch):
-    write, free = LocalStore.write, threading.Event()
+    replace, free = os.replace, threading.Event()
 
-    def held_up(store, name, fill):
-        if store.url.endswith("mirror") and name.endswith(".ckpt"):
-            free.wait(30)
-        write(store, name, fill)
+    def held_up(source, target):
+        if os.path.dirname(target).endswith("mirror") and target.endswith(".ckpt"):
+            free.wait(HANG_SECONDS)
+        replace(source, target)
 
-    def steer():
+    def control():
         command("save", "ckpts")
         seen = status()
         free.set()
         return seen
 
-    monkeypatch.setattr(LocalStore, "write", held_up)
-    seen, _ = beside(steer, IntervalCheckpoint("ckpts", every_n_epochs=0), CheckpointMirror("mirror"))
+    monkeypatch.setattr(os, "replace", held_up)
+    seen, _ = beside(control, IntervalCheckpoint("ckpts", every_n_epochs=0), CheckpointMirror("mirror"))
     assert [(len(each["missing"]), each["steps_behind"]) for each in seen["mirrors"]] == [(1, seen["latest"]["step"])]
     assert [(each["missing"], each["steps_behind"]) for each in status()["mirrors"]] == [([], 0)]
 
 
-def test_a_run_on_another_machine_is_live_only_if_it_answers(monkeypatch, capsys):
-    monkeypatch.setattr(liveness, "process_lives", lambda notice: None)
-    code, _ = beside(lambda: main(["save", "ckpts"]), IntervalCheckpoint("ckpts", every_n_epochs=0))
-    assert code == 0
-    store = store_at("ckpts")
-    status_file.post(store, replace(status_file.read(store), running=True))  # As a kill leaves it.
-    monkeypatch.setattr(liveness, "ANSWER_SECONDS", 0.5)
-    before = os.listdir("ckpts")
+def test_a_run_on_another_machine_is_live_if_it_answers(monkeypatch):
+    monkeypatch.setattr(liveness, "process_lives", lambda status: None)
+    monkeypatch.setattr(liveness, "ANSWER_SECONDS", HANG_SECONDS)
+    assert beside(lambda: main(["save", "ckpts"]), IntervalCheckpoint("ckpts", every_n_epochs=0)) == (0, 0)
+
+
+def test_one_that_is_silent_is_not_and_is_left_no_request(monkeypatch):
+    status_file.post(store_at("ckpts"), status_file.Status("a", obeys=True, pid_space="another machine"))
+    monkeypatch.setattr(liveness, "ANSWER_SECONDS", 0.2)
     assert main(["stop", "ckpts"]) == 2
-    assert os.listdir("ckpts") == before
+    assert os.listdir("ckpts") == [STATUS_FILE]
 
 
 JOB = """
@@ -204,65 +229,67 @@ if __name__ == "__main__":
 @contextmanager
 def job(devices, strategy):
     Path("job.py").write_text(JOB)
-    options = {"env": {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}, "start_new_session": True}
-    with subprocess.Popen([sys.executable, "job.py", str(devices), strategy], **options) as process:
-        try:
-            while not ((notice := status_file.read(store_at("ckpts"))) and notice.running):
-                assert process.poll() is None
-                time.sleep(0.1)
-            yield process
-        finally:
-            kill_group(process.pid)
+    with forked("job.py", devices, strategy) as process:
+        wait_for(lambda: not process.is_alive() or is_running_in("ckpts"))
+        assert process.is_alive()
+        yield process
 
 
-@pytest.mark.timeout(120)
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.trial)])
 def test_two_ranks_with_lightnings_defaults(strategy):
     with job(2, strategy) as process:
         paths = [command(word, "ckpts").stdout.strip() for word in ("save", "stop")]
-        assert process.wait(30) == 75
+        process.join(HANG_SECONDS)
+        assert process.exitcode == 75
     assert count_in(paths[0]) <= count_in(paths[1]) == status()["step"]
 
 
-@pytest.mark.timeout(120)
 def test_a_killed_run_is_not_live_and_its_requests_reach_no_later_one():
     with job(1, "auto") as process:
         process.kill()
+        wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE)
         assert not status()["running"]
     assert command("stop", "ckpts").returncode == 2
     for word in "stop", status_file.LOOK:
         Path("ckpts", status_file.request_name(status_file.read(store_at("ckpts")).launch, word)).touch()
-    _, code = beside(lambda: time.sleep(1), IntervalCheckpoint("ckpts", every_n_epochs=0, save_final=False))
+
+    def control():
+        """Each answer shows that the poller has looked for requests."""
+        first = status()["step"]
+        wait_for(lambda: (seen := status())["step"] > first + 2 or not seen["running"])
+
+    _, code = beside(control, IntervalCheckpoint("ckpts", every_n_epochs=0, save_final=False))
     assert (code, names()) == (0, [])
 
 
 def test_what_a_kill_would_lose_is_counted_from_this_runs_own_saves():
     fit(IntervalCheckpoint("ckpts"), train=500, max_epochs=1)
 
-    def steer():
+    def control():
         return status(), command("save", "ckpts"), status("best")
 
     savers = IntervalCheckpoint("ckpts", every_n_epochs=0), BestCheckpoint("best", monitor="step", mode="max")
-    (fresh, saved, other), _ = beside(steer, *savers)
+    (fresh, saved, other), _ = beside(control, *savers)
     assert (fresh["latest"]["step"], fresh["unsaved_steps"]) == (500, fresh["step"])
     assert other["step"] - other["unsaved_steps"] == other["saves"][0]["step"] > 0
     assert f"step={other['saves'][0]['step']}" in saved.stdout
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_order_that_is_given_up_is_withdrawn(number):
+def test_a_request_that_is_given_up_is_withdrawn(number):
     store = store_at("ckpts")
-    notice = status_file.Status("a", obeys=True)  # Of a run that answers, and takes no order.
-    status_file.post(store, notice)
+    posted = status_file.Status("a", obeys=True)  # Of a run that answers, and takes no request.
+    status_file.post(store, posted)
     arguments = [sys.executable, "-m", "lightning_ckpt_hooks.cli", "stop", "ckpts"]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         while not store.stat(status_file.request_name("a", "stop")):
             assert process.poll() is None
-            status_file.post(store, notice)
+            status_file.post(store, posted)
             time.sleep(0.05)
         process.send_signal(number)
-        assert (process.wait(20), process.stderr.read()) == (128 + number, "")
-    assert os.listdir("ckpts") == [status_file.NAME]
+        assert (process.wait(HANG_SECONDS), process.stderr.read()) == (128 + number, "")
+    assert os.listdir("ckpts") == [STATUS_FILE]
 
 
 def test_save_says_so_if_no_run_can_go_on_from_the_file():

@@ -44,7 +44,7 @@ from tests.kit import (
     trainer,
     truncate,
 )
-from tests.ranks import launch, on_ranks
+from tests.ranks import HANG_SECONDS, launch, on_ranks
 
 RECORD = Path("ckpts/.ckpt-hooks.jsonl")
 SCORES = [1, 9, 2, 3, 4, 5, 6]
@@ -318,7 +318,9 @@ def test_files_that_are_deleted_renamed_or_overwritten_by_hand():
 
 def test_a_folder_that_is_deleted_during_the_run():
     saver = BestCheckpoint("ckpts", monitor="score", mode="max", background=False)
-    fit(saver, at("on_train_batch_end", lambda t: shutil.rmtree("ckpts"), 9), model=Model([1, 9, 2]))
+    # In one step, since the poller may be writing there.
+    delete = at("on_train_batch_end", lambda t: os.rename("ckpts", "gone") or shutil.rmtree("gone", True), 9)
+    fit(saver, delete, model=Model([1, 9, 2]))
     assert count_in(saver.best_model_path) == count_in(best_checkpoint("ckpts")) == 12
 
 
@@ -388,4 +390,4 @@ def test_a_checkpoint_opens_without_this_package():
         "import sys, torch; sys.modules['lightning_ckpt_hooks'] = None; "
         "print(torch.load('ckpts/last.ckpt', weights_only=True, mmap=True)['state_dict']['count'].item())"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "4.0\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=HANG_SECONDS) == "4.0\n"

@@ -29,8 +29,8 @@ def quick_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-def files_touched_in_step(step, *callbacks, **options):
-    """How many files are looked at, on disk or in memory, from that step's start to the next one's."""
+def files_touched_from(step, *callbacks, **options):
+    """How many files are looked at, on disk or in memory, in that step and the next, whose save waits for the first."""
     touched, stat = set(), os.stat
 
     def read_field(entry, name):
@@ -45,9 +45,9 @@ def files_touched_in_step(step, *callbacks, **options):
     with pytest.MonkeyPatch.context() as patch:
         start, stop = (
             at("on_train_batch_start", watch, step),
-            at("on_train_batch_start", lambda _: patch.undo(), step + 1),
+            at("on_train_batch_start", lambda _: patch.undo(), step + 2),
         )
-        fit(*callbacks, start, stop, model=Rising(), max_steps=step + 2, **options)
+        fit(*callbacks, start, stop, model=Rising(), max_steps=step + 3, **options)
     return len(touched)
 
 
@@ -57,11 +57,10 @@ def test_the_work_of_a_save_does_not_grow_with_the_files_kept(kind):
         os.mkdir(str(count))
         os.chdir(str(count))
         if kind == "exports":
-            touched = files_touched_in_step(
-                count + 2, SubmoduleSaver("ckpts", submodule="part", keep_last=count), train=1
-            )
+            saver = SubmoduleSaver("ckpts", submodule="part", keep_last=count)
+            touched = files_touched_from(count + 2, saver, train=1)
         else:
-            touched = files_touched_in_step(count + 2, SAVERS[kind](count), train=999)
+            touched = files_touched_from(count + 2, SAVERS[kind](count), train=999)
         assert len(names()) >= count
         os.chdir("..")
         return touched

@@ -373,7 +373,7 @@ def test_code_that_gathers_for_itself_gets_what_stock_lightning_gives():
                 results.append((model.__name__, stage, ours[0]["own"] == stock[0]["own"]))
         return [each for each in results if not each[2]]
 
-    assert on_ranks(work, timeout=120) == [[], []]
+    assert on_ranks(work) == [[], []]
 
 
 def test_a_doubt_ends_with_a_whole_pass_and_a_resume_knows_that():

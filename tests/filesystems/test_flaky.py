@@ -6,8 +6,7 @@ import json
 import os
 import sys
 import threading
-import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,8 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, best_checkp
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.filesystems import durable, local, retry
 from lightning_ckpt_hooks.formats import metadata
-from tests.kit import OWN_FILES, Model, at, count_in, fit, names, our_warnings
+from tests.kit import OWN_FILES, STATUS_FILE, Model, at, count_in, fit, names, our_warnings
+from tests.ranks import HANG_SECONDS, wait_for
 from tests.saving.test_faults import fault_at
 
 
@@ -78,7 +78,7 @@ def test_a_mark_is_lifted_once_the_file_verifies():
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO, errno.ETIMEDOUT])
 @pytest.mark.parametrize("stage", [2, 3, 4, 5])
-def test_a_passing_error_in_a_write_is_tried_again(number, stage):
+def test_a_transient_error_in_a_write_is_tried_again(number, stage):
     with fault_at(stage, fail(number)), our_warnings() as messages:
         job([1, 2])
     assert (names(), len(messages)) == (["best.ckpt", "epoch=1-step=8.ckpt", "last.ckpt"], 1)
@@ -91,10 +91,10 @@ def test_a_lasting_error_is_not(number):
 
 
 def test_training_goes_on_through_an_outage_of_the_bucket(s3, relay, monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES", [0.1] * 200)
+    monkeypatch.setattr(retry, "PAUSES", [0.1] * 10 * HANG_SECONDS)
 
     def mend(trainer):
-        time.sleep(0.5)
+        wait_for(lambda: messages)
         relay.up()
 
     outage = at("on_train_batch_end", lambda trainer: relay.down(), 4), at("on_train_batch_end", mend, 7)
@@ -104,20 +104,21 @@ def test_training_goes_on_through_an_outage_of_the_bucket(s3, relay, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("code", "status", "passes"),
+    ("code", "status", "is_transient"),
     [("ExpiredToken", 400, True), ("SlowDown", 503, True), ("AccessDenied", 403, False), ("NoSuchBucket", 404, False)],
 )
-def test_which_answers_of_s3_pass(code, status, passes):
+def test_which_answers_of_s3_are_transient(code, status, is_transient):
     errors, exceptions = pytest.importorskip("s3fs.errors"), pytest.importorskip("botocore.exceptions")
     answer = {"Error": {"Code": code, "Message": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
-    assert retry.is_transient(errors.translate_boto_error(exceptions.ClientError(answer, "GetObject"))) is passes
+    assert retry.is_transient(errors.translate_boto_error(exceptions.ClientError(answer, "GetObject"))) is is_transient
 
 
 def test_touch_changes_nothing():
     def touch(trainer):
         trainer.checkpoint_callback.best_model_path  # noqa: B018  Waits for the write.
         for path in Path("ckpts").iterdir():
-            os.utime(path, (trainer.global_step, trainer.global_step))
+            with suppress(FileNotFoundError) if STATUS_FILE in path.name else nullcontext():  # The poller is at work.
+                os.utime(path, (trainer.global_step, trainer.global_step))
 
     job([1, 2, 3], at("on_train_batch_start", touch))
     assert {name: count_in(f"ckpts/{name}") for name in names()} == dict.fromkeys(
@@ -187,7 +188,7 @@ def sftp(tmp_path):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    server = asyncio.run_coroutine_threadsafe(listen(), loop).result(20)
+    server = asyncio.run_coroutine_threadsafe(listen(), loop).result(HANG_SECONDS)
     options = {"allow_agent": False, "look_for_keys": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(pytest.importorskip("fsspec").config.conf, "sftp", options)

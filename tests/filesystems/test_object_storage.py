@@ -79,7 +79,7 @@ def test_fallback_from_damaged_files_and_a_lost_record(url):
 
 
 def test_two_ranks_and_a_multipart_upload(s3):
-    assert on_ranks(lambda rank: [job(s3, n, MULTIPART).ckpt_path for n in (1, 2)][1], timeout=120) == 2 * [
+    assert on_ranks(lambda rank: [job(s3, n, MULTIPART).ckpt_path for n in (1, 2)][1]) == 2 * [
         f"{s3}/epoch=0-step=4.ckpt"
     ]
     assert "-" in fsspec.filesystem("s3").info(best_checkpoint(s3), refresh=True)["ETag"]
@@ -104,7 +104,7 @@ def test_an_upload_that_fails_half_way_publishes_nothing(s3, fault):
         s3fs.S3FileSystem._call_s3 = call
         job(s3, 2, MULTIPART)
 
-    for outcome in launch(work, size=1 if fault == "killed" else 2, timeout=120):
+    for outcome in launch(work, size=1 if fault == "killed" else 2):
         assert outcome.exit_code == -9 if fault == "killed" else isinstance(outcome.error, PermissionError)
     assert listing(s3) == before
     assert len(uploads(s3)) == (fault == "killed")

@@ -72,7 +72,7 @@ def test_an_upgraded_file_gives_a_model_whose_callbacks_train_again(capsys):
     assert modules_in("new.ckpt") == {"lightning_ckpt_hooks"}
     model = KeepsCallbacks.load_from_checkpoint("new.ckpt", weights_only=False)
     assert model.count.item() == 8
-    for loaded, built in zip(model.hparams.callbacks[:-1], kept_callbacks(), strict=False):
+    for loaded, built in zip(model.hparams.callbacks[:-1], kept_callbacks()[:-1], strict=True):
         arguments = [{**each._arguments(), "dirpath": None} for each in (loaded, built)]
         assert (type(loaded), arguments[0]) == (type(built), arguments[1])
     others = pickle.loads(pickle.dumps(model.hparams.callbacks[3:]))  # The savers name the folder of their time.

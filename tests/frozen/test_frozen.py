@@ -15,7 +15,6 @@ from torch import nn
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, ExactResume, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.staging import copies
 from lightning_ckpt_hooks.torch_state.digests import digests
 from tests.kit import Crash, at, batches, crash_after, fit, load, names, our_warnings, trainer
@@ -275,15 +274,15 @@ def test_ranks_that_build_other_frozen_weights_get_those_of_rank_zero():
 
 @pytest.mark.parametrize("folder", ["whole", "ckpts"])
 def test_a_name_that_is_made_up_for_is_slim_only_for_a_slim_saver(monkeypatch, folder):
-    write = LocalStore.write
+    replace = os.replace
 
-    def failing(store, name, fill):
-        if store.url.endswith(folder) and "step=8" in name:
+    def failing(source, target):
+        if target.endswith(f"{folder}/epoch=1-step=8.ckpt"):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(store, name, fill)
+        replace(source, target)
 
     with monkeypatch.context() as patches, pytest.raises(OSError, match="No space"):
-        patches.setattr(LocalStore, "write", failing)
+        patches.setattr(os, "replace", failing)
         fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=2)
     fit(slim(), IntervalCheckpoint("whole"), model=Tuned(), max_epochs=4, ckpt_path="last")
     assert {tuple(keys_in(f"whole/{name}")) for name in names("whole")} == {(*BASE, *TRAINED)}

@@ -147,7 +147,7 @@ def test_a_file_on_s3_is_downloaded_once_for_all_ranks(s3, way):
         s3fs.S3FileSystem._call_s3 = call
         return run(2, way), round(sum(sizes) / (4 * BALLAST), 1)
 
-    assert on_ranks(work, timeout=120) == [(8, 1), (8, 0)]
+    assert on_ranks(work) == [(8, 1), (8, 0)]
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="Elsewhere, memory is not given back at once.")

@@ -19,7 +19,6 @@ from torchmetrics import MeanMetric
 
 from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint, list_checkpoints
 from lightning_ckpt_hooks.cli import main
-from lightning_ckpt_hooks.loading.hyperparameters import differing
 from lightning_ckpt_hooks.torch_state.copies import copied_to
 from tests.kit import LIGHTNING, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
 from tests.ranks import on_ranks
@@ -169,7 +168,9 @@ def test_callbacks_that_store_names_of_weights_are_compiled_in_one_launch_only(m
     ],
 )
 def test_objects_that_differ(make):
-    assert [differing({"a": make(1)}, {"a": make(size)}) for size in (1, 2)] == [[], ["a"]]
+    any_object = False if LIGHTNING >= (2, 6) else None
+    first, same, other = (launch(epochs, any_object, a=make(size))[1] for epochs, size in [(1, 1), (2, 1), (3, 2)])
+    assert (first, same, ["other hyperparameters: 'a'." in each for each in other]) == ([], [], [True])
 
 
 @STRICT

@@ -300,7 +300,7 @@ def test_no_command_ends_in_a_traceback(kind):
         codes |= {main(each) for each in commands}
     truncate(path)
     assert main(["verify", path]) == 1
-    assert codes <= {0, 1, 2}
+    assert {0, 1} <= codes <= {0, 1, 2}
 
 
 def test_a_wrapper_without_weights_is_refused():

@@ -1,5 +1,6 @@
 """A monitor takes what a stock `ModelCheckpoint` takes, and a stock `EarlyStopping` stays stopped."""
 
+import os
 import time
 
 import pytest
@@ -7,7 +8,6 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_ckpt_hooks import BestCheckpoint, EarlyStopper, IntervalCheckpoint
-from lightning_ckpt_hooks.filesystems.local import LocalStore
 from tests.kit import Model, at, count_in, fit, names, our_warnings
 from tests.ranks import on_ranks
 
@@ -107,8 +107,8 @@ def test_a_plain_should_stop_is_a_pause():
 
 @pytest.mark.parametrize("reader", [0, 1])
 def test_whoever_reads_a_path_gets_the_newest_file_whole(reader, monkeypatch):
-    write = LocalStore.write
-    monkeypatch.setattr(LocalStore, "write", lambda *args, **kwargs: time.sleep(0.05) or write(*args, **kwargs))
+    replace = os.replace
+    monkeypatch.setattr(os, "replace", lambda *paths: time.sleep(0.05) or replace(*paths))
 
     def work(rank):
         interval, ranked, found = IntervalCheckpoint("ckpts"), best(), []

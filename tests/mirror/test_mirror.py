@@ -2,7 +2,6 @@ import os
 import shutil
 import signal
 import threading
-import time
 from pathlib import Path
 
 import fsspec
@@ -21,10 +20,10 @@ from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.filesystems import retry
 from lightning_ckpt_hooks.mirror.uploader import Uploader
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, flip_bit, names, our_warnings, trainer
-from tests.ranks import launch, on_ranks
+from tests.ranks import HANG_SECONDS, launch, on_ranks, wait_for
 
 
-def job(url, scores, *callbacks, timeout=30, **options):
+def job(url, scores, *callbacks, timeout=HANG_SECONDS, **options):
     best = BestCheckpoint("ckpts", monitor="score", mode="max")
     savers = best, IntervalCheckpoint("ckpts", keep_last=1), SubmoduleSaver("ckpts", submodule="part", keep_last=1)
     options |= {"model": Model([*scores, 0]), "max_epochs": len(scores)}
@@ -41,13 +40,6 @@ def listing(url):
 def count_at(url):
     with fsspec.open(url) as stream:
         return torch.load(stream, weights_only=True)["state_dict"]["count"].item()
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_an_outage_in_mid_run_and_a_new_machine(s3, relay):
@@ -92,7 +84,7 @@ def gate(monkeypatch):
 
     def held(mirror, source, target):
         gate.seen.append(os.path.basename(source.name))
-        assert gate.wait(30)
+        assert gate.wait(HANG_SECONDS)
         copy(mirror, source, target)
 
     monkeypatch.setattr(Uploader, "_copy", held)
@@ -118,7 +110,7 @@ def test_a_mirror_that_is_behind_keeps_its_files_and_is_an_error_until_a_relaunc
     gate.clear()
     gate.seen.clear()
     with pytest.raises(TimeoutError, match=r"far still lacks 'epoch=1-step=8.ckpt', "):
-        job("far", [1, 2], timeout=0.2)
+        job("far", [1, 2], at("on_train_end", lambda trainer: wait_for(lambda: gate.seen)), timeout=0.2)
     assert (names("far"), gate.seen) == (before, ["epoch=1-step=8.ckpt"])
     gate.set()
     wait_for(lambda: not os.path.exists("far/.ckpt-hooks.lock"))
@@ -224,8 +216,17 @@ def test_a_name_that_is_taken_in_the_mirror_is_an_error_without_the_wait():
 
 
 def test_a_failed_write_to_a_bucket_cancels_no_later_local_save(s3, relay, monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES", [0.2] * 5)
+    has_gone_on = threading.Event()
+
+    class HeldUp(list):
+        def __iter__(self):
+            if threading.current_thread().name == "ckpt-hooks-writer":
+                has_gone_on.wait(HANG_SECONDS)
+            yield from super().__iter__()
+
+    monkeypatch.setattr(retry, "PAUSES", HeldUp(retry.PAUSES))
     savers = IntervalCheckpoint(s3, every_n_train_steps=2), IntervalCheckpoint("ckpts", every_n_train_steps=3)
+    cut = at("on_train_batch_start", lambda trainer: relay.down(), 0)
     with pytest.raises((OSError, RuntimeError), match=r"Could not save s3://.*step=2"):
-        fit(*savers, at("on_train_batch_start", lambda trainer: relay.down(), 0), max_epochs=2)
+        fit(*savers, cut, at("on_train_batch_end", lambda trainer: has_gone_on.set(), 3), max_epochs=2)
     assert count_in("ckpts/last.ckpt") == 3

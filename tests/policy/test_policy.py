@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_ckpt_hooks import IntervalCheckpoint
 from lightning_ckpt_hooks.policy import arguments
-from lightning_ckpt_hooks.policy.naming import Template, free_name, safe
+from lightning_ckpt_hooks.policy.naming import free_name, safe
 
 seeded = settings(derandomize=True, database=None, max_examples=200, deadline=None)
 
@@ -33,9 +34,8 @@ def test_a_safe_name_is_one_visible_file_name(text):
 @pytest.mark.parametrize("template", ["{epoch}-{step}", "m-{epoch:02d}-{val.loss:.3f}", "{absent:.2f}", "plain"])
 def test_templates_read_as_in_lightning(template):
     values = {"epoch": torch.tensor(3), "step": torch.tensor(40), "val.loss": torch.tensor(0.25)}
-    assert Template(template).render(3, 40, {"val.loss": 0.25}) + ".ckpt" == ModelCheckpoint(
-        filename=template
-    ).format_checkpoint_name(values)
+    ours, stock = IntervalCheckpoint("ckpts", filename=template), ModelCheckpoint("ckpts", filename=template)
+    assert ours.format_checkpoint_name(values) == stock.format_checkpoint_name(values)
 
 
 @pytest.mark.parametrize(

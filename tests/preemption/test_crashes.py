@@ -1,5 +1,6 @@
 """`save_on_exception`, and what else must hold when a process ends badly."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -14,9 +15,9 @@ from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, list_checkpoints
 from lightning_ckpt_hooks.saving import writer
-from tests.kit import ROOT, Crash, Model, at, count_in, crash, crash_after, fit, our_warnings
-from tests.processes import started
-from tests.ranks import launch
+from tests.kit import Crash, Model, at, count_in, crash, crash_after, fit, our_warnings
+from tests.processes import forked
+from tests.ranks import HANG_SECONDS, launch, wait_for
 from tests.saving.test_faults import fault_at, no_space
 
 
@@ -74,7 +75,7 @@ def test_a_half_applied_step_is_not_saved():
 
 
 def test_ctrl_c_lets_the_step_finish():
-    with suppress(SystemExit, NameError):  # Lightning 2.4 may not find `exit`.
+    with pytest.raises(SystemExit):
         fit(saver(), model=Strikes(lambda: signal.raise_signal(signal.SIGINT)), max_epochs=3)
     assert saved() == [5, 8]
 
@@ -105,7 +106,6 @@ def test_a_hook_that_needs_the_other_ranks_is_not_left_waiting():
         gathers = at("on_save_checkpoint", lambda trainer: trainer.strategy.barrier())
         with our_warnings() as messages, pytest.raises(Crash):
             fit(saver(), gathers, crash_after(7), max_epochs=3)
-        time.sleep(0.3 * rank)
         return ["needs the other ranks" in each for each in messages]
 
     assert ([each.value for each in launch(work)], saved()) == ([[True], []], [5])
@@ -113,46 +113,56 @@ def test_a_hook_that_needs_the_other_ranks_is_not_left_waiting():
 
 @pytest.mark.slow
 def test_rank_zero_of_a_plain_ddp_script_is_not_killed_under_its_write():
-    Path("train.py").write_text(f"""
-import sys, time
-sys.path.insert(0, {str(ROOT)!r})
-from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
+    Path("train.py").write_text("""
+import os, time, psutil
 from lightning_ckpt_hooks import IntervalCheckpoint
-from tests.kit import at, crash, fit
+from tests.kit import at, fit, watch_ranks_closely
+from tests.ranks import wait_for
 from tests.saving.test_faults import fault_at
 
-_ChildProcessObserver.__init__.__defaults__ = (0.1,)
-strike = at("on_train_batch_start", lambda trainer: __import__("os")._exit(1), 5, rank=1)
-with fault_at(1, lambda: time.sleep(2)):
+def outlast_the_other_rank():
+    wait_for(lambda: not psutil.Process().children())  # Lightning's launcher has found it dead.
+    time.sleep(0.5)
+
+watch_ranks_closely()
+strike = at("on_train_batch_start", lambda trainer: os._exit(1), 5, rank=1)
+with fault_at(1, outlast_the_other_rank):
     fit(IntervalCheckpoint("ckpts"), strike, max_epochs=3, strategy="ddp", devices=2)
 """)
-    with started("train.py") as process:
-        output, _ = process.communicate(timeout=120)
-    assert saved() == [4], output
+    with forked("train.py") as process:
+        process.join(HANG_SECONDS)
+        assert process.exitcode in (1, -signal.SIGKILL)
+    assert saved() == [4]
 
 
 def test_a_write_that_does_not_return_is_named(monkeypatch):
     monkeypatch.setattr(writer, "SLOW_WRITE_SECONDS", 0.05)
-    with our_warnings() as messages, fault_at(1, lambda: time.sleep(0.5)):
+    with our_warnings() as messages, fault_at(1, lambda: wait_for(lambda: messages)):
         fit(IntervalCheckpoint("ckpts"), max_epochs=1)
     assert ["step=4.ckpt has not returned" in each for each in messages] == [True]
+
+
+def wait_until_another_counts(number):
+    """Signals that come close together are one. After that, the system's own action is back."""
+    action_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    wait_for(lambda: action_of(number) is None)
 
 
 @pytest.mark.parametrize("signals", [(), ("SIGTERM",)])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_second_signal_ends_a_process_whose_write_hangs(number, signals):
     def hang():
-        for count in range(20):
-            os.kill(os.getpid(), number)
-            Path("survived").write_text(str(count))
-            time.sleep(1)
+        os.kill(os.getpid(), number)
+        wait_until_another_counts(number)
+        Path("survived the first").touch()
+        os.kill(os.getpid(), number)
         threading.Event().wait()
 
     def work(rank):
         with fault_at(1, hang):
             fit(IntervalCheckpoint("ckpts", signals=signals), max_epochs=1)
 
-    assert (launch(work, size=1)[0].exit_code, Path("survived").read_text()) == (-number, "0")
+    assert (launch(work, size=1)[0].exit_code, os.path.exists("survived the first")) == (-number, True)
 
 
 def test_an_orphaned_worker_obeys_sigterm():
@@ -163,7 +173,7 @@ def test_an_orphaned_worker_obeys_sigterm():
         def __getitem__(self, index):
             Path("worker").write_text(str(os.getpid()))
             os.kill(os.getppid(), signal.SIGKILL)
-            time.sleep(60)
+            threading.Event().wait()
 
     def work(rank):
         if (trainer := os.fork()) == 0:
@@ -175,20 +185,35 @@ def test_an_orphaned_worker_obeys_sigterm():
             while worker.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.02)
 
-    assert launch(work, size=1, timeout=20)[0].exit_code == 0
+    assert launch(work, size=1)[0].exit_code == 0
 
 
 def test_a_second_signal_ends_a_rank_that_waits_in_a_collective():
     def signal_the_other(trainer):
-        for _ in range(2):
-            time.sleep(1)
-            os.kill(int(Path("pid-0").read_text()), signal.SIGTERM)
-        time.sleep(1)
+        other = psutil.Process(int(Path("pid-0").read_text()))
+        wait_for(lambda: os.path.exists("backward"))
+        time.sleep(0.3)  # The test passes without this too, but the handler might then run before the collective.
+        other.terminate()
+        wait_for(lambda: os.path.exists("survived the first"))
+        other.terminate()
+        wait_for(lambda: not other.is_running())
         os._exit(0)
+
+    def report():
+        wait_until_another_counts(signal.SIGTERM)
+        Path("survived the first").touch()
+
+    def enter_backward(trainer):
+        threading.Thread(target=report, daemon=True).start()
+        Path("backward").touch()
 
     def work(rank):
         Path(f"pid-{rank}").write_text(str(os.getpid()))
-        fit(IntervalCheckpoint("ckpts"), at("on_train_batch_start", signal_the_other, 2, rank=1), max_epochs=1)
+        hooks = (
+            at("on_before_backward", enter_backward, 2, rank=0),
+            at("on_before_backward", signal_the_other, 2, rank=1),
+        )
+        fit(IntervalCheckpoint("ckpts"), *hooks, max_epochs=1)
 
     assert launch(work)[0].exit_code == -signal.SIGTERM
 

@@ -9,12 +9,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.utils.data import DataLoader
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkpoints
-from tests.kit import Model, at, batches, count_in, fit, load, trainer
-from tests.ranks import launch, on_ranks
-
-
-def send(number=signal.SIGTERM):
-    return lambda trainer: signal.raise_signal(number)
+from tests.kit import Model, at, batches, count_in, fit, load, send, trainer
+from tests.ranks import launch, on_ranks, wait_for
 
 
 def saver(**options):
@@ -165,7 +161,7 @@ def test_slurm_requeue(signals):
 def test_a_launcher_that_forks_its_ranks_exits_as_they_do(target):
     def signal_once(trainer):
         os.kill(os.getppid() if target == "parent" else os.getpid(), signal.SIGTERM)
-        time.sleep(0.3)
+        wait_for(lambda: trainer.received_sigterm)
 
     def work(rank):
         fit(saver(), at("on_after_backward", signal_once, 0, rank=1), max_epochs=9, strategy="ddp_fork", devices=2)

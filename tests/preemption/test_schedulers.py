@@ -9,8 +9,8 @@ import pytest
 
 from lightning_ckpt_hooks import IntervalCheckpoint
 from lightning_ckpt_hooks.preemption import deadline
-from tests.kit import Crash, at, crash_after, fit
-from tests.preemption.test_preemption import exit_codes, saved, saver, send
+from tests.kit import Crash, at, crash_after, fit, send
+from tests.preemption.test_preemption import exit_codes, saved, saver
 from tests.ranks import launch
 
 
@@ -122,10 +122,12 @@ def test_a_launch_trains_a_step_even_if_its_validation_takes_all_the_time():
 
 def test_the_validation_that_a_stock_resume_starts_with_is_left_on_a_signal():
     def work(rank):
+        once = send()
+
         def note(trainer):
             with open("batches", "a") as seen:
                 seen.write(".")
-            send()(trainer)
+            once(trainer)
 
         fit(saver(), at("on_validation_batch_end", note), val=99, val_check_interval=2, max_epochs=1, ckpt_path="last")
 

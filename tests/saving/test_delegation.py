@@ -169,7 +169,7 @@ def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
         with our_warnings() as messages:
             return straight == sharded(*savers(), ExactResume(), as_folder=as_folder, max_epochs=3), messages
 
-    (same, messages), other = on_ranks(work, timeout=120)
+    (same, messages), other = on_ranks(work)
     assert (same, other) == (True, (True, []))
     assert ["torn.ckpt" in each for each in messages] == [True]
     assert [(each.step, each.score) for each in list_checkpoints("ckpts")] == [(None, None), (8, 2), (12, None)]

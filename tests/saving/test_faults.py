@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import stat
+import subprocess
 import threading
 import time
 from contextlib import contextmanager, nullcontext
@@ -40,9 +41,9 @@ from tests.kit import (
     our_warnings,
     trainer,
 )
-from tests.ranks import launch, on_ranks
+from tests.ranks import HANG_SECONDS, Outcome, launch, on_ranks
 
-STAGES = [(durable.Whole, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
+STAGES = [(durable.FullWriter, "write"), *[(os, name) for name in ("fsync", "replace", "link", "unlink")]]
 
 
 @contextmanager
@@ -77,10 +78,18 @@ def job(epochs, folder="ckpts"):
     return best
 
 
+def after_one_epoch(folder):
+    """A copy with the links and the times, which is quicker than a fit."""
+    if not os.path.exists("one-epoch"):
+        job(1, "one-epoch")
+    subprocess.run(["cp", "-a", "one-epoch", folder], check=True, timeout=HANG_SECONDS)
+    return folder
+
+
 def operations_of_one_save():
-    job(1, "counted")
+    folder = after_one_epoch("counted")
     with fault_at(0, None) as seen:
-        job(2, "counted")
+        job(2, folder)
     return seen
 
 
@@ -107,8 +116,7 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
     assert len(operations) > 20
     manifest_stages = 0
     for number, (operation, *arguments) in enumerate(operations, 1):
-        folder = f"stage-{number}"
-        job(1, folder)
+        folder = after_one_epoch(f"stage-{number}")
 
         def work(rank, number=number, folder=folder):
             strike = (lambda: os.kill(os.getpid(), signal.SIGKILL)) if fault == "kill" else no_space
@@ -116,7 +124,10 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
                 job(2, folder)
             return messages
 
-        (outcome,) = launch(work, size=1)
+        try:
+            outcome = launch(work, size=1)[0] if fault == "kill" else Outcome(0, work(0))
+        except OSError as error:
+            outcome = Outcome(1, error=error, trace=str(error))
         # A link has other ways to fall back on. A removal is of an old file, or of what a rename has left.
         prunes = operation == "unlink" and not arguments[0].endswith(".tmp")
         tidies = operation == "unlink" and number > 2 and operations[number - 3][0] == "replace" and not prunes
@@ -206,7 +217,7 @@ def test_a_failed_delete_only_warns_and_the_next_run_tries_again(monkeypatch):
     assert names() == ["epoch=3-step=16.ckpt", "last.ckpt"]
 
 
-def test_an_exception_lets_the_write_in_flight_finish():
+def test_an_exception_lets_the_pending_save_finish():
     with fault_at(2, lambda: time.sleep(0.3)), pytest.raises(Crash):
         fit(IntervalCheckpoint("ckpts"), crash_after(4), max_epochs=2)
     assert count_in("ckpts/last.ckpt") == 4
@@ -222,7 +233,7 @@ def test_training_goes_on_during_a_write_and_the_file_holds_its_own_step():
 
     model, gate, opened = Remembers(), threading.Event(), []
     model.history = {"steps": []}
-    with fault_at(1, lambda: opened.append(gate.wait(20))):
+    with fault_at(1, lambda: opened.append(gate.wait(HANG_SECONDS))):
         fit(IntervalCheckpoint("ckpts"), at("on_train_batch_end", lambda t: gate.set(), 7), model=model, max_epochs=2)
     assert opened == [True]
     first = load("ckpts/epoch=0-step=4.ckpt")
@@ -230,12 +241,14 @@ def test_training_goes_on_during_a_write_and_the_file_holds_its_own_step():
 
 
 def test_a_slow_disk_makes_training_wait():
-    behind = []
+    behind, has_gone_on = [], threading.Event()
 
     def look(trainer):
         behind.append(trainer.global_step - len(list_checkpoints("ckpts")))
+        if trainer.global_step:
+            has_gone_on.set()
 
-    with fault_at(1, lambda: time.sleep(0.3)):
+    with fault_at(1, lambda: has_gone_on.wait(HANG_SECONDS) and time.sleep(0.3)):
         fit(IntervalCheckpoint("ckpts", every_n_train_steps=1), at("on_train_batch_start", look), train=6, max_epochs=1)
     assert max(behind) == 1
 
@@ -287,10 +300,10 @@ def test_a_second_live_run_is_refused_and_changes_nothing():
     errors = []
 
     def second_run(trainer):
-        before = contents()
+        before = contents(is_live=True)
         (outcome,) = launch(lambda rank: fit(IntervalCheckpoint("ckpts"), max_epochs=1), size=1)
         errors.append(str(outcome.error))
-        assert contents() == before
+        assert contents(is_live=True) == before
 
     fit(IntervalCheckpoint("ckpts", background=False), at("on_train_batch_end", second_run, 5), max_epochs=2)
     assert f"Another live run is saving to {os.path.abspath('ckpts')}" in errors[0]
@@ -302,7 +315,7 @@ def test_the_workers_of_a_killed_run_do_not_keep_its_lock():
 
             def die(trainer):
                 if os.fork() == 0:
-                    time.sleep(30)  # An orphan, until `launch` ends the process group.
+                    threading.Event().wait()  # An orphan, until `launch` ends the process group.
                 os.kill(os.getpid(), signal.SIGKILL)
 
             fit(IntervalCheckpoint("ckpts", background=False), at("on_train_batch_end", die, 5), max_epochs=2)
@@ -334,7 +347,7 @@ def test_best_interval_and_last_on_one_step_are_one_snapshot_and_one_write(monke
 @pytest.mark.parametrize("fault", [None, "a full disk", "Ctrl-C", "what cannot be pickled"])
 def test_a_large_foreground_save_with_its_second_thread(monkeypatch, fault):
     fit(IntervalCheckpoint("ckpts"), max_epochs=1)
-    before, written, write = names(), [], durable.Whole.write
+    before, written, write = names(), [], durable.FullWriter.write
 
     def failing(stream, data):
         written.append(len(data))
@@ -342,13 +355,17 @@ def test_a_large_foreground_save_with_its_second_thread(monkeypatch, fault):
             raise KeyboardInterrupt if fault == "Ctrl-C" else OSError(errno.ENOSPC, "No space left on device")
         return write(stream, data)
 
-    monkeypatch.setattr(durable.Whole, "write", failing)
+    monkeypatch.setattr(durable.FullWriter, "write", failing)
     model = Model()
     model.ballast = torch.rand(5_000_000)
     if fault == "what cannot be pickled":
         model.on_save_checkpoint = lambda checkpoint: checkpoint.update(lock=threading.Lock())
-    expected = {"a full disk": OSError, "Ctrl-C": SystemExit, "what cannot be pickled": Exception}.get(fault)
-    with pytest.raises(expected, match=r"space|pickle|1") if fault else nullcontext():
+    expected, words = {
+        "a full disk": (OSError, "Could not save .*No space left"),
+        "Ctrl-C": (SystemExit, "^1$"),
+        "what cannot be pickled": ((RuntimeError, TypeError), "cannot pickle '_thread.lock'"),
+    }.get(fault, (None, None))
+    with pytest.raises(expected, match=words) if fault else nullcontext():
         fit(IntervalCheckpoint("ckpts", background=False), model=model, max_epochs=1)
     assert "ckpt-hooks-serializer" not in [each.name for each in threading.enumerate()]
     if fault:

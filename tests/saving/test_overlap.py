@@ -1,6 +1,7 @@
 """A file holds the state of its step, although a part of it is copied beside the next step."""
 
 import copy
+import gc
 import pickle
 import threading
 import weakref
@@ -17,7 +18,7 @@ from lightning_ckpt_hooks.saving.snapshots import Snapshots
 from lightning_ckpt_hooks.staging import copies
 from lightning_ckpt_hooks.staging.deferred import Deferred
 from tests.kit import at, fit, load
-from tests.ranks import on_ranks
+from tests.ranks import HANG_SECONDS, on_ranks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 STEPS = 4
@@ -41,7 +42,7 @@ class HeldBack(L.Callback):
             defer(own, stager, parts, gpus)
 
         def late_wait(own):
-            self.go.wait(10)
+            self.go.wait(HANG_SECONDS)
             wait(own)
 
         def busy_stream(gpu):
@@ -117,8 +118,6 @@ def check(held, model, *callbacks, device="cpu", **options):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}, {"amsgrad": True}])
 def test_a_known_optimizers_state_is_deferred(held, options, device):
-    if options.get("fused") and device == "cpu" and torch.__version__ < "2.4":
-        pytest.skip("This torch has no fused step on the CPU.")
     model = Net()
     model.optimizer = partial(torch.optim.AdamW, lr=0.1, **options)
     assert check(held, model, device=device) == STEPS * [5 * (3 + ("amsgrad" in options))]
@@ -314,7 +313,17 @@ def test_a_second_dump_for_swapped_weights_takes_no_second_copy_of_the_optimizer
     assert sources.count(model.moments["exp_avg"].data_ptr()) == 1
 
 
-def test_the_optimizer_is_as_it_was_after_the_fit():
-    made = fit(IntervalCheckpoint("ckpts"), model=Net(), max_epochs=2)
-    assert len(vars(made.optimizers[0])["state"]) == 5
-    assert not hasattr(torch.optim.Optimizer, "state")
+def test_the_optimizer_is_as_it_was_after_the_fit(held):
+    def has_own_state(trainer):
+        return "state" in vars(trainer.optimizers[0])
+
+    model, seen = Net(), []
+    assert check(held, model, at("on_train_batch_start", lambda t: seen.append(has_own_state(t)))) == STEPS * [15]
+    assert (seen, has_own_state(model.trainer)) == ([True] + [False] * (STEPS - 1), True)
+    optimizer, plain = model.trainer.optimizers[0], fit(model=Net(), max_steps=STEPS).optimizers[0]
+    assert (vars(optimizer).keys(), len(optimizer.state)) == (vars(plain).keys(), 5)
+    reference = weakref.ref(optimizer)
+    held.log = held.log_dict = None  # Lightning's own references.
+    del model, optimizer
+    gc.collect()
+    assert reference() is None

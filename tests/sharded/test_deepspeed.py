@@ -116,7 +116,7 @@ def test_what_cannot_work_is_refused(callback, words):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_folder_that_lacks_a_file_is_passed_over(stage):
-    on_ranks(lambda rank: train(CpuDeepSpeed(stage), IntervalCheckpoint("ckpts"), max_epochs=2) and None, timeout=120)
+    on_ranks(lambda rank: train(CpuDeepSpeed(stage), IntervalCheckpoint("ckpts"), max_epochs=2) and None)
     files = [path for path in Path("ckpts/epoch=1-step=8.ckpt").rglob("*") if path.name.endswith((".pt", "latest"))]
     assert len(files) == stage + 2
     for path in files:

@@ -28,7 +28,7 @@ from tests.sharded.kit import BOTH, Net, data, make_trainer, train, weights_in, 
 
 
 def kill_at(step):
-    """Once the write in flight is done."""
+    """Once the pending save is done."""
 
     def kill(trainer):
         trainer.checkpoint_callback.best_model_path  # noqa: B018

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, latest_checkpoint, list_checkpoints
 from lightning_ckpt_hooks.filesystems import durable
-from tests.kit import OWN_FILES, at, names, our_warnings
-from tests.ranks import launch, on_ranks
+from tests.kit import OWN_FILES, at, names, our_warnings, send
+from tests.ranks import HANG_SECONDS, launch, on_ranks
 from tests.sharded.kit import BOTH, Net, as_lists, data, make_trainer, stored, train, weights_in, whole
 
 PARTS = [".metadata", "__0_0.distcp", "__1_0.distcp", "meta.pt"]
@@ -34,8 +34,8 @@ def without_statistics(state):
 
 def before_writes(action):
     """In this rank's process, call `action(path)` before each write to a disk."""
-    write = durable.Whole.write
-    durable.Whole.write = lambda stream, data: action(stream._stream.name) or write(stream, data)
+    write = durable.FullWriter.write
+    durable.FullWriter.write = lambda stream, data: action(stream._stream.name) or write(stream, data)
 
 
 @pytest.mark.parametrize("background", [True, False])
@@ -64,7 +64,7 @@ def test_the_folder_is_the_strategys_own_and_stock_lightning_resumes_from_it(kin
 def test_training_goes_on_under_the_write_and_the_folder_holds_its_own_step(kind):
     def work(rank):
         trained, seen, threads = threading.Event(), {}, []
-        before_writes(lambda path: path.endswith(".distcp") and not trained.wait(30))
+        before_writes(lambda path: path.endswith(".distcp") and not trained.wait(HANG_SECONDS))
 
         def noted(name, call, *args, **kwargs):
             if threading.current_thread() is not threading.main_thread():
@@ -142,7 +142,7 @@ def test_a_fault_on_one_rank_ends_all_and_leaves_the_earlier_checkpoint(fault, s
     assert sorted(os.listdir("ckpts")) == [*OWN_FILES, "epoch=2-step=12.ckpt", "last.ckpt"]
 
 
-def test_a_passing_error_on_one_rank_is_tried_again():
+def test_a_transient_error_on_one_rank_is_tried_again():
     def work(rank):
         faults = [errno.ESTALE] * rank
         before_writes(lambda path: path.endswith(".distcp") and faults and fail(faults.pop()))
@@ -175,11 +175,10 @@ def test_a_rank_that_raises_in_training_first_finishes_its_shards():
 @pytest.mark.parametrize("kind", BOTH)
 def test_a_signal_to_one_rank_saves_one_step_on_all(kind, hook):
     def work(rank):
-        send = at(hook, lambda t: os.kill(os.getpid(), signal.SIGTERM), step=4 if "val" in hook else 5, rank=1)
-        train(kind, IntervalCheckpoint("ckpts", every_n_epochs=9), send)
+        train(kind, IntervalCheckpoint("ckpts", every_n_epochs=9), at(hook, send(), 4 if "val" in hook else 5, rank=1))
 
     assert [each.exit_code for each in launch(work)] == [143, 143]
-    assert [each.step for each in list_checkpoints("ckpts")] in ([4], [6], [7])
+    assert [each.step for each in list_checkpoints("ckpts")] == [4 if "val" in hook else 7]
     assert latest_checkpoint("ckpts")
 
 
@@ -188,7 +187,7 @@ def test_stop_after_saves_and_exits():
         slow = at("on_train_batch_end", lambda t: time.sleep(0.2))
         train(
             "fsdp2",
-            IntervalCheckpoint("ckpts", every_n_epochs=99, stop_after=3),
+            IntervalCheckpoint("ckpts", every_n_epochs=99, stop_after=1),
             slow,
             model=Net([0] * 99),
             max_epochs=99,

@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.cli import main
-from tests.kit import load, our_warnings
+from tests.kit import at, load, our_warnings
 from tests.ranks import on_ranks
 from tests.sharded.kit import BOTH, Net, as_lists, data, train, weights_in, whole
 
@@ -57,10 +57,12 @@ def test_resumes_are_exact(kind):
     def work(rank):
         straight = run("a")
         paths = sorted(f"a/{name}" for name in os.listdir("a") if name.startswith("epoch"))[:2]
-        ends = [whole(each) for each in (straight, *(run(f"b{at}", path) for at, path in enumerate(paths)))]
+        ends = [whole(each) for each in (straight, *(run(f"b{n}", path) for n, path in enumerate(paths)))]
         straight.test(straight.lightning_module, data(), ckpt_path=paths[1], verbose=False)
         L.seed_everything(0, verbose=False)
-        return ends, whole(train("fsdp2", model=Late())) if kind is Late else ends[0]
+        # After a validation, FSDP2 shows the gathered weights until a `state_dict`, and thawing those has no effect.
+        reshard = at("on_train_epoch_end", lambda trainer: trainer.lightning_module.state_dict())
+        return ends, whole(train("fsdp2", reshard, model=kind()))
 
     (straight, *resumed), without_saves = on_ranks(work)[0]
     assert resumed == [straight] * 2

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, IntervalCheck
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.saving.sharded import exports
 from tests.kit import ROOT, at, load, names, trainer
-from tests.ranks import launch, on_ranks
+from tests.ranks import HANG_SECONDS, launch, on_ranks
 from tests.sharded.kit import BOTH, FSDP1, Net, as_lists, data, train, weights_in, whole
 
 
@@ -95,13 +96,23 @@ def test_the_loader_fills_shards_from_each_kind_of_source(kind):
     on_ranks(work)
 
 
-@pytest.fixture(params=BOTH)
-def folders(request):
+@pytest.fixture(scope="module", params=BOTH)
+def made(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+
     def work(rank):
+        os.chdir(folder)
         best = BestCheckpoint("ckpts", monitor="score", mode="max", filename="best")
         train(request.param, IntervalCheckpoint("ckpts"), best, L.callbacks.ModelCheckpoint("stock", save_top_k=-1))
 
     on_ranks(work)
+    return folder
+
+
+@pytest.fixture
+def folders(made):
+    for name in "ckpts", "stock":
+        shutil.copytree(made / name, name, symlinks=True)
 
 
 def test_one_process_lists_exports_averages_and_loads_sharded_folders(folders, capsys):
@@ -141,7 +152,6 @@ def test_no_code_in_an_index_runs(folders):
     assert not os.path.exists("ran")
 
 
-@pytest.mark.slow
 def test_ls_and_verify_import_no_torch(folders):
     code = """if True:
         import sys
@@ -149,7 +159,9 @@ def test_ls_and_verify_import_no_torch(folders):
         assert not main(["ls", "stock"]) + main(["verify", "ckpts"]) + main(["verify", "stock"])
         assert "torch" not in sys.modules
     """
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=60, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, timeout=HANG_SECONDS, env={**os.environ, "PYTHONPATH": str(ROOT)}
+    )
 
 
 @pytest.mark.parametrize(

@@ -119,14 +119,14 @@ def test_buffers_are_made_once_where_checkpoints_exports_and_earned_weights_take
     count = at("on_train_epoch_end", lambda trainer: counts.append(len(made)))
     fit(*savers, count, model=WithAdam([1, 2, 0, 3, 0], ballast=500_000), accelerator=device)
     assert counts[1:] == [len(made)] * 4
-    assert not any(each() for each in made)
+    assert {each() for each in made} == {None}
 
 
 def test_buffers_hold_little_more_than_the_largest_snapshot(made):
     snapshots, largest = Stager(), 0
     for sizes in [9, 5], [5], [7, 7], [1, 2, 3], [20], [4, 4, 4, 4], [], [1, 21], [22, 1], [12, 12]:
         tensors = [torch.full((size << 20,), number, dtype=torch.uint8) for number, size in enumerate(sizes)]
-        assert all(map(torch.equal, snapshots.take(tensors), tensors))
+        assert all(torch.equal(*pair) for pair in zip(snapshots.take(tensors), tensors, strict=True))
         largest = max(largest, sum(sizes))
         assert sum(sizes) <= sum(each().size for each in made if each()) / 2**20 <= 1.08 * largest + 2
 
