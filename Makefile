@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 LIGHTNING_VERSIONS ?= 2.5 2.6
 PYTEST_ARGS ?=
+# One more than the cores of a small machine, since tests also wait.
+WORKERS ?= 3
 QUICK := not install and not data and not trial and not sharded
 BIN := .venv/bin
 
@@ -14,8 +16,11 @@ $(BIN)/python:
 # Modules are compiled as they are imported, which is quicker than compiling all, provided that the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
+# uv takes a tenth of pip's time, but reads none of its settings. So pip chooses torch, and takes over where uv fails.
 .venv/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --no-deps '$(TORCH)' uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python '$(TORCH)' --editable '.[$*]' || \
+		$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[$*]'
 	touch $@
 
 .venv/lightning-%/has-it: | $(BIN)/python
@@ -28,12 +33,12 @@ demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev
-	$(BIN)/pytest -q -n 2 -m '$(QUICK)' $(PYTEST_ARGS)
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m '$(QUICK)' $(PYTEST_ARGS)
 
 test-versions: $(LIGHTNING_VERSIONS:%=test-lightning-%)
 
 test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
-	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n 2 -m '$(QUICK)' $(PYTEST_ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/lightning-$* $(BIN)/pytest -q -n $(WORKERS) --dist worksteal -m '$(QUICK)' $(PYTEST_ARGS)
 
 # litdata asks for torchvision, which would bring another torch, and does without it. So these come without their
 # dependencies, of which .venv has the rest.
@@ -55,10 +60,11 @@ test-data: .venv/has-dev .venv/data/has-it
 test-sharded: .venv/has-dev .venv/deepspeed/has-it
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest -q -n 2 -m sharded $(PYTEST_ARGS)
 
-# The long tests, and many more ordinary projects than the suite draws.
+# The long tests, every resume point, and many more projects and histories of a folder than the suite draws.
 test-trials: .venv/has-dev
 	$(BIN)/pytest -q -m trial
-	PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
+	EVERY_CASE=1 $(BIN)/pytest -q -n 2 -m '$(QUICK)' tests/exact_resume tests/directory/test_state_machine.py
+	EVERY_CASE=1 PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
 
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.
 FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightning==2.5.0.post0 \
