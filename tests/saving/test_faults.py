@@ -207,7 +207,7 @@ def test_a_failed_delete_only_warns_and_the_next_run_tries_again(monkeypatch):
     original = os.unlink
 
     def refuse(path):
-        return no_space() if path.endswith("step=4.ckpt") else original(path)
+        return no_space() if str(path).endswith("step=4.ckpt") else original(path)
 
     with monkeypatch.context() as patch, our_warnings() as messages:
         patch.setattr(os, "unlink", refuse)
