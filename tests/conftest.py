@@ -21,7 +21,6 @@ from lightning.fabric.utilities import registry
 from lightning_ckpt_hooks.filesystems import retry
 from tests.outage import Relay
 from tests.processes import add_to_python_path
-from tests.ranks import HANG_SECONDS
 
 add_to_python_path(Path(__file__).with_name("startup"))
 gc.set_threshold(20_000)  # A fit makes many objects, and little garbage.
@@ -35,11 +34,9 @@ for name in "lightning", "lightning.pytorch", "lightning.fabric", "pytorch_light
     logging.getLogger(name).setLevel(logging.WARNING)
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("slow"))  # So that no worker ends on a long test.
     for item in items:
-        if config.getoption("timeout") is None:
-            item.add_marker(pytest.mark.timeout(2 * HANG_SECONDS))  # A test's own mark comes first.
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -17,7 +17,8 @@ class Lock:
         # A soft lock would outlive a killed run. And the mirror's lock is released by another thread.
         self._lock = filelock.FileLock(self._path, thread_local=False, fallback_to_soft=False)
         try:
-            self._path.touch()  # filelock mistakes some failures to create it for a held lock.
+            # filelock mistakes some failures to create the file for a held lock.
+            os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o666))
             try:
                 self._lock.acquire(blocking=False)
             finally:

@@ -191,7 +191,12 @@ def test_every_private_name_that_the_bridge_uses_is_in_a_check():
             elif isinstance(node, ast.Assign) and re.search("NAMES$|^_CONNECTOR$", ast.unparse(node.targets[0])):
                 checked.update(re.findall(r"\w+", ast.unparse(node.value).replace("\\n", " ")))
     assert len(used) > 30
-    assert used - checked == {"_signals", "_spawn_results", "_see_others", "_exit_status"}  # Those of our own callbacks.
+    assert used - checked == {
+        "_signals",
+        "_spawn_results",
+        "_see_others",
+        "_exit_status",
+    }  # Those of our own callbacks.
 
 
 def test_private_names_of_lightning_are_used_in_the_bridge_alone():
