@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, Subset, random_split
 
 from lightning_ckpt_hooks import ExactResume, IntervalCheckpoint, SamplerEpochSetter, list_checkpoints
-from tests.kit import Model, at, load, our_warnings, resume_points, trainer
+from tests.kit import Model, at, fit, load, our_warnings, resume_points, trainer
 from tests.ranks import HANG_SECONDS, on_ranks
 
 
@@ -539,3 +539,37 @@ def test_the_workers_of_a_reloaded_loader_stop_when_they_do_in_stock_lightning()
         return [each[-1] - each[0] for each in runs]
 
     assert on_ranks(work, size=1) == [[0, 0, 0]]
+
+
+def test_a_resumed_pass_is_closed_without_the_garbage_collector():
+    """litdata collects garbage under a lock that the end of its earlier iterator takes too."""
+    open_passes, seen = [], []
+
+    class Closing(DataLoader):
+        done = 0
+
+        def __iter__(self):
+            open_passes.append(self)
+            start, self.done = self.done % 4, self.done % 4
+            try:
+                for batch in list(super().__iter__())[start:]:
+                    self.done += 1
+                    yield batch
+            finally:
+                open_passes.pop()
+
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.done = state["done"]
+
+    fit(IntervalCheckpoint("ckpts"), train=Closing(range(4)), max_steps=2)
+    gc.collect()
+    gc.disable()
+    try:
+        look = at("on_train_batch_end", lambda trainer: seen.append(len(open_passes)))
+        fit(IntervalCheckpoint("ckpts"), look, train=Closing(range(4)), max_epochs=2, ckpt_path="last")
+    finally:
+        gc.enable()
+    assert seen == [1] * 6

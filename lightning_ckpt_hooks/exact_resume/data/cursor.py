@@ -72,6 +72,7 @@ class Cursor(Transient):
         )
         with self.tapped():
             self.current.go_on_with(iter(self.loader))
+        earlier.go_on_with(iter(()))  # A resumed pass is in a reference cycle, and its workers must stop now.
         return self
 
     def __next__(self) -> Any:
