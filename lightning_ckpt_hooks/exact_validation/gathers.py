@@ -83,10 +83,6 @@ class Gathers:
         if _PASS in self._shown:
             self._shown.add(_EPOCH_END)
 
-    @property
-    def watches_epoch_end(self) -> bool:
-        return _EPOCH_END not in self._shown
-
     def obstacle(self, *, steps_are_unseen: bool) -> str | None:
         found = self._found
         doubts = (found[each] for each in (_PASS, _EPOCH_END) if each not in self._shown)
