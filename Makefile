@@ -63,7 +63,8 @@ test-sharded: .venv/has-dev .venv/deepspeed/has-it
 # The long tests, every resume point, and many more projects and histories of a folder than the suite draws.
 test-trials: .venv/has-dev
 	$(BIN)/pytest -q -m trial
-	EVERY_CASE=1 $(BIN)/pytest -q -n 2 -m '$(QUICK)' tests/exact_resume tests/directory/test_state_machine.py
+	EVERY_CASE=1 $(BIN)/pytest -q -n 2 -m '$(QUICK)' tests/exact_resume tests/directory/test_state_machine.py \
+		tests/mirror/test_histories.py
 	EVERY_CASE=1 PROJECTS=100 $(BIN)/pytest -q -n 2 tests/test_ordinary_projects.py
 
 # The oldest versions that can be installed with us, in an environment of their own. That torch is some GB.

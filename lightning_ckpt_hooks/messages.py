@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterable
 
+from lightning_ckpt_hooks.credentials import clear_record, without_secrets
+
 log = logging.getLogger("lightning_ckpt_hooks")
 
 
@@ -15,12 +17,12 @@ def show(line: str) -> None:
     from tqdm import tqdm  # Deferred, so that `ckpt-hooks ls` starts quickly.
 
     # Rich's bar redirects sys.stdout, so this serves both kinds of bar.
-    tqdm.write(line, file=sys.stdout)
+    tqdm.write(without_secrets(line), file=sys.stdout)
     sys.stdout.flush()
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(without_secrets(message), stacklevel=2)
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
@@ -73,6 +75,7 @@ class _Console(logging.Handler):
             show(record.getMessage())
 
 
+log.addFilter(clear_record)
 log.addHandler(_Console())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

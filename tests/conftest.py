@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import importlib
 import logging
@@ -9,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tests.servers import OFFLINE, moto_server
+from tests.servers import OFFLINE, PASSWORD, moto_server
 
 os.environ.update(OFFLINE, OMP_NUM_THREADS="1")
 
@@ -21,6 +22,7 @@ from lightning.fabric.utilities import registry
 from lightning_ckpt_hooks.filesystems import retry
 from tests.outage import Relay
 from tests.processes import add_to_python_path
+from tests.ranks import HANG_SECONDS
 
 add_to_python_path(Path(__file__).with_name("startup"))
 gc.set_threshold(20_000)  # A fit makes many objects, and little garbage.
@@ -102,3 +104,38 @@ def relay(s3, s3_endpoint, monkeypatch):
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     yield made
     made.down()
+
+
+@pytest.fixture
+def sftp(tmp_path):
+    asyncssh = pytest.importorskip("asyncssh")
+
+    class Server(asyncssh.SSHServer):
+        def password_auth_supported(self):
+            return True
+
+        def validate_password(self, username, password):
+            return (username, password) == ("test", PASSWORD)
+
+    async def listen():
+        keys = [asyncssh.generate_private_key("ssh-ed25519")]
+        return await asyncssh.listen("127.0.0.1", 0, server_factory=Server, server_host_keys=keys, sftp_factory=True)
+
+    async def close(server):
+        server.close()
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for each in tasks:
+            each.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    server = asyncio.run_coroutine_threadsafe(listen(), loop).result(HANG_SECONDS)
+    options = {"allow_agent": False, "look_for_keys": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(pytest.importorskip("fsspec").config.conf, "sftp", options)
+        yield f"sftp://test:{PASSWORD}@127.0.0.1:{server.get_port()}{tmp_path}/ckpts"
+    asyncio.run_coroutine_threadsafe(close(server), loop).result(HANG_SECONDS)
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from tests.ranks import free_port, wait_for
 
+PASSWORD = "open-sesame"
+"""That of the tests' SFTP server."""
 OFFLINE = {
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing",

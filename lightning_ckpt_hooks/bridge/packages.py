@@ -7,6 +7,8 @@ import importlib
 import logging
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import PurePath
 from types import ModuleType
 
@@ -38,3 +40,10 @@ def _redirect_standalone(record: logging.LogRecord) -> bool:
 
 PACKAGES = _import_both()
 """The same code under two names, each with classes of its own."""
+
+
+def filter_notes(rewrite: Callable[[logging.LogRecord], bool]) -> Callable[[], None]:
+    """Let `rewrite` see Lightning's notes before any other filter. Returns what ends that."""
+    filters = rank_zero.log.filters
+    filters.insert(0, rewrite)
+    return partial(filters.remove, rewrite)

@@ -7,11 +7,9 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
-from lightning_ckpt_hooks.filesystems.errors import with_context
-from lightning_ckpt_hooks.filesystems.locate import split
-from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.messages import show, warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
+from lightning_ckpt_hooks.metrics.report_file import ReportFile
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.scores import Monitor, Observation
 from lightning_ckpt_hooks.run.callback import RunCallback
@@ -30,10 +28,10 @@ class BestStatsTracker(RunCallback):
         monitor: The name of a logged value.
         mode: "max" or "min".
         also: Other logged values to keep from the same moment.
-        path: A file or URL to write the JSON to as well. It is replaced if it exists.
+        path: A file or URL to write the JSON to as well. If another run has written there, this one gets `-v1`.
     """
 
-    _spawn_results = ("best", "latest")
+    _spawn_results = ("best", "latest", "_reports")
     _reported = False
 
     _of_a_run = ("_reported",)
@@ -46,6 +44,8 @@ class BestStatsTracker(RunCallback):
         self._path = None if path is None else arguments.location("path", path)
         self.best: dict[str, Any] | None = None
         self.latest: dict[str, Any] | None = None
+        self._reports: list[str] = []
+        """The lines that this run has written to `path`, or may have. A file with any other content is not its own."""
         self._wrap_classes()
 
     def _arguments(self) -> dict[str, Any]:
@@ -66,15 +66,20 @@ class BestStatsTracker(RunCallback):
         run.on(Event.FIT_LOOP_DONE, partial(self._end_finished_job, run), Order.EXIT)
 
     def _capture(self) -> dict[str, Any]:
-        return {"best": self.best, "latest": self.latest}
+        return {"best": self.best, "latest": self.latest, "reports": list(self._reports)}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         self.best, self.latest = (state["best"], state["latest"]) if state else (None, None)
+        self._reports = state["reports"] if state else []
 
     def _start(self, run: Run) -> None:
         self._reported = False
-        if self._path and run.writes and not run.progress.finished:
-            run.ranks.on_rank_zero(lambda: self._write(None))
+        if self._path and run.writes:
+            # A launch that ended at the loaded step has written this line after its last checkpoint.
+            lines = [self._line(), *self._reports] if run.trainer.global_step else []
+            self._reports = run.ranks.on_rank_zero(partial(ReportFile(self._path).find, lines))
+            if not run.progress.finished:
+                run.ranks.on_rank_zero(ReportFile(self._path).require_writable)
 
     def _observe(self, metrics: GlobalMetrics, seen: Observation) -> None:
         name = self._monitor.name
@@ -98,26 +103,17 @@ class BestStatsTracker(RunCallback):
         if run.progress.finished and not self._reported:
             self._report(run, write=run.state.interrupted)
 
-    def _report(self, run: Run, *, write: bool) -> None:
-        self._reported = True
+    def _line(self) -> str:
         stats = {"best": _valid_json(self.best), "latest": _valid_json(self.latest)}
-        line = json.dumps({"monitor": self._monitor.name, "mode": self._monitor.mode, **stats})
+        return json.dumps({"monitor": self._monitor.name, "mode": self._monitor.mode, **stats})
+
+    def _report(self, run: Run, *, write: bool) -> None:
+        self._reported, line = True, self._line()
         if run.is_global_zero:
             show(line)
         if self._path and write:
-            run.ranks.on_rank_zero(lambda: self._write(line))
-
-    def _write(self, line: str | None) -> None:
-        """Without a line, only find out whether the folder can be written to."""
-        store, name = split(str(self._path))
-        try:
-            if line is None:
-                retrying(store, partial(store.write, f".{name}.probe", lambda stream: None))
-                store.remove(f".{name}.probe")
-            else:
-                retrying(store, partial(store.write, name, lambda stream: stream.write(f"{line}\n".encode())))
-        except OSError as error:
-            raise with_context(error, f"Cannot write {self._path}") from error
+            run.ranks.on_rank_zero(partial(ReportFile(self._path).write, line, self._reports))
+            self._reports = [line]
 
 
 def _valid_json(stats: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -35,6 +35,7 @@ class IntervalCheckpoint(CheckpointCallback):
         keep_last: How many of the newest files to keep. None keeps all.
         keep_every_n_steps: Files whose step is a multiple of this are kept as well.
         save_final: Also save the end of training, unless that step is saved.
+        save_last: True keeps `last.ckpt` as a copy of the newest file, "link" as a symbolic link, and False not at all.
         save_optimizer: False leaves out the optimizer state. Such a file cannot be resumed.
         filename: A template in Lightning's syntax.
         background: Write while training goes on.
@@ -46,7 +47,7 @@ class IntervalCheckpoint(CheckpointCallback):
         verbose: Print a line for each save, with its size and its cost.
     """
 
-    save_last = True
+    _saves_regularly = True
     _exit_status = TIME_IS_UP
 
     def __init__(
@@ -59,6 +60,7 @@ class IntervalCheckpoint(CheckpointCallback):
         keep_last: int | None = None,
         keep_every_n_steps: int | None = None,
         save_final: bool = True,
+        save_last: bool | str = True,
         save_optimizer: bool = True,
         filename: str | None = None,
         background: bool = True,
@@ -84,6 +86,9 @@ class IntervalCheckpoint(CheckpointCallback):
             arguments.optional_count("keep_every_n_steps", keep_every_n_steps),
         )
         self._save_final = arguments.flag("save_final", save_final)
+        if save_last != "link" and not isinstance(save_last, bool):
+            raise ValueError(f"`save_last` must be True, False or 'link', not {save_last!r}.")
+        self.save_last = save_last
         self._signals = arguments.signals("signals", signals)
         self._stop_after = None if stop_after is None else arguments.duration("stop_after", stop_after)
         if self._stop_after == 0:
@@ -95,7 +100,7 @@ class IntervalCheckpoint(CheckpointCallback):
         self.save_top_k = keep_last or -1
         self._request = Request()
         self._ranking: Any = None
-        self._show_only("monitor", "mode", "save_top_k", "save_last")
+        self._show_only("monitor", "mode", "save_top_k")
         self._wrap_classes()
 
     def request(self) -> None:
@@ -111,6 +116,7 @@ class IntervalCheckpoint(CheckpointCallback):
             "keep_last": self._retention.last,
             "keep_every_n_steps": self._retention.milestone,
             "save_final": self._save_final,
+            "save_last": self.save_last,
             "signals": [each.name for each in self._signals],
             "stop_after": self._stop_after,
             "save_on_exception": self.save_on_exception,
@@ -127,6 +133,7 @@ class IntervalCheckpoint(CheckpointCallback):
             triggers=Triggers(self._every, self._seconds, self._save_final, self._signals, self._request),
             keep=self._retention,
             template=self._template(),
+            save_last=self.save_last,
         )
         self._start_saving(run, saver)
         run.use(Preemption).watch(self._signals)

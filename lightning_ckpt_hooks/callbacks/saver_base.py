@@ -64,6 +64,7 @@ class FolderCallback(RunCallback):
 
 class CheckpointCallback(FolderCallback, AsModelCheckpoint):
     _spawn_results = ("_files", "_run_id", "dirpath", "_default_dirpath")
+    _saves_regularly = False
 
     def __init__(
         self,
@@ -109,7 +110,15 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
             run.use(LastValues)
             self._warn_of_unheeded(run.trainer)
         dirpath = partial(self._dirpath_in, run.trainer)
-        source = Source(dirpath, self.save_last, self.monitor, self.mode, self._run_id, self._files.show_loaded)
+        source = Source(
+            dirpath,
+            self._saves_regularly,
+            self.monitor,
+            self.mode,
+            self._run_id,
+            self._files.view.measure,
+            self._files.show_loaded,
+        )
         run.use(Resolver).add_source(source)
 
     def _options(self, run: Run, kind: str, stored_arguments: str) -> SaverOptions:
@@ -124,7 +133,7 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
             model_checkpoint=self,
         )
 
-    def _wait_for_write(self) -> None:
+    def _wait_for_write(self, *, copies: bool = False) -> None:
         if self._run and (pending := self._run.find(PendingSave)):
-            pending.wait()
-        self._files.catch_up(wait=True)
+            pending.wait(copies=copies)
+        self._files.catch_up(wait=True, copies=copies)

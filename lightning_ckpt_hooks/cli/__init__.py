@@ -9,6 +9,7 @@ from typing import Any
 from lightning_ckpt_hooks.cli.converting import run_average, run_export, run_upgrade
 from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
 from lightning_ckpt_hooks.cli.running import run_save, run_status, run_stop
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a file is damaged or the work failed, 2 bad arguments or nothing to work on."
@@ -65,5 +66,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             is_ours = isinstance(error, OSError | ValueError | RuntimeError | ImportError)
             context = "" if is_ours else f"Cannot read {options.source}: {type(error).__name__}: "
             advice = " If you trust the file, pass --unsafe-unpickle." if isinstance(error, NeedsUnpickling) else ""
-            print(f"ckpt-hooks: {context}{error}{advice}", file=sys.stderr)
+            print(without_secrets(f"ckpt-hooks: {context}{error}{advice}"), file=sys.stderr)
             return 2 if isinstance(error, ValueError | FileNotFoundError | FileExistsError) else 1

@@ -6,13 +6,14 @@ from typing import Any
 
 from lightning_ckpt_hooks.cli.sources import is_one_model, read_folder
 from lightning_ckpt_hooks.directory import catalog
-from lightning_ckpt_hooks.directory.scanning import age_rank, is_foreign
+from lightning_ckpt_hooks.directory.lineage import age, is_on, standing_among
+from lightning_ckpt_hooks.directory.scanning import is_foreign
 from lightning_ckpt_hooks.filesystems.locate import split
 from lightning_ckpt_hooks.formats import left_out
 from lightning_ckpt_hooks.formats.examine import NeedsUnpickling, description
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.formats.skim import Inert
-from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
+from lightning_ckpt_hooks.messages import did_you_mean, listed, show, warn
 
 _AVERAGE = "ckpt-hooks average"
 
@@ -34,7 +35,7 @@ def run_export(options: argparse.Namespace) -> int:
     if note := left_out.stand_ins(state):
         warn(f"{source} was saved with `save_frozen=False`, so the export too lacks {listed(note, limit=3)}.")
     _write(options.out, left_out.weights_without(state, note), FileMetadata(""))
-    print(f"Wrote {options.out} from {origin}")
+    show(f"Wrote {options.out} from {origin}")
     return 0
 
 
@@ -44,7 +45,7 @@ def _checkpoint_to_export(options: argparse.Namespace) -> str:
     if not options.latest and _ranked(entries, options):
         choice = catalog.choose_best(located, options.monitor)
     if not choice.found:
-        choice = catalog.first_intact(catalog.newest_first(located, resumable=False))
+        choice = catalog.first_intact(catalog.furthest_first(located, resumable=False))
         if choice.found and not options.latest:
             warn(f"No checkpoint in {options.source} has a score of ours, so this takes the latest.")
     choice.warn()
@@ -88,7 +89,9 @@ def run_average(options: argparse.Namespace) -> int:
         if entry.owner != _AVERAGE and not entry.diverged and not is_foreign(store, entry)
     ]
     if options.top is None:
-        pool = [entry for entry in reversed(entries) if entry.run == entries[-1].run]
+        entries.sort(key=standing_among(entries), reverse=True)
+        tip = entries[0] if entries else FileMetadata("")
+        pool = [each for each in entries if (each.run, each.guest) == (tip.run, tip.guest) and is_on(tip.line, each)]
     else:
         pool = _ranked(entries, options)
     distinct = list({(entry.epoch, entry.step): entry for entry in reversed(pool)}.values())
@@ -97,12 +100,12 @@ def run_average(options: argparse.Namespace) -> int:
     if not 0 < count <= len(distinct):
         kind = "checkpoints" if options.top is None else "scored checkpoints"
         raise ValueError(f"Cannot average {count} of the {len(distinct)} {kind} in {options.source}.")
-    chosen = sorted(distinct[:count], key=age_rank)
+    chosen = sorted(distinct[:count], key=age)
     from lightning_ckpt_hooks.formats import averaging
 
     mean = averaging.average((store.path(entry.name) for entry in chosen), unpickle=options.unsafe_unpickle)
     _write(options.out, mean, FileMetadata("", chosen[-1].epoch, chosen[-1].step, owner=_AVERAGE))
-    print(f"Wrote {options.out} from {listed(entry.name for entry in chosen)}")
+    show(f"Wrote {options.out} from {listed(entry.name for entry in chosen)}")
     return 0
 
 
@@ -123,7 +126,7 @@ def run_upgrade(options: argparse.Namespace) -> int:
     _write(
         options.out, checkpoint, FileMetadata("", checkpoint["epoch"], checkpoint["global_step"], resumable=resumable)
     )
-    print(f"Wrote {options.out} from {options.source}")
+    show(f"Wrote {options.out} from {options.source}")
     return 0
 
 

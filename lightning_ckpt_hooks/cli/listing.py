@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.cli.sources import files_of, is_one_model, read_folder
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.directory import catalog
+from lightning_ckpt_hooks.directory.lineage import standing_among
 from lightning_ckpt_hooks.directory.scanning import is_of_unknown_format
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.retry import retrying
@@ -16,13 +18,13 @@ from lightning_ckpt_hooks.formats.examine import verify
 from lightning_ckpt_hooks.formats.footer import Damaged
 from lightning_ckpt_hooks.formats.kinds import UnknownFormat
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
-from lightning_ckpt_hooks.messages import as_age, as_size
+from lightning_ckpt_hooks.messages import as_age, as_size, show
 
 
 def run_ls(options: argparse.Namespace) -> int:
     store, entries = read_folder(options.source)
     entries = catalog.checkpoints(entries)
-    rows = rows_of(store, entries)
+    rows = without_secrets(rows_of(store, entries))
     print(json.dumps(rows, indent=2) if options.json else _table(entries, rows))
     return 0
 
@@ -30,10 +32,10 @@ def run_ls(options: argparse.Namespace) -> int:
 def rows_of(store: Store, entries: list[FileMetadata]) -> list[dict[str, Any]]:
     """What `ls --json` says of each checkpoint."""
     whole = [entry for entry in entries if entry.is_good]
+    whole.sort(key=standing_among(whole))
     latest = next((each for each in reversed(whole) if each.resumable), whole[-1] if whole else None)
-    scored = [entry for entry in whole if entry.monitor]
-    monitors = {entry.monitor for entry in scored if entry.run == scored[-1].run}
-    best = {catalog.best_first(scored, monitor, scored[-1].run)[0].name for monitor in monitors}
+    scored = catalog.scored_files(whole)
+    best = {catalog.best_first(scored, monitor)[0].name for monitor in {entry.monitor for entry in scored}}
     rows = []
     for entry in entries:
         marks = {
@@ -76,13 +78,13 @@ def run_verify(options: argparse.Namespace) -> int:
             try:
                 retrying(store, partial(verify, store, entry, bar.update))
                 if entry.diverged:
-                    bar.write(f"DIVERGED {store.path(entry.name)}: {entry.diverged!r} is not finite")
+                    show(f"DIVERGED {store.path(entry.name)}: {entry.diverged!r} is not finite")
             except (OSError, UnknownFormat) as error:
                 unreadable += 1
-                bar.write(f"UNREADABLE {store.path(entry.name)}: {error}")
+                show(f"UNREADABLE {store.path(entry.name)}: {error}")
             except Damaged as error:
                 damaged += 1
-                bar.write(f"DAMAGED {store.path(entry.name)}: {error}")
+                show(f"DAMAGED {store.path(entry.name)}: {error}")
     more = f", {unreadable} unreadable" if unreadable else ""
     print(f"{len(entries) - damaged - unreadable} intact, {damaged} damaged{more}")
     return 1 if damaged or unreadable else 0

@@ -92,8 +92,8 @@ class Control:
         """Answer a request with the files just written, or else with those that the step already had."""
         files = dict(report.files) if report else {}
         for saver, folder in self._folders.of.items():
-            if saver not in files and (newest := folder.series(saver.owner).newest):
-                files[saver] = SavedFile.of(folder, newest)
+            if saver not in files and (saved := folder.series(saver.owner).up_to(self._run.trainer.global_step)):
+                files[saver] = SavedFile.of(folder, saved[-1])
         own = [files[saver] for saver in self._savers if saver in files]
         self._answer = {
             "answered": number,

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lightning_ckpt_hooks.control import status_file
 from lightning_ckpt_hooks.control.status_file import Status
+from lightning_ckpt_hooks.directory import process
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.locate import is_local
 from lightning_ckpt_hooks.filesystems.retry import retrying
@@ -25,7 +26,7 @@ def look(store: Store) -> Status | None:
     status = read(store)
     if status is None or not status.running:
         return status
-    is_alive = process_lives(status)
+    is_alive = process.lives(status.pid_space, status.pid, status.started)
     if is_alive is False or (is_alive is None and time.time() - status.posted > _LONG_GONE_SECONDS):
         return replace(status, running=False)
     try:
@@ -36,15 +37,6 @@ def look(store: Store) -> Status | None:
     except OSError:  # The folder is read-only for us.
         is_alive = is_alive or time.time() - status.posted < _SILENT_SECONDS
     return replace(status, running=bool(is_alive))
-
-
-def process_lives(status: Status) -> bool | None:
-    """Whether the run's process is alive. None if that cannot be told, as on another machine."""
-    if status.pid_space is None or status.pid_space != status_file.pid_space():
-        return None
-    if started := status_file.start_of(status.pid):
-        return started == status.started
-    return False if status_file.start_of(1) else None  # If /proc hides other users' processes, it hides pid 1 too.
 
 
 def wait_for(store: Store, holds: Callable[[Status], bool], seconds: float) -> Status | None:

@@ -8,13 +8,14 @@ from typing import Any
 
 from lightning_ckpt_hooks.control import liveness
 from lightning_ckpt_hooks.control.status_file import Status
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.messages import as_age, as_size
 
 
 def print_status(store: Store, list_files: Callable[[], list[dict[str, Any]]], *, as_json: bool) -> None:
     """`list_files` gives the rows of `ckpt-hooks ls --json`."""
-    status = _status(liveness.look(store), list_files())
+    status = without_secrets(_status(liveness.look(store), list_files()))
     if as_json:
         print(json.dumps(status, indent=2))
     else:

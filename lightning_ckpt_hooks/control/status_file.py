@@ -7,11 +7,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from lightning_ckpt_hooks.credentials import without_secrets
+from lightning_ckpt_hooks.directory.lease import STATUS
+from lightning_ckpt_hooks.directory.process import pid_space, start_of
 from lightning_ckpt_hooks.filesystems.base import Store, temporary_name
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.formats.metadata import decode, encode
 
-NAME = ".ckpt-hooks.status"
+NAME = STATUS
 HEARTBEAT_SECONDS = 30.0
 LOOK = "look"
 """The only request file that the run polls for. A client creates it after a `save` or `stop` file."""
@@ -27,7 +30,7 @@ class Status:
     running: bool = True
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
-    pid_space: str | None = field(default_factory=lambda: pid_space())
+    pid_space: str | None = field(default_factory=pid_space)
     started: str | None = field(default_factory=lambda: start_of(os.getpid()))
     """Tells its process from a later one with the same id."""
     posted: float = 0.0
@@ -50,7 +53,7 @@ class Status:
 
 
 def post(store: Store, status: Status) -> None:
-    content = encode(asdict(replace(status, posted=time.time())))
+    content = encode(without_secrets(asdict(replace(status, posted=time.time()))))
     store.write(NAME, lambda stream: stream.write(content))
 
 
@@ -90,18 +93,3 @@ def withdraw(store: Store, launch: str, *words: str) -> None:
     for word in words:
         with suppress(OSError):
             store.remove(request_name(launch, word))
-
-
-def pid_space() -> str | None:
-    """Identifies this machine's boot and pid namespace. None where that cannot be told."""
-    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as stream:
-        return f"{stream.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return None
-
-
-def start_of(pid: int) -> str | None:
-    """When a process began, on Linux. None if it has ended."""
-    with suppress(OSError), open(f"/proc/{pid}/stat") as stream:
-        state, *rest = stream.read().rpartition(")")[2].split()
-        return None if state == "Z" else rest[18]
-    return None

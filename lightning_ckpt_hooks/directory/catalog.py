@@ -1,11 +1,14 @@
-"""Which checkpoint of a folder is the newest, and which the best."""
+"""Which checkpoint of a folder has come furthest, and which the best."""
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from lightning_ckpt_hooks.directory.scanning import age_rank, is_foreign, scan
+from lightning_ckpt_hooks.credentials import clearing_secrets
+from lightning_ckpt_hooks.directory.lineage import age, standing_among
+from lightning_ckpt_hooks.directory.measures import leading
+from lightning_ckpt_hooks.directory.scanning import is_foreign, scan
 from lightning_ckpt_hooks.directory.series import rank
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -13,7 +16,7 @@ from lightning_ckpt_hooks.filesystems.locate import store_at
 from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats.examine import verify
 from lightning_ckpt_hooks.formats.footer import Damaged
-from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata, Measure
 from lightning_ckpt_hooks.messages import did_you_mean, listed, warn
 
 Located = tuple[Store, FileMetadata]
@@ -37,6 +40,8 @@ class Choice:
     """The damaged files that were passed over: path, and what is wrong."""
     diverged: list[Located] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
+    unranked: list[str] = field(default_factory=list)
+    """Files with a better score than the one that was found, which was measured in another way."""
 
     @property
     def path(self) -> str | None:
@@ -48,8 +53,11 @@ class Choice:
         reasons |= {store.path(entry.name): "diverged" for store, entry in self.diverged}
         reasons |= dict.fromkeys(self.foreign, "no checkpoint")
         for store, entry in located:
-            is_newer = self.found and entry.order >= self.found[1].order and entry.step > self.found[1].step
-            if is_newer and entry.is_checkpoint and not entry.resumable:
+            if not (self.found and entry.is_checkpoint and entry.order >= self.found[1].order):
+                continue
+            if entry.guest and entry.order > self.found[1].order:
+                reasons.setdefault(store.path(entry.name), "no saver has put it there")
+            elif entry.step > self.found[1].step and not entry.resumable:
                 reasons.setdefault(store.path(entry.name), "it lacks the optimizer state or the training weights")
         return reasons
 
@@ -58,6 +66,13 @@ class Choice:
             warn(f"Skipped the damaged checkpoint {path}: {reason}. It is kept. Using {self.path}.")
         if self.foreign:
             warn(f"Skipped {listed(self.foreign)}, which cannot be read as Lightning checkpoints.")
+        if self.found and self.found[1].guest:
+            warn(f"Using {self.path}, which no saver has put there, since the folder has no other that would do.")
+        if self.unranked:
+            warn(
+                f"Using {self.path}. {listed(self.unranked, limit=3)} has a better score, but from other data or "
+                "another limit on the batches, so the two are not compared."
+            )
         if self.diverged:
             paths = listed((store.path(entry.name) for store, entry in self.diverged), limit=3)
             using = f"Using {self.path}" if self.found else "There is no earlier checkpoint"
@@ -94,29 +109,41 @@ def first_intact(candidates: Iterable[Located], verifier: Verify = verify) -> Ch
     return Choice(None, skipped, diverged, foreign)
 
 
-def newest_first(located: Iterable[Located], *, resumable: bool) -> list[Located]:
-    """Files too damaged to tell their age come first: any of them may have been the newest."""
+def furthest_first(located: Iterable[Located], *, resumable: bool) -> list[Located]:
+    """Files too damaged to tell their step come first: any of them may have been the furthest."""
     usable = [
         (store, entry)
         for store, entry in located
         if entry.is_checkpoint and (entry.resumable or not resumable or entry.step < 0)
     ]
-    return sorted(usable, key=lambda each: (each[1].step < 0, age_rank(each[1])), reverse=True)
+    standing = standing_among(entry for _, entry in usable)
+    return sorted(usable, key=lambda each: (each[1].step < 0, standing(each[1])), reverse=True)
+
+
+def scored_files(
+    entries: Iterable[FileMetadata], run: str | None = None, monitor: str | None = None
+) -> list[FileMetadata]:
+    """The checkpoints that have a score, of one run: `run`, or else the furthest that has any."""
+    usable = [entry for entry in entries if entry.is_checkpoint and not entry.diverged and run in (None, entry.run)]
+    scored = [entry for entry in usable if entry.score is not None and monitor in (None, entry.monitor)]
+    scored = [entry for entry in scored if not entry.guest] or scored
+    runs = {entry.run for entry in scored}
+    furthest = max((entry for entry in usable if entry.run in runs), key=standing_among(usable), default=None)
+    return [entry for entry in scored if furthest and entry.run == furthest.run]
 
 
 def best_first(
-    entries: Iterable[FileMetadata], monitor: str | None = None, run: str | None = None
+    entries: Iterable[FileMetadata], monitor: str | None = None, run: str | None = None, measure: Measure | None = None
 ) -> list[FileMetadata]:
-    """The scored checkpoints of one run: `run`, or else the newest that has any."""
-    scored = [entry for entry in entries if entry.is_checkpoint and entry.score is not None and not entry.diverged]
-    matching = [each for each in scored if monitor in (None, each.monitor) and run in (None, each.run)]
-    if not matching:
+    """One ranking of `scored_files`: that by `measure` if there is one, or else the leading one."""
+    if not (scored := scored_files(entries, run, monitor)):
         return []
-    newest = max(matching, key=age_rank)
-    matching = [entry for entry in matching if entry.run == newest.run]
-    if len(monitors := sorted({str(entry.monitor) for entry in matching})) > 1:
+    if len(monitors := sorted({str(entry.monitor) for entry in scored})) > 1:
         raise ValueError(f"These checkpoints are ranked by {listed(monitors)}. Choose one with `monitor`.")
-    return sorted((each for each in matching if each.mode == newest.mode), key=lambda e: (rank(e), e.owner is None))
+    mode = max(scored, key=age).mode
+    scored = [entry for entry in scored if entry.mode == mode]
+    measure = measure if any(entry.measure == measure for entry in scored) else leading(scored)
+    return sorted((each for each in scored if each.measure == measure), key=lambda e: (rank(e), e.owner is None))
 
 
 def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where: str) -> None:
@@ -129,12 +156,23 @@ def require_monitor(entries: Iterable[FileMetadata], monitor: str | None, where:
 
 
 def choose_best(
-    located: list[Located], monitor: str | None, run: str | None = None, verifier: Verify = verify
+    located: list[Located],
+    monitor: str | None,
+    run: str | None = None,
+    verifier: Verify = verify,
+    measure: Measure | None = None,
 ) -> Choice:
     """The best intact file. Of two copies of a file, the one listed first wins."""
     stores, entries = {id(entry): store for store, entry in located}, [entry for _, entry in located]
     unknown = [entry for entry in checkpoints(entries) if entry.step < 0]
-    return first_intact(((stores[id(entry)], entry) for entry in unknown + best_first(entries, monitor, run)), verifier)
+    ranked = best_first(entries, monitor, run, measure)
+    choice = first_intact(((stores[id(entry)], entry) for entry in unknown + ranked), verifier)
+    if not choice.found or measure == (best := choice.found[1]).measure:
+        return choice
+    rivals = (
+        e for e in scored_files(entries, best.run, best.monitor) if e.mode == best.mode and e.measure != best.measure
+    )
+    return replace(choice, unranked=sorted({each.name for each in rivals if rank(each) < rank(best)}))
 
 
 @dataclass(frozen=True)
@@ -159,6 +197,7 @@ class CheckpointInfo:
         return cls(store.path(entry.name), epoch, step, entry.monitor, entry.score, entry.size, resumable)
 
 
+@clearing_secrets()
 def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
     """The checkpoints in a folder, oldest first. Their checksums are not read.
 
@@ -169,19 +208,21 @@ def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
     return [CheckpointInfo.of(store, entry) for entry in checkpoints(scan(store).values())]
 
 
+@clearing_secrets()
 def latest_checkpoint(dirpath: str | os.PathLike[str]) -> str | None:
-    """The path of the newest checkpoint that is intact and can be resumed, or None if there is none.
+    """The path of the furthest checkpoint that is intact and can be resumed, or None if there is none.
 
     A damaged or diverged file is skipped with a warning. If all are damaged, that is a RuntimeError.
     """
     store = store_at(dirpath)
-    choice = first_intact(newest_first(((store, e) for e in scan(store).values()), resumable=True))
+    choice = first_intact(furthest_first(((store, e) for e in scan(store).values()), resumable=True))
     choice.warn()
     return choice.path
 
 
+@clearing_secrets()
 def best_checkpoint(dirpath: str | os.PathLike[str], monitor: str | None = None) -> str | None:
-    """The path of the best intact checkpoint of the folder's newest scored run, or None if there is none.
+    """The path of the best intact checkpoint of the folder's latest scored run, or None if there is none.
 
     `monitor` is needed only where that run ranked files by several metrics.
     """

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 from lightning_ckpt_hooks.directory import names
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.last import LastName
+from lightning_ckpt_hooks.directory.recovery import RESCUED
 from lightning_ckpt_hooks.directory.retention import Keep
+from lightning_ckpt_hooks.directory.series import Kind
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import SizedFill, Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -79,6 +81,7 @@ class Commit:
         self._remove, self._pipelined = remove, pipelined
         self._named: dict[tuple[Folder, str | None], NamedFile | None] = {}
         self.committed: list[NamedFile] = []
+        self._has_lost_a_score = False
         self.diverged: str | None = None
         self.errors: list[Exception] = []
         self.warnings: list[str] = []
@@ -88,13 +91,16 @@ class Commit:
         writes = sorted(self._writes_for(outputs), key=lambda write: write[1][0].entry.resumable)
         earlier = len(self.committed)
         for output, files in writes:
+            if self._has_lost_a_score and files[0].entry.resumable:
+                break  # A resume from it would pass the step that has earned the score.
             # A file without frozen weights cannot stand in for a whole one.
             others = (own for other, own in writes if note_in(other.content) or not note_in(output.content))
             resumable = [file for own in others for file in own if file.entry.resumable]
             self._write(output, files, resumable if files[0].entry.resumable else files)
         for file in self.committed[earlier:]:
-            obsolete = (each for each in file.obsolete if each.name != file.entry.name)
-            self.prune(file.folder, obsolete, delegated=file.entry.delegated)
+            self.prune(file.folder, file.obsolete, delegated=file.entry.delegated)
+        for folder in dict.fromkeys(file.folder for file in self.committed[earlier:]):
+            folder.end_commit()
 
     def name(self, new: NewFile, diverged: str | None) -> NamedFile | None:
         """The one place where a file gets its name. None for a ranked file that has diverged, which is not written.
@@ -113,18 +119,19 @@ class Commit:
                 folder.retrying(partial(folder.prune, entry, self._remove if delegated else None))
             except Exception as error:
                 self.warnings.append(f"Could not delete {folder.store.path(entry.name)}: {error}")
-        folder.end_commit()
 
     def _name(self, new: NewFile, diverged: str | None) -> NamedFile:
         folder, entry = new.folder, replace(new.entry, diverged=diverged)
-        series = folder.series(entry.owner), folder.series(entry.owner, diverged=True)
-        obsolete = new.keep.obsolete(entry, *series, folder.exists)
+        folder.hold()
+        going = [each for file in self._named.values() if file for each in file.obsolete]
+        obsolete = [each for each in folder.surplus(new.keep, Kind.of(entry), entry, going) if each is not entry]
         # A plugin may not replace a file atomically.
         replaceable = set() if entry.delegated else {each.name for each in obsolete}
         taken = {each.entry.name for each in self._named.values() if each and each.folder is folder}
 
         def is_free(name: str) -> bool:
-            return name not in taken and folder.is_free(name, replaceable)
+            is_reserved = name in taken or folder.is_reserved(replace(entry, name=name))
+            return not is_reserved and folder.is_free(name, replaceable)
 
         entry = replace(entry, name=folder.retrying(partial(free_name, *os.path.splitext(entry.name), is_free)))
         return NamedFile(folder, entry, obsolete, None if diverged else new.last, new.without_frozen)
@@ -135,7 +142,7 @@ class Commit:
             shared: list[NamedFile] = []
             for new in output.files:
                 file = None
-                with self._trying(new.folder, new.entry):
+                with self._trying(output, NamedFile(new.folder, new.entry, [], None, new.without_frozen)):
                     file = self.name(new, output.diverged)
                 if file and any(each.entry.name == file.entry.name and each.entry != file.entry for each in shared):
                     yield output, [file]
@@ -149,18 +156,34 @@ class Commit:
         first: NamedFile | None = None
         for file in files:
             folder, name = file.folder, file.entry.name
-            with self._trying(folder, file.entry):
+            with self._trying(output, file):
                 if output.content is not None and first:
                     folder.retrying(partial(names.duplicate, folder.store, name, first.folder.store, first.entry.name))
-                elif output.write_parts:
-                    folder.retrying(partial(subfolders.put, folder.store, name, partial(_fill_folder, output, own)))
-                elif output.content is not None:
-                    folder.retrying(partial(folder.store.write, name, self._fill(name, output.content, own)))
+                else:
+                    self._put(output, folder, name, own)
                 entry = folder.retrying(partial(folder.record, file.entry))
-                if file.last:
-                    folder.retrying(partial(file.last.point_at, entry))
-                self.committed.append(replace(file, entry=entry))
                 first = first or file
+                if file.last:
+                    file.last.follow(entry)
+                self.committed.append(replace(file, entry=entry))
+
+    def _put(self, output: Output, folder: Folder, name: str, own: dict[str, Any]) -> None:
+        if output.write_parts:
+            folder.retrying(partial(subfolders.put, folder.store, name, partial(_fill_folder, output, own)))
+        elif output.content is not None:
+            folder.retrying(partial(folder.store.write, name, self._fill(name, output.content, own)))
+
+    def _rescue(self, output: Output, file: NamedFile) -> str:
+        """A score cannot be earned again once a resume has passed its step. Returns a sentence for the error."""
+        own = {**description([file.entry]), "save": [file.note()]}
+        stem, suffix = os.path.splitext(RESCUED + file.entry.name)
+        for folder in file.folder.neighbours:
+            with suppress(Exception):
+                name = free_name(stem, suffix, partial(folder.is_free, replaceable=()))
+                self._put(output, folder, name, own)
+                return f" (it is in {folder.store.path(name)} instead, from where the next launch takes it)"
+        self._has_lost_a_score = True
+        return ""
 
     def _fill(self, name: str, content: Any, own: dict[str, Any]) -> SizedFill:
         fill, tensors = partial(serialize, name=name, content=content, description=own), tensors_in(content)
@@ -169,17 +192,14 @@ class Commit:
         is_pipelined = self._pipelined and size > _LARGE_BYTES and not writes_safetensors(name)
         return SizedFill(partial(write_pipelined, fill, tensors) if is_pipelined else fill, size)
 
-    @property
-    def touched(self) -> list[NamedFile]:
-        """The files that may have been recorded, with those that they may have pushed out."""
-        return list(filter(None, self._named.values()))
-
     @contextmanager
-    def _trying(self, folder: Folder, entry: FileMetadata) -> Iterator[None]:
+    def _trying(self, output: Output, file: NamedFile) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.errors.append(with_context(error, f"Could not save {folder.store.path(entry.name)}"))
+            is_ranked = file.entry.monitor and output.content is not None and not output.diverged
+            instead = self._rescue(output, file) if is_ranked else ""
+            self.errors.append(with_context(error, f"Could not save {file.folder.path(file.entry)}{instead}"))
 
 
 def _fill_folder(output: Output, own: dict[str, Any], folder: Store) -> None:

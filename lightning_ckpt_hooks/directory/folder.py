@@ -1,7 +1,7 @@
 """A folder that one run is saving to."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,8 +10,9 @@ from typing import TypeVar
 from lightning_ckpt_hooks.directory.catalog import Verify
 from lightning_ckpt_hooks.directory.lock import Lock
 from lightning_ckpt_hooks.directory.manifest import Manifest, Recorded
-from lightning_ckpt_hooks.directory.scanning import age_rank, entry_for, survey
-from lightning_ckpt_hooks.directory.series import Series
+from lightning_ckpt_hooks.directory.retention import Keep, surplus
+from lightning_ckpt_hooks.directory.scanning import entry_for, survey
+from lightning_ckpt_hooks.directory.series import Kind, Series, counts, rank, sorted_into_series
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -20,8 +21,8 @@ from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats import shards
 from lightning_ckpt_hooks.formats.examine import verify
 from lightning_ckpt_hooks.formats.footer import Damaged
-from lightning_ckpt_hooks.formats.metadata import FileMetadata
-from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.formats.metadata import WHOLE, FileMetadata, Line, Measure
+from lightning_ckpt_hooks.messages import listed, warn
 
 T = TypeVar("T")
 
@@ -29,50 +30,95 @@ T = TypeVar("T")
 class Folder:
     """What is committed there, and nothing that is only planned.
 
-    Once it is open, `record` and `prune` alone change it, each after the storage has. Only the thread that writes may
-    call those. Any thread may read.
+    Once it is open, only the thread that writes may change it, each time after the storage has. The one exception is
+    the record of `last.ckpt`. Any thread may read.
     """
 
     def __init__(self, store: Store, run: str, number: int = 0, verify: Verify = verify) -> None:
         self.store, self.run, self._verify = store, run, verify
         self.number = number
         """The index among the run's folders."""
+        self.neighbours: list[Folder] = []
+        """The run's other folders."""
+        self.line: Line = ()
         self.entries: dict[str, FileMetadata] = {}
         """All checkpoints and exports, whoever wrote them."""
+        self.names: set[str] = set()
+        """What was there at the last look, whatever its kind."""
+        self.highest_order = 0
+        self.lost: dict[Kind, FileMetadata] = {}
+        """The best file of each ranking that has vanished with the folder."""
         self._counted: dict[str, FileMetadata] = {}
         """The files that are in a series."""
-        self._series: dict[tuple[str | None, bool], Series] = {}
+        self._series: dict[Kind, Series] = {}
+        self._changed: set[str] = set()
+        self._after_commit: list[Callable[[], None]] = []
+        self._is_reserved: Callable[[FileMetadata], bool] = lambda entry: False
         self._recorded = Recorded()
-        self._give_up = threading.Event()
+        self._give_up, self._recording = threading.Event(), threading.RLock()
         self._lock: Lock | None = None
         self._manifest: Manifest | None = None
 
     # Opening and closing.
 
-    def look(self, damaged: Collection[str] = ()) -> set[str]:
-        """Read the folder, changing nothing. Returns all its names. Files at the `damaged` paths stop being ours."""
+    def look(self, damaged: Collection[str] = ()) -> None:
+        """Read the folder, changing nothing. Files at the `damaged` paths stop being ours."""
         found = survey(self.store, self._give_up)
         self.entries = {
             name: replace(entry, damaged=True) if self.store.path(name) in damaged else entry
             for name, entry in found.entries.items()
         }
-        self._recorded = found.recorded
+        self.names, self._recorded = found.names, found.recorded
+        self.highest_order = max([self.highest_order, *(each.order for each in self.entries.values())])
         self._sort_into_series()
-        return found.names
 
-    def open(self, damaged: Collection[str] = ()) -> set[str]:
+    def open(self, damaged: Collection[str] = ()) -> None:
         """Lock the folder, clear what a killed run left, `look`, and write the manifest anew."""
         try:
-            self.retrying(self.store.create)
-            if isinstance(self.store, LocalStore) and self._lock is None:
-                self._lock = Lock(self.store)
+            self._lock = self._lock or self.retrying(partial(Lock, self.store))
             self.retrying(self.store.clear_leftovers)
             self.retrying(partial(subfolders.finish_replacing, self.store))
-            names = self.look(damaged)
-            self._manifest = Manifest(self.store, self.run, self.entries.values(), self._recorded.settled)
+            self.refresh(damaged)
         except OSError as error:
             raise with_context(error, f"Cannot save to {self.store.url}") from error
-        return names
+
+    def refresh(self, damaged: Collection[str] = ()) -> None:
+        """Read an open folder again, since others may have changed it."""
+        with self._recording:
+            self.look(damaged)
+            self._manifest = Manifest(self.store, self.run, self.entries.values(), self._recorded.settled)
+
+    def hold(self) -> None:
+        """Make sure that the folder is still ours alone, and the one that we know."""
+        if not (self._lock and self.retrying(self._lock.hold)):
+            return
+        before, rankings = self.own_files(), [each.by_rank[0] for each in self._series.values() if each.by_rank]
+        self.refresh()
+        left = {each.identity for each in self.own_files()}
+        for best in (each for each in rankings if each.monitor and each.identity not in left):
+            self.lost[Kind.of(best)] = min(best, self.lost.get(Kind.of(best), best), key=rank)
+        if gone := [each.name for each in before if each.identity not in left]:
+            warn(
+                f"{self.store.url} was deleted or moved under this run, and with it {listed(gone, limit=3)}. "
+                "It has been made and locked anew."
+            )
+
+    def join(self, line: Line, neighbours: list["Folder"]) -> None:
+        """Say where this launch stands, once all its folders have been read."""
+        self.line, self.neighbours = line, neighbours
+        self._sort_into_series()
+
+    def on_commit(self, action: Callable[[], None]) -> None:
+        """It runs on the thread that writes, once a save has recorded and pruned all its files here."""
+        self._after_commit.append(action)
+
+    def reserve(self, is_reserved: Callable[[FileMetadata], bool]) -> None:
+        """`is_reserved` tells whether a new file must leave its name to one that is elsewhere."""
+        self._is_reserved = is_reserved
+
+    def is_as_recorded(self, name: str) -> bool:
+        """Whether nobody has changed a file between the last launch and this one."""
+        return name in self.entries and self._recorded.entries.get(name) == self.entries[name]
 
     def was_deleted(self, name: str, order: int) -> bool:
         """Whether a file that is missing was deleted, as opposed to never written."""
@@ -104,23 +150,35 @@ class Folder:
 
     # Reading.
 
-    def own_files(self) -> list[FileMetadata]:
-        """The files of this run's savers, including damaged ones."""
-        return [entry for entry in self._all_files() if entry.owner and entry.run == self.run]
+    @property
+    def is_open(self) -> bool:
+        return self._manifest is not None
 
-    def series(self, owner: str | None, *, diverged: bool = False) -> Series:
+    def own_files(self) -> list[FileMetadata]:
+        """The files of this run's savers, including damaged ones and those that a branch has left behind."""
+        return [entry for entry in list(self.entries.values()) if entry.owner and entry.run == self.run]
+
+    def series(self, owner: str | None, measure: Measure = WHOLE, *, diverged: bool = False) -> Series:
         """The files of one saver in this run."""
-        return self._series.get((owner, diverged), Series())
+        return self._series.get(Kind(owner, measure, diverged), Series())
+
+    def kinds(self, owner: str | None) -> list[Kind]:
+        """A saver has several series if its scores were measured in several ways."""
+        return [kind for kind, own in list(self._series.items()) if kind.owner == owner and own.by_age]
+
+    def lost_score(self, kind: Kind) -> float | None:
+        """The best score whose file has vanished with the folder, also before `hold` has found that out."""
+        lost = [self.lost[kind]] if kind in self.lost else []
+        if self._lock and self._lock.is_in_doubt:
+            lost += [each for each in self._series.get(kind, Series()).by_rank[:1] if not self.exists(each)]
+        return min(lost, key=rank).score if lost else None
 
     def counted(self, name: str) -> FileMetadata | None:
         """The file of this name, if it is in a series."""
         return self._counted.get(name)
 
-    def store_of(self, entry: FileMetadata) -> Store:
-        return self.store
-
     def path(self, entry: FileMetadata) -> str:
-        return self.store_of(entry).path(entry.name)
+        return self.store.path(entry.name)
 
     def exists(self, entry: FileMetadata) -> bool:
         """False for a file that was deleted by hand. A server is not asked, which would hold training up."""
@@ -129,16 +187,41 @@ class Folder:
                 return self.store.stat(entry.name) is not None
         return True
 
+    def surplus(
+        self, keep: Keep, kind: Kind, new: FileMetadata | None = None, going: Collection[FileMetadata] = ()
+    ) -> list[FileMetadata]:
+        """The files that may go once `new` is here, which may be among them. Those in `going` are as good as gone."""
+        series = self._series.get(kind, Series())
+        is_routine = new is not None and series.has_grown and new.order > self.highest_order
+        all_series = {**self._series, kind: series.plus(new) if new else series}
+        return surplus(
+            keep,
+            kind,
+            all_series,
+            partial(self.stand_ins, going),
+            partial(self._is_there, new),
+            thorough=not is_routine,
+        )
+
+    def stand_ins(self, going: Collection[FileMetadata] = ()) -> Iterator[FileMetadata]:
+        """The run's files in all its folders, newest first in each."""
+        for folder in self, *self.neighbours:
+            own = reversed(folder.own_files())
+            yield from (each for each in own if each not in going and folder.exists(each))
+
     def is_free(self, name: str, replaceable: Collection[str]) -> bool:
         """Whether a name is unused, or belongs to a file of ours that may be replaced."""
-        if self.store.stat(name) is None:
+        if self.store.stat(name) is None or subfolders.is_partial(self.store, name):
             return True
         if not (name in replaceable and self.store.replaces_atomically and self._is_unchanged(name)):
             return False
         return self.entries[name].run == self.run and not self.entries[name].damaged
 
-    def _all_files(self) -> list[FileMetadata]:
-        return list(self.entries.values())
+    def is_reserved(self, entry: FileMetadata) -> bool:
+        return entry.name not in self.entries and self._is_reserved(entry)
+
+    def _is_there(self, new: FileMetadata | None, entry: FileMetadata) -> bool:
+        return entry is new or self.exists(entry)
 
     def _is_unchanged(self, name: str) -> bool:
         """Whether a file is the one that we know. Its modification time may have changed."""
@@ -154,14 +237,18 @@ class Folder:
 
     def verify(self, entry: FileMetadata) -> bool:
         """Whether a file is intact. A damaged one stops being ours, so that it is neither counted nor deleted."""
-        store = self.store_of(entry)
         try:
-            retrying(store, partial(self._verify, store, entry))
+            retrying(self.store, partial(self._verify, self.store, entry))
         except Damaged as error:
-            return self._mark_damaged(entry, error)
+            self.mark_damaged(entry, error)
+            return False
         except Exception as error:
-            raise with_context(error, f"Cannot read {store.path(entry.name)}") from error
+            raise with_context(error, f"Cannot read {self.path(entry)}") from error
         return True
+
+    def mark_damaged(self, entry: FileMetadata, error: Damaged) -> None:
+        warn(f"{self.path(entry)} is damaged: {error}. It is kept, but no longer ranked.")
+        self._enter(replace(entry, damaged=True))
 
     def record(self, entry: FileMetadata) -> FileMetadata:
         """Add a completely written file to the manifest and its series. Returns the entry with its size."""
@@ -169,7 +256,6 @@ class Folder:
             stat = shards.with_content(self.store, entry.name, stat)
             entry = replace(entry, size=stat.size, version=stat.version)
         self._enter(entry)
-        self._count(entry.name, entry if entry.owner else None)
         return entry
 
     def prune(self, entry: FileMetadata, remove: Callable[[str], None] | None = None) -> None:
@@ -177,10 +263,10 @@ class Folder:
 
         It leaves its series even if that fails, and the next run tries again.
         """
-        self._count(entry.name, None)
         known = self.entries.get(entry.name)
-        if known is None or known.damaged:
+        if known is None or known.damaged or known.identity != entry.identity:
             return
+        self._count(entry.name, None)
         stat = self.store.stat(entry.name)
         if not stat or self._is_unchanged(entry.name) or subfolders.is_partial(self.store, entry.name):
             if remove:
@@ -193,39 +279,39 @@ class Folder:
 
     def forget(self, name: str) -> None:
         """The file is gone, or no longer ours."""
-        assert self._manifest is not None
-        self._count(name, None)
-        del self.entries[name]
-        self._manifest.drop(name)
+        with self._recording:
+            assert self._manifest is not None
+            self._count(name, None)
+            del self.entries[name]
+            self._manifest.drop(name)
 
     def end_commit(self) -> None:
-        """A save has recorded and pruned all its files here."""
+        for action in self._after_commit:
+            action()
 
-    def _mark_damaged(self, entry: FileMetadata, error: Damaged) -> bool:
-        """Mark a file as damaged and stop ranking it. Returns whether an intact copy takes its place."""
-        warn(f"{self.path(entry)} is damaged: {error}. It is kept, but no longer ranked.")
-        self._enter(replace(entry, damaged=True))
-        self._count(entry.name, None)
-        return False
+    def take_changes(self) -> set[str]:
+        """The names of the files that have joined or left a series since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
 
     def _enter(self, entry: FileMetadata) -> None:
-        self.entries[entry.name] = entry
-        if self._manifest:
-            self._manifest.add(entry)
+        with self._recording:
+            self.entries[entry.name], self.highest_order = entry, max(self.highest_order, entry.order)
+            if self._manifest:
+                self._manifest.add(entry)
+        self._count(entry.name, entry if counts(entry, self.line) else None)
 
     def _count(self, name: str, entry: FileMetadata | None) -> None:
         """Make `entry` the file that a series has under this name."""
         if old := self._counted.pop(name, None):
-            self._series[_key(old)] = self._series[_key(old)].minus(old)
+            self._series[Kind.of(old)] = self._series[Kind.of(old)].minus(old)
         if entry:
             self._counted[name] = entry
-            self._series[_key(entry)] = self._series.get(_key(entry), Series()).plus(entry)
+            self._series[Kind.of(entry)] = self._series.get(Kind.of(entry), Series()).plus(entry)
+        if old or entry:
+            self._changed.add(name)
 
     def _sort_into_series(self) -> None:
-        files = sorted((each for each in self.own_files() if not each.damaged), key=age_rank)
-        self._counted = {each.name: each for each in files}
-        self._series = {key: Series.of(e for e in files if _key(e) == key) for key in set(map(_key, files))}
-
-
-def _key(entry: FileMetadata) -> tuple[str | None, bool]:
-    return entry.owner, bool(entry.diverged)
+        self._series, earlier = sorted_into_series(self.own_files(), self.line), self._counted
+        self._counted = {each.name: each for series in self._series.values() for each in series.by_age}
+        self._changed |= earlier.keys() | self._counted.keys()

@@ -1,18 +1,19 @@
 """Finish the save that a kill has interrupted, from the notes in the footers of its files."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_ckpt_hooks.directory import names
+from lightning_ckpt_hooks.directory.arrival import take_in
 from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import SizedFill, Store
 from lightning_ckpt_hooks.formats import footer, shards
 from lightning_ckpt_hooks.formats.examine import claim_of, description, stored_description
 from lightning_ckpt_hooks.formats.integrity import reading
-from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.formats.serialize import serialize
 from lightning_ckpt_hooks.formats.upgrade import upgrade
 
@@ -20,27 +21,22 @@ WithoutFrozen = Callable[[str], dict[str, Any] | None]
 """From a file's path, its content without frozen weights. None if a plain copy is to serve."""
 
 
-class Recovered(NamedTuple):
-    """A file of the interrupted save that is now whole."""
-
-    folder: Folder
-    obsolete: list[FileMetadata]
-    """For the caller to prune."""
-    outdates_last: bool
-    """`last.ckpt` is a file that this one makes obsolete, and whose other name may already be replaced."""
+RESCUED = "rescued-"
+"""Starts the name of a ranked file that lies in another folder of the run, since its own has failed."""
+Obsolete = list[tuple[Folder, list[FileMetadata]]]
+"""What recovered files have pushed out, for the caller to prune."""
 
 
 def recover(
     folders: Sequence[Folder], expects: Callable[[Folder, str], bool], spared: Collection[str], strip: WithoutFrozen
-) -> list[Recovered]:
+) -> Obsolete:
     """Create the files that the newest save still lacks, from those that it has written.
 
     `expects` tells whether an owner still saves to a folder. The files at the `spared` paths stay.
     """
     files = [(home, each) for home in folders for each in home.entries.values() if each.owner and each.run == home.run]
-    files = [(home, each) for home, each in files if home.store_of(each) is home.store]
     newest = max((entry.order for _, entry in files), default=0)
-    recovered: dict[tuple[int, str], Recovered] = {}
+    recovered: dict[tuple[int, str], tuple[Folder, list[FileMetadata]]] = {}
     for home, entry in files:
         if entry.order != newest or entry.delegated or entry.damaged or not entry.version:
             continue
@@ -49,7 +45,7 @@ def recover(
             number, name, claim = note["folder"], note["name"], note["claim"]
             if (number, name) in recovered or number >= len(folders) or not expects(folders[number], claim["owner"]):
                 continue
-            folder, wanted = folders[number], replace(entry, name=name, **claim)
+            folder, wanted = folders[number], entry.with_stored({"name": name, "measure": (), **claim})
             obsolete, there = _still_there(folder, note, spared), folder.entries.get(name)
             if there and there.order == newest:
                 is_whole = not obsolete or (not there.damaged and folder.verify(there))
@@ -58,9 +54,23 @@ def recover(
                 if is_whole:
                     _copy(home, entry, own, folder, wanted, strip if note.get("slim") else None)
             if is_whole:
-                outdates_last = LAST in folder.entries and folder.entries[LAST].order in note["obsolete"]
-                recovered[number, name] = Recovered(folder, [e for e in obsolete if e.name != name], outdates_last)
+                recovered[number, name] = folder, obsolete
     return list(recovered.values())
+
+
+def take_back(folders: Sequence[Folder], keeps: Callable[[Folder], dict[str, Keep]]) -> Obsolete:
+    """Move each rescued file to the folder that it was meant for."""
+    obsolete = []
+    for host in folders:
+        for entry in [e for e in host.entries.values() if e.name.startswith(RESCUED) and e.guest and e.run == host.run]:
+            for note in host.retrying(partial(_description, host, entry))["save"]:
+                folder = folders[note["folder"]] if note["folder"] < len(folders) else host
+                keep = keeps(folder).get(note["claim"]["owner"])
+                if keep and folder is not host and host.verify(entry):
+                    wanted = entry.with_stored({"name": note["name"], "guest": False, **note["claim"]})
+                    obsolete.append((folder, take_in(folder, wanted, keep, host.store, entry.name)))
+                    host.prune(entry)
+    return obsolete
 
 
 def _description(folder: Folder, entry: FileMetadata) -> dict[str, Any]:

@@ -1,16 +1,23 @@
-"""Which of a saver's files a new one makes obsolete. These rules only decide, and change nothing."""
+"""Which files may go, in a folder and in its mirror alike. These rules only decide, and change nothing.
+
+A saver's limit names the files that are beyond it, and `surplus` spares those of them that hold training of their own.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
-from lightning_ckpt_hooks.directory.series import Series
-from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.directory.lineage import covers
+from lightning_ckpt_hooks.directory.series import Kind, Series, rank
+from lightning_ckpt_hooks.formats.metadata import WHOLE, FileMetadata, Measure
 from lightning_ckpt_hooks.policy.scores import Monitor
 
 Exists = Callable[[FileMetadata], bool]
 """False for a file that was deleted by hand, which does not count towards a limit."""
+Others = Callable[[], Iterable[FileMetadata]]
+"""All the files of the run that could stand in for one."""
 _CHECKED = 64
 """How many of its files a saver looks for on disk, so that a save does not slow as files add up."""
 
@@ -25,39 +32,39 @@ class KeepLatest:
     """Steps in a batch. With several optimizers, the first step past a multiple stands for it."""
     one_per_epoch: bool = False
 
-    def obsolete(self, new: FileMetadata, good: Series, diverged: Series, exists: Exists) -> list[FileMetadata]:
+    def beyond(self, good: Series, diverged: Series, exists: Exists, *, thorough: bool) -> list[FileMetadata]:
         """Diverged files are counted apart, so that they push no good one out."""
-        if new.diverged:
-            others = [each for each in diverged.by_age if each.step != new.step]
-            surplus = 0 if self.last is None else max(len(others) - self.last + 1, 0)
-            return [each for each in diverged.by_age if each.step == new.step] + others[:surplus]
-        redone = good.at(new.epoch, None if self.one_per_epoch else new.step)  # After a resume from an older file.
-        for each in redone:
-            good = good.minus(each)
-        passed = (each for each in diverged.by_age if each.step == new.step or (self.last and each.step < new.step))
-        return [*redone, *self._expired(good.by_age, exists, were_pruned=good.has_grown), *passed]
+        found = self._beyond(diverged, exists, thorough=thorough, milestone=None)
+        if newest := good.newest:
+            passed = diverged.up_to(newest.step) if self.last else diverged.at(newest.step)
+            found += [each for each in passed if each.order < newest.order and each not in found]
+        return self._beyond(good, exists, thorough=thorough, milestone=self.milestone) + found
 
-    def surplus(self, files: Series, exists: Exists) -> list[FileMetadata]:
-        """The files that already exceed the limit."""
-        return self._expired(files.by_age[:-1], exists, were_pruned=False)
+    def _beyond(self, files: Series, exists: Exists, *, thorough: bool, milestone: int | None) -> list[FileMetadata]:
+        """A file that has come further than the newest one is on another branch, and does not count yet."""
+        behind = files.up_to(files.newest.step) if files.newest else ()
+        start = 0 if thorough else max(len(behind) - 4, 0)  # Only the newest can have a twin, and it is at the end.
+        redone = {id(each): each for each, later in pairwise(behind[start:]) if self._is_same(each, later)}
+        behind = behind[:start] + tuple(each for each in behind[start:] if id(each) not in redone)
+        expired = self._expired(behind, exists, thorough=thorough)
+        return [*redone.values(), *(e for e in expired if not (milestone and e.step % milestone < self.stride))]
 
-    def _expired(self, earlier: Sequence[FileMetadata], exists: Exists, *, were_pruned: bool) -> list[FileMetadata]:
-        """What one more file pushes out. If these limits have been applied before, the oldest are all milestones."""
-        if self.last is None or len(earlier) < self.last:
+    def _is_same(self, one: FileMetadata, other: FileMetadata) -> bool:
+        """A resume from an earlier step makes a file again."""
+        return one.epoch == other.epoch and (self.one_per_epoch or one.step == other.step)
+
+    def _expired(self, files: Sequence[FileMetadata], exists: Exists, *, thorough: bool) -> list[FileMetadata]:
+        if self.last is None or len(files) <= self.last:
             return []
-        places, end, gone = self.last - 1, len(earlier), []
-        while places and end > max(len(earlier) - _CHECKED, 0):
+        places, end, gone = self.last, len(files), []
+        while places and end > max(len(files) - _CHECKED, 0):
             end -= 1
-            if exists(earlier[end]):
+            if exists(files[end]):
                 places -= 1
             else:
-                gone.append(earlier[end])
+                gone.append(files[end])
         end = max(end - places, 0)
-        old = earlier[max(end - _CHECKED, 0) if were_pruned else 0 : end]
-        return [each for each in (*gone, *reversed(old)) if not self._is_milestone(each)]
-
-    def _is_milestone(self, entry: FileMetadata) -> bool:
-        return bool(self.milestone and entry.step % self.milestone < self.stride)
+        return [*gone, *reversed(files[0 if thorough else max(end - _CHECKED, 0) : end])]
 
 
 class Outlook(NamedTuple):
@@ -66,6 +73,11 @@ class Outlook(NamedTuple):
     best: float
     to_beat: float | None
     """None while there is room for another file."""
+    measure: Measure = WHOLE
+    lost: float | None = None
+    """The score of a best file that has vanished with the folder."""
+    is_apart: bool = False
+    """The file starts a ranking of its own, beside others of its saver."""
 
 
 @dataclass(frozen=True)
@@ -91,14 +103,15 @@ class KeepBest:
         scores = [score, *(each.score or 0 for each in last_that_stays)]
         return Outlook(best, min(scores, key=lambda each: self.monitor.gain(each, 0)) if last_that_stays else None)
 
-    def obsolete(self, new: FileMetadata, good: Series, diverged: Series, exists: Exists) -> list[FileMetadata]:
-        if self.top_k == -1:
+    def beyond(self, good: Series, diverged: Series, exists: Exists, *, thorough: bool) -> list[FileMetadata]:
+        if self.top_k == 0 or (self.top_k == -1 and not thorough):
             return []
         ranked, gone = self._ranked(good, exists)
-        return [*ranked[self.top_k - 1 :], *gone]
-
-    def surplus(self, files: Series, exists: Exists) -> list[FileMetadata]:
-        return list(files.by_rank[self.top_k :]) if self.top_k > 0 else []
+        if thorough:  # Two branches may each have made the same file.
+            first = {(each.step, each.epoch, each.score): each for each in sorted(ranked, key=rank, reverse=True)}
+            gone += [each for each in ranked if first[each.step, each.epoch, each.score] is not each]
+            ranked = sorted(first.values(), key=rank)
+        return gone if self.top_k == -1 else [*ranked[self.top_k :], *gone]
 
     def _ranked(self, files: Series, exists: Exists) -> tuple[Sequence[FileMetadata], list[FileMetadata]]:
         """The files that exist, best first, and those that are gone."""
@@ -109,3 +122,26 @@ class KeepBest:
 
 
 Keep = KeepLatest | KeepBest
+
+
+def surplus(
+    keep: Keep, kind: Kind, series: Mapping[Kind, Series], others: Others, exists: Exists, *, thorough: bool = True
+) -> list[FileMetadata]:
+    """The one rule: the files of one saver that may go.
+
+    Unless it is `thorough`, the limit has been applied before, and only the newest and best files are looked at.
+    """
+    good, diverged = (series.get(kind._replace(diverged=each), Series()) for each in (False, True))
+    beyond = keep.beyond(good, diverged, exists, thorough=thorough)
+    going = dispensable(beyond, lambda: chain(filter(exists, good.by_age[-1:]), others()))
+    return going if len(going) == len(beyond) else [each for each in beyond if each in going or not exists(each)]
+
+
+def dispensable(files: list[FileMetadata], others: Others) -> list[FileMetadata]:
+    """Those of `files` that can go together. A resumable one goes only for a resumable one that covers it."""
+    going = {each.identity for each in files}
+
+    def is_covered(entry: FileMetadata) -> bool:
+        return any(covers(each, entry) and each.identity not in going for each in others())
+
+    return [each for each in files if not (each.resumable and each.is_good) or is_covered(each)]

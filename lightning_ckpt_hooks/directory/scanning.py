@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lightning_ckpt_hooks.directory import manifest
+from lightning_ckpt_hooks.directory.lineage import age
 from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Stat, Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.retry import is_transient, retrying
@@ -40,8 +41,22 @@ def survey(store: Store, give_up: threading.Event | None = None) -> Survey:
         raise
     except Exception as error:
         raise with_context(error, f"Cannot read {store.url}") from error
-    entries = {entry.name: entry for entry in sorted(filter(None, found), key=age_rank)}
-    return Survey(entries, set(listing), recorded)
+    entries = _with_guests(sorted(filter(None, found), key=age), recorded)
+    return Survey({entry.name: entry for entry in entries}, set(listing), recorded)
+
+
+def _with_guests(entries: list[FileMetadata], recorded: manifest.Recorded) -> list[FileMetadata]:
+    """Mark the files of a run that has never saved here: they were copied in, though under a saver's name."""
+    known = {each.run for each in (recorded.entries.values() or entries) if each.owner} | {recorded.unfinished}
+    if not (known := known - {None}):
+        return entries
+    known |= {None, *(each.run for each in entries if each.name == LAST)}
+
+    def is_guest(entry: FileMetadata) -> bool:
+        line = recorded.entries.get(entry.name)
+        return line.guest if line and line.order == entry.order else entry.run not in known
+
+    return [replace(each, guest=True, owner=None) if is_guest(each) else each for each in entries]
 
 
 def _recorded(store: Store, give_up: threading.Event | None = None) -> manifest.Recorded:
@@ -65,7 +80,7 @@ def scan(store: Store) -> dict[str, FileMetadata]:
 def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None = None) -> FileMetadata | None:
     try:
         stat = shards.with_content(store, name, stat)
-        if recorded and recorded.version == stat.version and not recorded.damaged:
+        if recorded and recorded.version == stat.version and not (recorded.damaged or _may_be_guest(recorded)):
             return recorded
         entry = describe(store, name, stat)
         if entry and recorded and recorded.damaged:
@@ -86,6 +101,11 @@ def entry_for(store: Store, name: str, stat: Stat, recorded: FileMetadata | None
         return entry if recorded or entry.is_checkpoint else None
 
 
+def _may_be_guest(recorded: FileMetadata) -> bool:
+    """0.1 and 0.2 did not note that, so the file's footer must tell."""
+    return recorded.line is None and recorded.order > 0 and not (recorded.owner or recorded.guest or recorded.delegated)
+
+
 def is_foreign(store: Store, entry: FileMetadata) -> bool:
     """Whether this is no checkpoint of a saver's, not even a torn one."""
     if entry.step >= 0:
@@ -103,9 +123,3 @@ def is_of_unknown_format(store: Store, entry: FileMetadata) -> bool:
     with suppress(OSError):
         return entry.step < 0 and store.is_file(entry.name) and kind_in(store, entry.name) is Kind.UNKNOWN
     return False
-
-
-def age_rank(entry: FileMetadata) -> tuple[object, ...]:
-    """Sorts the newest last. Of one save's names, the one that a user would expect comes last."""
-    is_named, is_ours = entry.name != LAST, entry.owner is not None
-    return entry.order, entry.step, entry.epoch, is_named, is_ours, entry.monitor is None, entry.name

@@ -1,11 +1,13 @@
 """The files of one saver, in the orders that a save needs, so that it does not slow as they add up."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.directory.lineage import is_on
+from lightning_ckpt_hooks.formats.metadata import WHOLE, FileMetadata, Line, Measure
 
 Files = tuple[FileMetadata, ...]
 Key = Callable[[FileMetadata], Any]
@@ -17,8 +19,20 @@ def rank(entry: FileMetadata) -> tuple[float, int]:
     return -score if entry.mode == "max" else score, -entry.order if entry.ties == "last" else entry.order
 
 
-_PLACE: Key = attrgetter("epoch", "step")
-_KEYS: tuple[Key, Key, Key] = attrgetter("order"), rank, _PLACE
+_STEP: Key = attrgetter("step")
+_KEYS: tuple[Key, Key, Key] = attrgetter("order"), rank, attrgetter("step", "epoch", "order")
+
+
+class Kind(NamedTuple):
+    """What the files of one series have in common."""
+
+    owner: str | None
+    measure: Measure = WHOLE
+    diverged: bool = False
+
+    @classmethod
+    def of(cls, entry: FileMetadata) -> "Kind":
+        return cls(entry.owner, entry.measure, bool(entry.diverged))
 
 
 class Series(NamedTuple):
@@ -27,32 +41,46 @@ class Series(NamedTuple):
     by_age: Files = ()
     """Oldest first."""
     by_rank: Files = ()
-    by_place: Files = ()
+    by_step: Files = ()
     has_grown: bool = False
     """A file has been added since the folder was read, so the saver's present limits have been applied."""
 
     @classmethod
     def of(cls, entries: Iterable[FileMetadata]) -> "Series":
         given = list(entries)
-        by_age, by_rank, by_place = (tuple(sorted(given, key=key)) for key in _KEYS)
-        return cls(by_age, by_rank, by_place)
+        by_age, by_rank, by_step = (tuple(sorted(given, key=key)) for key in _KEYS)
+        return cls(by_age, by_rank, by_step)
 
     @property
     def newest(self) -> FileMetadata | None:
         return self.by_age[-1] if self.by_age else None
 
-    def at(self, epoch: int, step: int | None = None) -> Files:
-        first, last = ((epoch, -1), (epoch + 1, -1)) if step is None else ((epoch, step), (epoch, step + 1))
-        files = self.by_place
-        return files[bisect_left(files, first, key=_PLACE) : bisect_left(files, last, key=_PLACE)]
+    def at(self, step: int) -> Files:
+        return self.by_step[bisect_left(self.by_step, step, key=_STEP) : bisect_right(self.by_step, step, key=_STEP)]
+
+    def up_to(self, step: int) -> Files:
+        return self.by_step[: bisect_right(self.by_step, step, key=_STEP)]
 
     def plus(self, entry: FileMetadata) -> "Series":
-        by_age, by_rank, by_place = (_plus(files, entry, key) for files, key in zip(self[:3], _KEYS, strict=True))
-        return Series(by_age, by_rank, by_place, has_grown=True)
+        by_age, by_rank, by_step = (_plus(files, entry, key) for files, key in zip(self[:3], _KEYS, strict=True))
+        return Series(by_age, by_rank, by_step, has_grown=True)
 
     def minus(self, entry: FileMetadata) -> "Series":
-        by_age, by_rank, by_place = (_minus(files, entry, key) for files, key in zip(self[:3], _KEYS, strict=True))
-        return Series(by_age, by_rank, by_place, self.has_grown)
+        by_age, by_rank, by_step = (_minus(files, entry, key) for files, key in zip(self[:3], _KEYS, strict=True))
+        return Series(by_age, by_rank, by_step, self.has_grown)
+
+
+def counts(entry: FileMetadata, line: Line) -> bool:
+    """Whether one of a run's files is in a series. A score is ranked on whichever branch it was earned."""
+    return bool(entry.owner) and not entry.damaged and (entry.monitor is not None or is_on(line, entry))
+
+
+def sorted_into_series(entries: Iterable[FileMetadata], line: Line) -> dict[Kind, Series]:
+    kinds = defaultdict(list)
+    for entry in entries:
+        if counts(entry, line):
+            kinds[Kind.of(entry)].append(entry)
+    return {kind: Series.of(own) for kind, own in kinds.items()}
 
 
 def _plus(files: Files, entry: FileMetadata, key: Key) -> Files:

@@ -19,7 +19,9 @@ class SizedFill:
         return self.fill(stream)
 
 
-SUFFIXES = (".ckpt", ".pt", ".safetensors")
+SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
+ASIDE = ".ckpt-hooks-old.ckpt"
+"""Folders cannot be swapped atomically, so the old one gets this suffix meanwhile. Readers still find it."""
 TEMPORARY = ".ckpt-hooks.tmp"
 PARTIAL = ".ckpt-hooks.partial"
 COPY_BYTES = 4 << 20
@@ -67,11 +69,14 @@ class Store(Protocol):
     def write(self, name: str, fill: Fill) -> None:
         """The file appears whole or not at all."""
 
+    def swap(self, name: str, data: bytes, seen: Stat | None) -> bool:
+        """Write a small file. False, and nothing is written, if the storage can tell that it is no longer as `seen`."""
+
     def append(self, name: str, data: bytes) -> bool:
         """Add to a file. False if that cannot be done, and the file must be written anew."""
 
-    def duplicate(self, name: str, source: "Store", source_name: str, *, pointer: bool = False) -> None:
-        """Link or copy a file, whichever is cheapest. With `pointer`, a symbolic link will do."""
+    def duplicate(self, name: str, source: "Store", source_name: str, *, link: bool = False) -> None:
+        """Copy a file in the cheapest way. With `link`, a hard link will do."""
 
     def is_pointer(self, name: str) -> bool: ...
 

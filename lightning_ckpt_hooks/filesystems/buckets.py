@@ -26,7 +26,7 @@ class BucketStore(FsspecStore):
             stream.closed = True  # Closing it, as its finalizer would, publishes the part that was written.
             raise
 
-    def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
+    def duplicate(self, name: str, source: Store, source_name: str, *, link: bool = False) -> None:
         if self._copies_on_server and isinstance(source, BucketStore) and source._fs is self._fs:
             self._fs.cp_file(source._key(source_name), self._key(name))
         else:

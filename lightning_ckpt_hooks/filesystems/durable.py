@@ -2,19 +2,24 @@
 
 import errno
 import os
+import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from lightning_ckpt_hooks.filesystems.base import Fill
+from lightning_ckpt_hooks.filesystems.base import COPY_BYTES, Fill
 
 UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
 CANNOT_RENAME = *UNSUPPORTED, errno.EPERM, errno.EXDEV
+_RANGE_BYTES = 1 << 30
 
 
-def write_new(fill: Fill, path: str) -> None:
+def write_new(fill: Fill, path: str, like: os.stat_result | None = None) -> None:
+    """`like` is the file that this one will replace."""
     with creating(path) as stream:
+        give_access(path, like)
         fill(stream)
 
 
@@ -27,6 +32,25 @@ def creating(path: str) -> Iterator[IO[bytes]]:
         sync(stream.fileno())
 
 
+def give_access(path: str, like: os.stat_result | None) -> None:
+    """Give a new file or folder the mode and group of the one that it replaces, where the file system allows."""
+    if like:
+        with suppress(OSError, AttributeError):
+            os.chown(path, -1, like.st_gid)
+        with suppress(OSError):
+            os.chmod(path, stat.S_IMODE(like.st_mode))
+
+
+def copy_stream(source: IO[bytes], target: IO[bytes]) -> None:
+    """Between two files on Linux the kernel copies, and makes a reflink where the file system has them."""
+    done = 0
+    with suppress(OSError, AttributeError):  # A true fault shows again below.
+        while size := os.copy_file_range(source.fileno(), target.fileno(), _RANGE_BYTES, done):
+            done += size
+    source.seek(done)
+    shutil.copyfileobj(source, target, COPY_BYTES)
+
+
 class FullWriter:
     """Wraps a raw file, whose `write` may be partial, and writes all of the data."""
 
@@ -35,6 +59,9 @@ class FullWriter:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self._written = self._flushed = 0
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
     def write(self, data: bytes) -> int:
         rest = memoryview(data).cast("B")

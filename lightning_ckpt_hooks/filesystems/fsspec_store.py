@@ -95,10 +95,14 @@ class FsspecStore:
         with self._staged(name) as key, self._fs.open(key, "wb") as stream:
             fill(stream)
 
+    def swap(self, name: str, data: bytes, seen: Stat | None) -> bool:
+        self.write(name, lambda stream: stream.write(data))
+        return True
+
     def append(self, name: str, data: bytes) -> bool:
         return False
 
-    def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
+    def duplicate(self, name: str, source: Store, source_name: str, *, link: bool = False) -> None:
         stat = source.stat(source_name)
         with source.open(source_name) as original:
             copy = partial(shutil.copyfileobj, original, length=COPY_BYTES)
@@ -135,7 +139,7 @@ class FsspecStore:
                     self.inner(name[1 : -len(PARTIAL)]).clear_leftovers()
                     self.remove_folder(name[1 : -len(PARTIAL)])
                 if name.endswith((TEMPORARY, PARTIAL)):
-                    self.remove(name)
+                    self.remove_folder(name)
 
     @contextmanager
     def _staged(self, name: str) -> Iterator[str]:

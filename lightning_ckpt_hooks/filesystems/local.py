@@ -10,7 +10,6 @@ from functools import partial
 from typing import IO
 
 from lightning_ckpt_hooks.filesystems.base import (
-    COPY_BYTES,
     PARTIAL,
     SUFFIXES,
     TEMPORARY,
@@ -24,6 +23,8 @@ from lightning_ckpt_hooks.filesystems.durable import (
     CANNOT_RENAME,
     UNSUPPORTED,
     FullWriter,
+    copy_stream,
+    give_access,
     sync,
     sync_folder,
     write_new,
@@ -89,7 +90,11 @@ class LocalStore:
             sync_folder(parent)
 
     def write(self, name: str, fill: Fill) -> None:
-        self._put(name, partial(write_new, fill))
+        self._put(name, partial(write_new, fill, like=self._access_of(name)))
+
+    def swap(self, name: str, data: bytes, seen: Stat | None) -> bool:
+        self.write(name, lambda stream: stream.write(data))
+        return True
 
     def append(self, name: str, data: bytes) -> bool:
         if not (self._appends and self.is_file(name)):
@@ -104,18 +109,23 @@ class LocalStore:
             self._appends = False
         return self._appends
 
-    def duplicate(self, name: str, source: Store, source_name: str, *, pointer: bool = False) -> None:
+    def duplicate(self, name: str, source: Store, source_name: str, *, link: bool = False) -> None:
+        like = self._access_of(name)
+
         def make(path: str) -> None:
-            if isinstance(source, LocalStore):
+            if link and isinstance(source, LocalStore):
                 with suppress(OSError):
-                    return os.link(source.path(source_name), path)
-            if pointer:
-                with suppress(OSError):
-                    return os.symlink(source_name, path)
+                    os.link(source.path(source_name), path)
+                    return give_access(path, like)
             with source.open(source_name) as original:
-                return write_new(lambda stream: shutil.copyfileobj(original, stream, COPY_BYTES), path)
+                return write_new(lambda stream: copy_stream(original, stream), path, like)
 
         self._put(name, make)
+
+    def _access_of(self, name: str) -> os.stat_result | None:
+        with suppress(OSError):
+            return os.stat(self.path(name)) if self.is_file(name) else None
+        return None
 
     def is_pointer(self, name: str) -> bool:
         return os.path.islink(self.path(name))
@@ -135,7 +145,7 @@ class LocalStore:
             os.replace(self.path(name), self.path(new_name))
             sync_folder(self.url)
         else:
-            self.duplicate(new_name, self, name)
+            self.duplicate(new_name, self, name, link=True)
             self.remove(name)
 
     def remove(self, name: str) -> None:

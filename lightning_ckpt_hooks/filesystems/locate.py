@@ -6,6 +6,7 @@ import re
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_ckpt_hooks.credentials import password_in, without_secrets
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.buckets import BucketStore
 from lightning_ckpt_hooks.filesystems.fsspec_store import FsspecStore
@@ -23,6 +24,11 @@ def is_misread_by_fsspec(url: str) -> bool:
 
 def store_at(dirpath: str | os.PathLike[str]) -> Store:
     url = masked = os.fspath(dirpath)
+    if (password := password_in(url)) and (set(password) & set("/?#[]") or re.match(r"(s3a?|gs|gcs)://", url)):
+        raise ValueError(  # The file system's own error would quote the password out of its URL.
+            f"fsspec cannot read the credentials in {without_secrets(url)}. "
+            "Give them in the environment or in fsspec's configuration."
+        )
     if is_misread_by_fsspec(url):
         host, path = re.fullmatch(r"([\w+.-]+://[^/]*|)(.*)", url, re.S).groups()  # type: ignore[union-attr]
         for text, stand_in in _HIDDEN.items():

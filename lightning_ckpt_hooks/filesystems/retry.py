@@ -38,6 +38,11 @@ def is_transient(error: BaseException) -> bool:
     return any(map(_is_transient_kind, chain))
 
 
+def http_status(error: BaseException) -> int | None:
+    """The server's answer behind an error, if there was one."""
+    return next(filter(None, (_http_status(each, getattr(each, "response", None)) for each in _causes(error))), None)
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Fill, SizedFill
+from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Fill, SizedFill, Stat
 from lightning_ckpt_hooks.filesystems.buckets import BucketStore
+from lightning_ckpt_hooks.filesystems.retry import http_status
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
@@ -28,6 +29,19 @@ class S3Store(BucketStore):
             raise
         finally:
             self._fs.invalidate_cache()
+
+    def swap(self, name: str, data: bytes, seen: Stat | None) -> bool:
+        bucket, key, _ = self._fs.split_path(self._key(name))
+        condition = {"IfMatch": seen.version.partition(":")[2]} if seen else {"IfNoneMatch": "*"}
+        try:
+            self._fs.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)
+        except OSError as error:
+            if http_status(error) in (400, 501):  # This service has no conditional writes.
+                return super().swap(name, data, seen)
+            if http_status(error) in (409, 412) or (seen and isinstance(error, FileNotFoundError)):
+                return False
+            raise
+        return True
 
     def clear_leftovers(self) -> None:
         super().clear_leftovers()

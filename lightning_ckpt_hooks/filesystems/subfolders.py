@@ -2,29 +2,32 @@
 
 import os
 import posixpath
+import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from lightning_ckpt_hooks.filesystems.base import TEMPORARY, Store, partial_marker
-from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, sync_folder
+from lightning_ckpt_hooks.filesystems.base import ASIDE, TEMPORARY, Store, partial_marker
+from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, give_access, sync_folder
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 
 FillFolder = Callable[[Store], object]
 """Writes files into the folder that it is given."""
-_ASIDE = ".ckpt-hooks-old.ckpt"
-"""Folders cannot be swapped atomically, so the old one gets this suffix meanwhile. Readers still find it."""
 
 _known_to_rename: "weakref.WeakKeyDictionary[LocalStore, bool]" = weakref.WeakKeyDictionary()
 
 
 def put(store: Store, name: str, fill: FillFolder, *, may_delete_first: bool = False) -> None:
     """Write a folder. With `may_delete_first`, the folder that it replaces may be deleted first."""
-    aside = name.removesuffix(".ckpt") + _ASIDE
+    aside = name.removesuffix(".ckpt") + ASIDE
     if isinstance(store, LocalStore) and _renames_folders(store):
         with scratch(store) as new:
+            if store.inner(name).files():
+                give_access(new.url, os.stat(store.path(name)))
             fill(new)
+            for each in store.inner(name).files().keys() & new.files().keys():
+                give_access(new.path(each), os.stat(store.inner(name).path(each)))
             sync_folder(new.url)
             if os.path.lexists(store.path(name)):
                 remove(store, aside)
@@ -38,19 +41,19 @@ def put(store: Store, name: str, fill: FillFolder, *, may_delete_first: bool = F
         remove(store, aside)
 
 
-def copy_files(source: Store, names: Iterable[str], target: Store) -> None:
+def copy_files(source: Store, names: Iterable[str], target: Store, *, link: bool = False) -> None:
     for name in names:
         folder, file = posixpath.split(name)
-        (target.inner(folder) if folder else target).duplicate(file, source, name)
+        (target.inner(folder) if folder else target).duplicate(file, source, name, link=link)
 
 
 def link(store: Store, name: str, source_name: str) -> bool:
-    """Make `name` a symbolic link to a folder beside it. False where there are no such links."""
-    if not isinstance(store, LocalStore):
+    """Make `name` a symbolic link to a file or folder beside it. False where there are no such links."""
+    if not (isinstance(store, LocalStore) and store.replaces_atomically):
         return False
-    temporary = _new_temporary_name()
+    temporary = new_temporary_name()
     try:
-        os.symlink(source_name, store.path(temporary), target_is_directory=True)
+        os.symlink(source_name, store.path(temporary), target_is_directory=not store.is_file(source_name))
     except OSError:
         return False
     if not (store.is_pointer(name) or store.is_file(name)):
@@ -58,6 +61,27 @@ def link(store: Store, name: str, source_name: str) -> bool:
     os.replace(store.path(temporary), store.path(name))
     sync_folder(store.url)
     return True
+
+
+def pin(store: Store, name: str) -> str | None:
+    """A hidden name for a file or folder, so that it outlasts pruning. None where there are no hard links."""
+    if not isinstance(store, LocalStore):
+        return None
+    hidden = new_temporary_name()
+    try:
+        if store.is_file(name):
+            os.link(store.path(name), store.path(hidden))
+        else:
+            shutil.copytree(store.path(name), store.path(hidden), copy_function=os.link)
+    except OSError:
+        discard(store, hidden)
+        return None
+    return hidden
+
+
+def discard(store: Store, temporary: str) -> None:
+    with suppress(OSError):  # The next run removes it otherwise.
+        store.remove_folder(temporary)
 
 
 def rename(store: Store, name: str, new_name: str) -> None:
@@ -72,7 +96,7 @@ def remove(store: Store, name: str) -> None:
     if store.stat(name) is None and not store.is_pointer(name):
         return
     if isinstance(store, LocalStore) and _renames_folders(store):
-        store.rename(name, temporary := _new_temporary_name())
+        store.rename(name, temporary := new_temporary_name())
         store.remove_folder(temporary)
     else:
         store.write(partial_marker(name), lambda stream: None)
@@ -87,8 +111,8 @@ def is_partial(store: Store, name: str) -> bool:
 def finish_replacing(store: Store) -> None:
     """After a kill: an old folder gets its name back, unless its successor has arrived."""
     names = store.list()
-    for aside in (each for each in names if each.endswith(_ASIDE)):
-        if (name := aside.removesuffix(_ASIDE) + ".ckpt") in names:
+    for aside in (each for each in names if each.endswith(ASIDE)):
+        if (name := aside.removesuffix(ASIDE) + ".ckpt") in names:
             remove(store, aside)
         else:
             rename(store, aside, name)
@@ -97,16 +121,15 @@ def finish_replacing(store: Store) -> None:
 @contextmanager
 def scratch(store: LocalStore) -> Iterator[LocalStore]:
     """A hidden temporary folder. Its name is unique, since a rank of a killed run may still write to an older one."""
-    name = _new_temporary_name()
+    name = new_temporary_name()
     store.inner(name).create()
     try:
         yield store.inner(name)
     finally:
-        with suppress(OSError):
-            store.remove_folder(name)
+        discard(store, name)
 
 
-def _new_temporary_name() -> str:
+def new_temporary_name() -> str:
     return f".{uuid.uuid4().hex}{TEMPORARY}"
 
 
@@ -128,7 +151,7 @@ def _move(store: Store, name: str, new_name: str) -> None:
     if store.is_file(name):
         return store.rename(name, new_name)
     source = store.inner(name)
-    _put_in_place(store, new_name, lambda target: copy_files(source, source.files(), target))
+    _put_in_place(store, new_name, lambda target: copy_files(source, source.files(), target, link=True))
     return remove(store, name)
 
 

@@ -31,11 +31,9 @@ class Share:
     paths: dict[str, tuple[Any, ...]]
     """For each flat name, the keys that lead to it."""
 
-    def local_values(self, section: str) -> Iterator[tuple[str, Any]]:
-        """This rank's values in one section of the checkpoint, with their keys."""
-        for item, value in zip(self.plan.items, self.values, strict=True):
-            if (path := self.paths[item.index.fqn])[0] == section:
-                yield path[1], value
+    def local_values(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """This rank's values, each with its path in the checkpoint."""
+        return zip((self.paths[item.index.fqn] for item in self.plan.items), self.values, strict=True)
 
     def plan_without(self, is_left_out: Callable[[tuple[Any, ...]], bool]) -> SavePlan:
         paths = {name: path for name, path in self.paths.items() if not is_left_out(path)}

@@ -25,8 +25,8 @@ from lightning_ckpt_hooks.formats.skim import skim
 from lightning_ckpt_hooks.formats.upgrade import upgrade
 
 T = TypeVar("T")
-_SHARED = ("epoch", "step", "order", "run", "resumable", "delegated", "diverged")
-_SCORE = ("monitor", "mode", "ties", "score")
+_SHARED = ("epoch", "step", "order", "run", "resumable", "delegated", "diverged", "line")
+_SCORE = ("monitor", "mode", "ties", "score", "measure")
 
 
 class NeedsUnpickling(RuntimeError):
@@ -41,7 +41,7 @@ def description(entries: list[FileMetadata]) -> dict[str, Any]:
 
 def claim_of(entry: FileMetadata) -> dict[str, Any]:
     """The part of a description that differs between the names of one file."""
-    return {key: getattr(entry, key) for key in ("owner", *_SCORE)}
+    return {key: getattr(entry, key) for key in ("owner", *_SCORE)} | {"measure": list(entry.measure)}
 
 
 def read_description(stream: IO[bytes]) -> dict[str, Any] | None:
@@ -72,7 +72,7 @@ def describe(store: Store, name: str, stat: Stat) -> FileMetadata | None:
 
 def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head: bool = False) -> FileMetadata | None:
     own = read_description(stream)
-    checkpoint = _plain_data(stream) if own is None and blank.is_checkpoint else None
+    checkpoint = _plain_data(stream) if own is None and not blank.name.endswith(".safetensors") else None
     if isinstance(checkpoint, dict) and isinstance(checkpoint.get("global_step"), int):
         our_key = checkpoint.get(metadata.KEY, {})
         metadata.require_known_format(our_key, path)
@@ -82,11 +82,12 @@ def describe_open(stream: IO[bytes], path: str, blank: FileMetadata, *, is_head:
     if own is None:
         return None
     own = upgrade(own, path)
-    claim = own["names"].get(blank.name)
-    if claim is None:  # The user's copy, under a name of their own. It keeps its score, but is not ours.
+    entry = blank.with_stored({key: own[key] for key in _SHARED})
+    claim = own["names"].get(entry.given_name)
+    if claim is None:  # A copy under another name keeps its score, and belongs to no saver.
         scored: dict[str, Any] = next((each for each in own["names"].values() if each["monitor"]), {})
-        claim = {key: scored.get(key) for key in _SCORE}
-    return replace(blank, **{key: own[key] for key in _SHARED}, **claim)
+        claim = {key: scored[key] for key in _SCORE if key in scored} | {"guest": entry.given_name != metadata.LAST}
+    return entry.with_stored(claim)
 
 
 def _plain_data(stream: IO[bytes]) -> Any:
@@ -110,6 +111,7 @@ def _of_stock_file(
         run=our_key.get("run") and str(our_key["run"]),
         resumable=needed_to_resume in checkpoint and not our_key.get("swapped"),
         diverged=our_key.get("diverged") and str(our_key["diverged"]),
+        line=metadata.as_line(our_key["line"]) if "line" in our_key else None,
     )
 
 

@@ -9,6 +9,7 @@ from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.reader import Reader
 from lightning_ckpt_hooks.formats import footer, metadata
 from lightning_ckpt_hooks.formats.footer import Damaged
+from lightning_ckpt_hooks.formats.skim import has_checksums
 
 Progress = Callable[[int], object]
 """Called with the size of each verified chunk."""
@@ -36,10 +37,9 @@ def reading(store: Store, name: str) -> Iterator[IO[bytes]]:
 
 def check_zip(stream: IO[bytes], progress: Progress) -> None:
     with zipfile.ZipFile(stream) as archive:
-        members = archive.infolist()
-        if not any(member.CRC for member in members):
-            return  # Saved with torch's checksums turned off.
-        for member in members:
+        if not has_checksums(archive):
+            return
+        for member in archive.infolist():
             if member.external_attr & 0x10 and not member.is_dir():  # torch would read no data from it.
                 raise Damaged(f"its record {member.filename!r} is marked as a folder")
             with archive.open(member) as data:

@@ -1,9 +1,12 @@
 """What we know of one file, and its stored form. See docs/format.md."""
 
 import json
+import os
 import zlib
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from lightning_ckpt_hooks.filesystems.base import ASIDE
 
 FORMAT = 1
 KEY = "lightning_ckpt_hooks"
@@ -11,9 +14,28 @@ KEY = "lightning_ckpt_hooks"
 LAST = "last.ckpt"
 _STORED_FIELDS = (
     *("name", "epoch", "step", "order", "run", "resumable", "owner", "monitor", "mode", "ties", "score"),
-    *("delegated", "damaged", "diverged", "size", "version"),
+    *("delegated", "damaged", "diverged", "size", "version", "line", "measure", "guest"),
 )
 """The keys of a manifest line. They are part of the stored format."""
+
+Line = tuple[tuple[int, int], ...]
+"""The branches that the user has made on the way to a file, oldest first: when, as an order, and at which step."""
+
+
+def as_line(stored: Any) -> Line:
+    return tuple((order, step) for order, step in stored or ())
+
+
+class Measure(NamedTuple):
+    """What a score was taken on. Scores are ranked together only if this is the same."""
+
+    limit: float | None = None
+    """The Trainer's `limit_val_batches` or `limit_train_batches`, if it leaves batches out."""
+    samples: int | None = None
+    """The size of the validation data, if it is known and fixed."""
+
+
+WHOLE = Measure()
 
 
 @dataclass(frozen=True)
@@ -38,10 +60,31 @@ class FileMetadata:
     """The name of a tensor that had turned non-finite."""
     size: int = 0
     version: str = ""
+    line: Line | None = None
+    """None in a file of 0.1 or 0.2, and in one that was saved without us."""
+    measure: Measure = WHOLE
+    guest: bool = False
+    """The user has put it here, under a name of their own or from another run."""
 
     @property
     def is_checkpoint(self) -> bool:
-        return self.name.endswith(".ckpt")
+        return self.name.endswith(".ckpt") or self.resumable
+
+    @property
+    def identity(self) -> tuple[str | None, int]:
+        """The same for each copy of one of a run's files, whatever its folder and name."""
+        return self.owner, self.order
+
+    @property
+    def marked_name(self) -> str:
+        """For a copy in a folder where another file has its name. No user would give it this one by chance."""
+        stem, suffix = os.path.splitext(self.given_name)
+        return f"{stem}-{self.order}{suffix}"
+
+    @property
+    def given_name(self) -> str:
+        """The name that its saver gave it, which is the one in its description."""
+        return self.name.replace(ASIDE, ".ckpt").replace(f"-{self.order}.", ".") if self.order else self.name
 
     @property
     def is_good(self) -> bool:
@@ -52,7 +95,19 @@ class FileMetadata:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "FileMetadata":
-        return cls(**{name: stored[name] for name in _STORED_FIELDS if name in stored})
+        return cls(**_parsed(stored))
+
+    def with_stored(self, stored: dict[str, Any]) -> "FileMetadata":
+        return replace(self, **_parsed(stored))
+
+
+def _parsed(stored: dict[str, Any]) -> dict[str, Any]:
+    fields = {name: stored[name] for name in _STORED_FIELDS if name in stored}
+    if fields.get("line") is not None:
+        fields["line"] = as_line(fields["line"])
+    if "measure" in fields:
+        fields["measure"] = Measure(*fields["measure"])
+    return fields
 
 
 class NewerFormat(RuntimeError):

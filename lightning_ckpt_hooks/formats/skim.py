@@ -53,9 +53,16 @@ def skim_pickle(data: bytes) -> Any:
 def skim(stream: IO[bytes]) -> Any:
     """`skim_pickle`, for a file of `torch.save`."""
     with zipfile.ZipFile(stream) as archive:
-        for name in archive.namelist():
-            if name.endswith("/data.pkl"):
-                if archive.getinfo(name).file_size > max(_MAX_PICKLE, 2 * archive.getinfo(name).compress_size):
+        for member in archive.infolist():
+            if member.filename.endswith("/data.pkl"):
+                if member.file_size > max(_MAX_PICKLE, 2 * member.compress_size):
                     raise Damaged("its pickle unpacks to far more than a checkpoint's")
-                return skim_pickle(archive.read(name))  # The read checks its CRC first.
+                if not has_checksums(archive):
+                    del member.CRC
+                return skim_pickle(archive.read(member))  # The read checks the CRC first, if there is one.
     raise UnknownFormat("it is a zip without a checkpoint in it")
+
+
+def has_checksums(archive: zipfile.ZipFile) -> bool:
+    """False for a file that was saved with torch's checksums turned off."""
+    return any(member.CRC for member in archive.infolist())

@@ -15,6 +15,7 @@ CALLBACK_DEFAULTS = {
     "_enabled": True,
     "auto_insert_metric_name": True,
     "verbose": False,
+    "save_last": True,
 }
 """The attributes that a callback may lack in the pickled hyperparameters of an earlier release."""
 
@@ -23,7 +24,7 @@ def upgrade(stored: dict[str, Any], where: str) -> dict[str, Any]:
     """Our key of a checkpoint, or a file's description, with today's fields. It refuses a newer format."""
     require_known_format(stored, where)
     if "names" in stored:
-        return {"diverged": None, "save": [], **stored}
+        return {"diverged": None, "save": [], "line": None, **stored}
     states = {key: _callback(key.rpartition(" #")[0], each) for key, each in stored.get("callbacks", {}).items()}
     return {**stored, "callbacks": {**_last_values(stored), **states}}
 
@@ -53,6 +54,8 @@ def _last_values(stored: dict[str, Any]) -> dict[str, Any]:
 def _callback(kind: str, state: Any) -> Any:
     if kind.startswith("stopper "):
         return {"not_finite": None, **state}
+    if kind.startswith("tracker "):
+        return {"reports": [], **state}
     if kind == "exact resume" and "ranks" in state:
         return {"in_epoch_hooks": False, "epoch_unjudged": False, **state, "ranks": list(map(_rank, state["ranks"]))}
     return state

@@ -1,13 +1,12 @@
 """The mirrors of a run: which folder each follows, whether it can be reached, and the wait for it at the end."""
 
-import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from lightning_ckpt_hooks.directory.catalog import Verify
 from lightning_ckpt_hooks.directory.folder import Folder
+from lightning_ckpt_hooks.directory.last import LastName
 from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.directory.scanning import scan
 from lightning_ckpt_hooks.filesystems.base import Store
@@ -15,8 +14,8 @@ from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.locate import store_at
 from lightning_ckpt_hooks.filesystems.retry import is_transient, retrying
 from lightning_ckpt_hooks.messages import listed, warn
-from lightning_ckpt_hooks.mirror.folder import MirroredFolder
-from lightning_ckpt_hooks.mirror.uploader import Uploader
+from lightning_ckpt_hooks.mirror.follower import Follower
+from lightning_ckpt_hooks.mirror.pair import Pair
 from lightning_ckpt_hooks.run.run import Run
 
 
@@ -41,16 +40,13 @@ class Mirrors:
         self._run = run
         self._options: list[MirrorOptions] = []
         self._answers: dict[MirrorOptions, bool] = {}
-        self._homes: dict[MirrorOptions, MirroredFolder] = {}
-        self._uploaders: dict[MirrorOptions, Uploader] = {}
+        self._folders: dict[MirrorOptions, tuple[Folder, Folder]] = {}
+        """The folder that each follows, and its own."""
+        self._followers: dict[MirrorOptions, Follower] = {}
         self._has_ended = False
 
     def add(self, options: MirrorOptions) -> None:
         self._options.append(options)
-
-    @property
-    def are_used(self) -> bool:
-        return bool(self._options)
 
     def reachable(self, homes: Collection[Store]) -> list[Store]:
         """The mirrors of these folders. One that does not answer is an error, unless its folder has a checkpoint."""
@@ -59,33 +55,25 @@ class Mirrors:
 
     def _answers_for(self, options: MirrorOptions, homes: list[Store]) -> bool:
         if options not in self._answers:
-            entries = (entry for home in homes for entry in scan(home).values())
-            can_do_without = any(entry.is_checkpoint and entry.is_good for entry in entries)
-            give_up = threading.Event()
-            if can_do_without:
-                give_up.set()
             try:
-                retrying(options.store, options.store.list, give_up)
+                retrying(options.store, options.store.list)
                 self._answers[options] = True
             except Exception as error:
-                if not (can_do_without and is_transient(error)):
+                entries = (entry for home in homes for entry in scan(home).values())
+                if not (is_transient(error) and any(entry.is_checkpoint and entry.is_good for entry in entries)):
                     raise with_context(error, f"Cannot reach the mirror {options.url}") from error
                 self._answers[options] = False
                 if self._run.is_global_zero:
                     warn(f"The mirror {options.url} does not answer ({error}). Going on from the local files.")
         return self._answers[options]
 
-    def folders_for(self, stores: list[Store], verify: Verify) -> list[Folder]:
-        """A folder for each of the savers' stores: a `MirroredFolder` where it has a mirror."""
-        mirrors = {self._home_of(each, stores): each for each in self._options}
-        if len({each.store.identity for each in mirrors.values()}) < len(self._options):
+    def follow(self, homes: list[Folder]) -> None:
+        """Give each mirror one of the savers' folders."""
+        by_store = {home.store: home for home in homes}
+        followed = {self._home_of(each, list(by_store)): each for each in self._options}
+        if len({each.store.identity for each in followed.values()}) < len(self._options):
             raise ValueError("Each CheckpointMirror needs a folder and a URL of its own.")
-        run_id, folders = self._run.state.id, []
-        for number, store in enumerate(stores):
-            if options := mirrors.get(store):
-                self._homes[options] = MirroredFolder(store, run_id, number, verify, options.store)
-            folders.append(self._homes[options] if options else Folder(store, run_id, number, verify))
-        return folders
+        self._folders = {each: (by_store[at], Folder(each.store, by_store[at].run)) for at, each in followed.items()}
 
     def _home_of(self, options: MirrorOptions, stores: list[Store]) -> Store:
         urls = listed(store.url for store in stores)
@@ -98,36 +86,47 @@ class Mirrors:
                 raise ValueError(f"CheckpointMirror is to copy {options.dirpath}, but the savers write to {urls}.")
         raise ValueError(f"The savers write to {urls}. Tell CheckpointMirror which to copy, with `dirpath`.")
 
-    def read(self, *, read_only: bool) -> None:
-        """Read the mirrors. Call this after the local folders have been read."""
-        for options, home in self._homes.items():
-            if self._answers_for(options, [home.store]):
-                home.read_mirror(read_only=read_only)
+    def read(self, damaged: Collection[str], *, read_only: bool) -> list[Folder]:
+        """Read the mirrors that answer, and return them. Call this after the local folders have been read."""
+        mirrors = [own for each, (home, own) in self._folders.items() if self._answers_for(each, [home.store])]
+        for mirror in mirrors:
+            (mirror.look if read_only else mirror.open)(damaged)
+        return mirrors
 
-    def start(self, rules: Callable[[Folder], dict[str, Keep]]) -> None:
-        """`rules` gives what each owner keeps in a folder. A kill may have left more than that in its mirror."""
-        uploaders = {each: Uploader(home, is_open=self._answers[each]) for each, home in self._homes.items()}
-        for home in self._homes.values():
-            for owner, keep in rules(home).items():
-                for entry in keep.surplus(home.series(owner), home.exists):
-                    if home.store_of(entry) is not home.store:
-                        home.prune(entry)
-        self._uploaders = uploaders
-        for uploader in uploaders.values():
-            uploader.start()
+    def have_more(self) -> bool:
+        """Whether a mirror has a file of this run that its folder lacks."""
+        return any(
+            {each.identity for each in own.own_files() if not each.damaged}
+            - {each.identity for each in home.own_files()}
+            for home, own in self._folders.values()
+        )
+
+    def start(
+        self, keeps: Callable[[Folder], dict[str, Keep]], last_in: Callable[[Folder, Folder], LastName | None]
+    ) -> None:
+        """For a folder, `keeps` gives what each owner keeps, and `last_in` its `last.ckpt` there or in its mirror."""
+        followers = {}
+        for options, (home, mirror) in self._folders.items():
+            mirror.join(home.line, home.neighbours)
+            pair = Pair(home, mirror, partial(keeps, home), partial(last_in, home))
+            pair.fetch_best()
+            followers[options] = Follower(pair)
+        self._followers = followers
+        for follower in followers.values():
+            follower.start()
 
     def lags(self) -> list[dict[str, Any]]:
         """How far each is behind. Any thread may ask."""
-        return [{"url": options.url, **uploader.lag()} for options, uploader in self._uploaders.items()]
+        return [{"url": options.url, **follower.lag()} for options, follower in self._followers.items()]
 
     def end(self, *, finished: bool) -> None:
         """Wait for the mirrors. It is an error if one is still behind."""
         if self._has_ended:
             return
         self._has_ended, faults = True, []
-        for options, uploader in self._uploaders.items():
-            if missing := uploader.end(options.timeout, finished=finished):
-                cause = f" Its last error was: {uploader.error}" if uploader.error else ""
+        for options, follower in self._followers.items():
+            if missing := follower.end(options.timeout, finished=finished):
+                cause = f" Its last error was: {follower.error}" if follower.error else ""
                 faults.append(
                     f"The mirror {options.url} still lacks {listed(missing)}, with `timeout` at {options.timeout:g} s. "
                     f"The local files are kept, and the next launch tries again.{cause}"
@@ -136,9 +135,9 @@ class Mirrors:
             raise TimeoutError(" ".join(faults))
 
     def close(self) -> None:
-        if not self._uploaders:  # Each closes its own folder.
-            for home in self._homes.values():
-                home.mirror.close()
+        if not self._followers:  # Each closes its own folder.
+            for _, mirror in self._folders.values():
+                mirror.close()
         try:
             self.end(finished=False)
         except TimeoutError as error:

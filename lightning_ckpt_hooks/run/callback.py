@@ -12,13 +12,15 @@ from lightning_ckpt_hooks.bridge.ckpt_path import is_new_call
 from lightning_ckpt_hooks.bridge.compat import version_of, warn_if_untested
 from lightning_ckpt_hooks.bridge.customizing import why_not_listed
 from lightning_ckpt_hooks.bridge.events import Event, Order
+from lightning_ckpt_hooks.bridge.packages import filter_notes
 from lightning_ckpt_hooks.bridge.patches import wrap_class
+from lightning_ckpt_hooks.credentials import clear_record, clear_secrets
 from lightning_ckpt_hooks.formats.metadata import KEY
-from lightning_ckpt_hooks.run.copying import CopiedAsArguments
+from lightning_ckpt_hooks.run.copying import CopiedAsArguments, without_credentials
 from lightning_ckpt_hooks.run.links import save_without_links
 from lightning_ckpt_hooks.run.run import Run
 
-_ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint"
+_ALWAYS_RUN = "setup", "on_fit_start", "on_save_checkpoint", "on_load_checkpoint", "on_exception"
 """These run even where a subclass overrides them without `super()`, so each may be called twice."""
 
 
@@ -62,6 +64,8 @@ class RunCallback(CopiedAsArguments, OwnCallback):
         # One key of our own, not `state_dict`: Lightning warns of callback state that it cannot place.
         if KEY in checkpoint:
             return
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = without_credentials(checkpoint[key])
         if self._final_state and self._final_state[0] == trainer.global_step:
             checkpoint[KEY] = self._final_state[1]
         elif self._run and self._run.is_fit:
@@ -71,6 +75,9 @@ class RunCallback(CopiedAsArguments, OwnCallback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._run and self._run.is_fit:
             self._run.restore_state(checkpoint, str(trainer.ckpt_path))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        clear_secrets(exception)
 
     def _join(self, run: Run) -> None:
         self._run, self._final_state = run, None
@@ -114,6 +121,7 @@ def _start(trainer: Trainer, stage: str) -> None:
             each._remember_id(outer)
     wrap_class(Event.SAVE_CHECKPOINT, save_without_links)
     run = Run(trainer, stage, callbacks, callbacks[0]._run_id)
+    run.on_close(filter_notes(clear_record))  # Lightning names the file that it loads.
     for each in callbacks:
         each._join(run)
     for event in Event.TEARDOWN, Event.EXCEPTION:

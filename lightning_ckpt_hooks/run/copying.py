@@ -5,6 +5,7 @@ from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.formats.earlier_callbacks import (
     EARLIER_ATTRIBUTES,
     PACKAGE,
@@ -58,3 +59,19 @@ class CopiedAsArguments:
         own = {*vars(self._built_from(arguments)), *_OF_ANY_RUN, *EARLIER_ATTRIBUTES}
         users = {name: value for name, value in state.items() if name not in own and not is_hook(self, name)}
         return {**users, _ARGUMENTS: arguments}
+
+
+def without_credentials(node: Any) -> Any:
+    """Hyperparameters to store: our callbacks among them lose the secrets of their URLs. The given ones are kept."""
+    if isinstance(node, CopiedAsArguments):
+        if all(without_secrets(each) is each for each in node._arguments().values() if isinstance(each, str)):
+            return node
+        state: Any = node.__reduce_ex__(2)[2]  # Unlike `__getstate__`, this lacks the hooks that a run has wrapped.
+        clean = object.__new__(type(node))
+        clean.__setstate__({**state, _ARGUMENTS: without_secrets(state[_ARGUMENTS])})
+        return clean
+    if isinstance(node, dict | list | tuple):
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        if changed := {key: new for key, each in items if (new := without_credentials(each)) is not each}:
+            return {**node, **changed} if isinstance(node, dict) else [changed.get(*each) for each in enumerate(node)]
+    return node

@@ -32,6 +32,7 @@ class RunState:
         self.interrupted = False
         """The savers' folders say that this run's last launch did not reach the end of training."""
         self.highest_order = 0
+        self.line: metadata.Line = ()
         self._passed_over: dict[str, str] = {}
         self._order_after_error: Callable[[], int] = self.next_order
         self._parts: dict[str, Part] = {}
@@ -49,6 +50,9 @@ class RunState:
 
     def adopt(self, run_id: str) -> None:
         self._kept_id = run_id
+
+    def take_line(self, line: metadata.Line) -> None:
+        self.line = line
 
     def note_unfinished(self, run_ids: Collection[str]) -> None:
         """These runs have opened the savers' folders, and have not trained to their end."""
@@ -87,7 +91,7 @@ class RunState:
         captures = {key: (alone and part.capture_alone) or part.capture for key, part in self._parts.items()}
         states = {key: state for key, capture in captures.items() if (state := capture()) is not None}
         order = self._order_after_error() if alone else self.next_order()
-        own = {"format": metadata.FORMAT, "run": self.id, "order": order}
+        own = {"format": metadata.FORMAT, "run": self.id, "order": order, "line": self.line}
         return {**own, **self._fields_part.capture(), "callbacks": states}
 
     def restore(self, checkpoint: dict[str, Any], source: str) -> bool:
@@ -96,6 +100,7 @@ class RunState:
             return False
         stored = upgrade(checkpoint.get(metadata.KEY, {}), source)
         self.source, self._kept_id, self.loading = source, stored.get("run"), checkpoint
+        self.line = metadata.as_line(stored.get("line"))
         try:
             self._fields_part.restore({name: stored.get(name, empty) for name, empty in self._fields.items()})
             for key, part in self._parts.items():

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import ModelCheckpointFacade
 from lightning_ckpt_hooks.bridge.customizing import ignored_overrides
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.filesystems.locate import split, store_at
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.policy.naming import Template
@@ -34,14 +35,14 @@ class AsModelCheckpoint(ModelCheckpointFacade):
     save_top_k: int
     monitor: str | None = None
     mode = "min"
-    save_last = False
+    save_last: bool | str = False
     save_on_exception = False
     _files: SavedFiles
     _only_shown: dict[str, Any]
     """The attributes that the saver does not read, with the values that they were given."""
 
-    def _wait_for_write(self) -> None:
-        """So that the paths name files that exist."""
+    def _wait_for_write(self, *, copies: bool = False) -> None:
+        """So that the paths name files that exist. `last.ckpt` is one of the `copies`."""
 
     def _template(self, filename: str | None = None) -> Template:
         return Template(filename or self.filename or "{epoch}-{step}", labelled=self.auto_insert_metric_name)
@@ -72,7 +73,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
 
     @property
     def last_model_path(self) -> str:
-        self._wait_for_write()
+        self._wait_for_write(copies=True)
         return self._files.view.last_path
 
     @last_model_path.setter
@@ -134,7 +135,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
 
     def file_exists(self, filepath: str | os.PathLike[str], trainer: Trainer) -> bool:
         """All ranks call this, and get rank 0's answer."""
-        self._wait_for_write()
+        self._wait_for_write(copies=True)
         store, name = split(filepath)
         return trainer.strategy.reduce_boolean_decision(trainer.is_global_zero and bool(store.stat(name)), all=False)
 
@@ -144,7 +145,7 @@ class AsModelCheckpoint(ModelCheckpointFacade):
             raise ValueError("`to_yaml` needs a path while the saver has no `dirpath`.")
         self._wait_for_write()
         store, name = split(filepath) if filepath else (store_at(str(self.dirpath)), "best_k_models.yaml")
-        store.write(name, lambda stream: stream.write(yaml.safe_dump(self._scores()).encode()))
+        store.write(name, lambda stream: stream.write(yaml.safe_dump(without_secrets(self._scores())).encode()))
 
 
 def _tensor(score: float | None) -> torch.Tensor | None:

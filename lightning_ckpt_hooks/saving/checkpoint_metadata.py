@@ -49,7 +49,7 @@ class CheckpointMetadata:
             own["diverged"] = diverged
             run.use(Divergence).warn_once(diverged, self._trainer.global_step)
         if swapped and self._trainer.validating:  # A module's `on_validation_end` comes after that of a stock saver.
-            if any(saver.moves_last and saver.options.with_optimizer for saver in self._folders.savers):
+            if any(saver.saves_regularly and saver.options.with_optimizer for saver in self._folders.savers):
                 own["swapped"] = True
             else:
                 self._warn("Add an IntervalCheckpoint, which saves the training weights")

@@ -21,4 +21,7 @@ class SaveCost:
             self.stall_seconds += time.monotonic() - start
 
     def note_commit(self) -> None:
-        self.commit_seconds = time.monotonic() - self._started
+        self.commit_seconds = self.seconds_so_far()
+
+    def seconds_so_far(self) -> float:
+        return time.monotonic() - self._started

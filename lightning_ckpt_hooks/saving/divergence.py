@@ -1,6 +1,6 @@
-"""Mark the files whose weights have diverged, and say so once."""
+"""Mark the files whose weights or optimizer state have diverged, and say so once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
@@ -10,7 +10,7 @@ from lightning_ckpt_hooks.formats.left_out import WEIGHTS
 from lightning_ckpt_hooks.loading.resolver import Resolver
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck
+from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck, first_nan_in
 
 
 class Divergence:
@@ -42,7 +42,8 @@ class Divergence:
         return self._check.first_in(weights) if self._check and isinstance(weights, Mapping) else None
 
     def in_checkpoint(self, checkpoint: Mapping[str, Any]) -> str | None:
-        return next(filter(None, (self.in_weights(checkpoint.get(key)) for key in WEIGHTS)), None)
+        in_weights = next(filter(None, (self.in_weights(checkpoint.get(key)) for key in WEIGHTS)), None)
+        return in_weights or first_nan_in(dict(_optimizer_state(checkpoint)))
 
     def warn_once(self, tensor: str, step: int) -> None:
         if not self._warned:
@@ -51,3 +52,12 @@ class Divergence:
                 f"Training has diverged: {tensor!r} is not finite at step {step}. Such checkpoints are marked. They "
                 'push no good file out and win no ranking, and `ckpt_path="last"` passes over them.'
             )
+
+
+def _optimizer_state(checkpoint: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Wrappers and hooks may store an optimizer in a form of their own, which is passed over."""
+    for number, optimizer in enumerate(checkpoint.get("optimizer_states") or ()):
+        state = optimizer.get("state") if isinstance(optimizer, Mapping) else None
+        for parameter, own in state.items() if isinstance(state, Mapping) else ():
+            if isinstance(own, Mapping):
+                yield from ((f"optimizer_{number}.state.{parameter}.{key}", each) for key, each in own.items())

@@ -1,57 +1,68 @@
-"""Whether weights have turned non-finite, as opposed to holding such values on purpose."""
+"""Whether training has turned non-finite, as opposed to a model that holds such values and is healthy."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects
 from lightning_ckpt_hooks.torch_state.shards import local
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
 
 class DivergenceCheck:
-    """Make this before the first step: what is not finite by then is meant to be, except NaN in a trained weight.
+    """It heeds what training rests on: trained parameters, the tensors of torch's own layers, and optimizer state.
 
-    A buffer may become infinite at any time, as a mask or a running extreme does.
+    Any other buffer or frozen parameter may be a statistic, with 0/0 for a class that has not been seen.
+    Make this before the first step: what is not finite by then is meant to be, except NaN in a trained weight.
     """
 
     def __init__(self, module: nn.Module, known: str | None = None) -> None:
         """`known` had diverged in the file that the module was loaded from."""
-        parameters = by_uncompiled_name(module.named_parameters(remove_duplicate=False))
-        tensors = {**parameters, **by_uncompiled_name(module.named_buffers(remove_duplicate=False))}
-        tensors = {name: local(each) for name, each in tensors.items()}
-        at_start = {name for name in _not_finite(tensors) if not (known and _is_among(name, [uncompiled(known)]))}
-        self._trained = {name for name, each in parameters.items() if each.requires_grad}
-        metrics = metric_objects(module).items()
-        self._may_hold_nan = {
-            uncompiled(f"{name}.{state}") for name, metric in metrics for state in metric.state_dict()
-        }
-        self.on_purpose: set[str] = set()
-        self._parameters = set(parameters)
-        self.excuse(at_start)
+        self._parameters = by_uncompiled_name(module.named_parameters(remove_duplicate=False))
+        tensors = {**self._parameters, **by_uncompiled_name(module.named_buffers(remove_duplicate=False))}
+        self._names, self._of_layers = set(tensors), set(_tensors_of_layers(module))
+        at_start = _not_finite({name: local(each) for name, each in tensors.items()})
+        self.on_purpose = {name for name in at_start if not (known and _is_among(name, [uncompiled(known)]))}
 
     def excuse(self, names: set[str]) -> None:
         """These were not finite before the first step."""
         self.on_purpose |= names
-        self._may_hold_nan |= names - self._trained
 
     def first_in(self, weights: Mapping[str, Any]) -> str | None:
         """The key of a tensor that has diverged. Any thread may call this."""
         for key in _not_finite(weights):
-            name = uncompiled(str(key))
-            if _is_among(name, self._may_hold_nan):
-                continue
-            must_be_finite = _is_among(name, self._parameters) and not _is_among(name, self.on_purpose)
-            if must_be_finite or weights[key].isnan().any():
+            name, has_nan = uncompiled(str(key)), bool(weights[key].isnan().any())
+            # An export lacks the start of its names, and a hook may have changed them.
+            meant = [name] if name in self._names else [each for each in self._names if _is_among(name, [each])]
+            if meant and all(self._has_diverged(each, has_nan=has_nan) for each in meant):
+                return str(key)
+            if not meant and has_nan and name.endswith(("weight", "bias")):
                 return str(key)
         return None
 
+    def _has_diverged(self, name: str, *, has_nan: bool) -> bool:
+        is_trained = name in self._parameters and self._parameters[name].requires_grad
+        if name in self.on_purpose:
+            return is_trained and has_nan
+        return is_trained or (name in self._of_layers and (has_nan or name in self._parameters))
+
+
+def first_nan_in(optimizer_state: Mapping[str, Any]) -> str | None:
+    """An infinite second moment only freezes its element, so infinities do not count."""
+    return next((key for key in _not_finite(optimizer_state) if optimizer_state[key].isnan().any()), None)
+
+
+def _tensors_of_layers(module: nn.Module) -> Iterator[str]:
+    for path, each in module.named_modules(remove_duplicate=False):
+        if any(
+            kind.__module__.startswith("torch.nn.") and "reset_parameters" in vars(kind) for kind in type(each).mro()
+        ):
+            yield from (uncompiled(f"{path}.{name}") for name in ("weight", "bias", "running_mean", "running_var"))
+
 
 def _is_among(key: str, names: Collection[str]) -> bool:
-    """An export lacks the start of its names, and a hook may have added one."""
     return key in names or any(name.endswith(f".{key}") or key.endswith(f".{name}") for name in names)
 
 

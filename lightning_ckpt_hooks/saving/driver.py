@@ -99,7 +99,7 @@ class SaveDriver:
     @property
     def is_saving(self) -> bool:
         """On rank 0. Any thread may ask."""
-        return self._is_staging or self._pending.is_writing
+        return self._is_staging or self._pending.is_writing or self._folders.copier.is_busy
 
     def expect_exit(self) -> None:
         """A last save is coming, which a failing folder must neither cancel nor hold up."""
@@ -108,11 +108,7 @@ class SaveDriver:
 
     def end(self, *, finished: bool) -> None:
         """After the last save: wait for it, and then for the mirrors."""
-        try:
-            self._pending.finish()
-        finally:
-            if self._mirrors.are_used:
-                self._ranks.on_rank_zero(partial(self._mirrors.end, finished=finished))
+        self._pending.end(partial(self._folders.end, finished=finished))
         self._finished |= finished
 
     # Setting up and closing.

@@ -7,10 +7,13 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
+from lightning_ckpt_hooks.directory.branching import latest_line, passed_by
 from lightning_ckpt_hooks.directory.commit import Commit
+from lightning_ckpt_hooks.directory.copier import Copier
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.last import LastName
-from lightning_ckpt_hooks.directory.recovery import recover
+from lightning_ckpt_hooks.directory.lineage import branched
+from lightning_ckpt_hooks.directory.recovery import recover, take_back
 from lightning_ckpt_hooks.directory.retention import Keep, KeepBest
 from lightning_ckpt_hooks.directory.scanning import unfinished_run
 from lightning_ckpt_hooks.filesystems.base import Store
@@ -18,10 +21,11 @@ from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.locate import store_at
 from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
 from lightning_ckpt_hooks.formats.left_out import note_in
+from lightning_ckpt_hooks.formats.metadata import LAST, Line
 from lightning_ckpt_hooks.formats.weights import load
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.loading.verifier import Verifier
-from lightning_ckpt_hooks.messages import warn
+from lightning_ckpt_hooks.messages import listed, log, warn
 from lightning_ckpt_hooks.mirror.mirrors import Mirrors
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.savers.base import Saver
@@ -37,7 +41,10 @@ class Folders:
         self.of: dict[Saver, Folder] = {}
         """On rank 0."""
         self.last_in: dict[Folder, LastName] = {}
-        """Omits folders where a stock `ModelCheckpoint` writes `last.ckpt`: it would write through our link."""
+        """Omits folders where no saver of ours wants a `last.ckpt`, or where a stock `ModelCheckpoint` writes it."""
+        self.copier = Copier(self._note_error)
+        self.copy_error: Exception | None = None
+        """Why a `last.ckpt` could not be written."""
         self.read_only = False
         """The folders are only read, as when the job is already finished."""
 
@@ -64,7 +71,8 @@ class Folders:
             state.adopt(unfinished[0])  # That attempt was killed before its first resumable file.
         state.note_unfinished(unfinished)
         self._name_owners()
-        self.read_only = self._verifier.on_rank_zero(partial(self._open_on_rank_zero, list(stores.values())))
+        self.read_only, line = self._verifier.on_rank_zero(partial(self._open_on_rank_zero, list(stores.values())))
+        state.take_line(line)
         if self.read_only:
             state.note_unfinished(())
 
@@ -75,7 +83,22 @@ class Folders:
                 if not isinstance(folder.store, LocalStore):
                     folder.stop_retrying()
 
+    def end(self, *, finished: bool) -> None:
+        """On rank 0, after the last save."""
+        if finished:
+            for folder in self.distinct:
+                folder.hold()
+        self._mirrors.end(finished=finished)
+
+    def take_copy_error(self) -> Exception | None:
+        error, self.copy_error = self.copy_error, None
+        return error
+
+    def _note_error(self, error: Exception) -> None:
+        self.copy_error = self.copy_error or error
+
     def close(self, *, finished: bool) -> None:
+        self.copier.close()
         for folder in self.distinct:
             folder.close(finished=finished)
 
@@ -94,39 +117,73 @@ class Folders:
         if len({(store, saver.owner, saver.submodules) for saver, store in self.store_of.items()}) < len(self.savers):
             raise ValueError("Two savers have the same folder and the same arguments. Remove one.")
 
-    def _open_on_rank_zero(self, stores: list[Store]) -> bool:
-        """Returns whether the folders are only read."""
-        state, finished, damaged = self._run.state, self._run.progress.finished, self._verifier.damaged
-        folders = dict(zip(stores, self._mirrors.folders_for(stores, self._verifier.verify_once), strict=True))
+    def _open_on_rank_zero(self, stores: list[Store]) -> tuple[bool, Line]:
+        """Returns whether the folders are only read, and this launch's line."""
+        state, finished = self._run.state, self._run.progress.finished
+        folders = {
+            each: Folder(each, state.id, number, self._verifier.verify_once) for number, each in enumerate(stores)
+        }
         self.of = {saver: folders[store] for saver, store in self.store_of.items()}
+        self._mirrors.follow(self.distinct)
         read_only = finished and not state.interrupted
-        for folder in self.distinct:
+        places = self._read(read_only=True) if read_only else []
+        if not read_only or self._mirrors.have_more():
             try:
-                (folder.look if read_only else folder.open)(damaged)
+                places, read_only = self._read(read_only=False), False
             except (OSError, RuntimeError):
-                if read_only or not finished:
+                if not finished:
                     raise
-                read_only = True  # The results of a job may be read by those who cannot write there.
-                folder.look(damaged)
-        self._mirrors.read(read_only=read_only)
+                places, read_only = self._read(read_only=True), True  # Those who cannot write may read a job's results.
+        state.note_order(max(each.highest_order for each in places))
+        line = state.line if read_only else self._choose_line(places)
         for folder in self.distinct:
-            state.note_order(max((each.order for each in (*folder.entries.values(), *folder.own_files())), default=0))
+            folder.join(line, [each for each in self.distinct if each is not folder])
         if not read_only:
-            self._warn_of_earlier_run()
-            self.last_in = {each: LastName(each) for each in self.distinct if not self._has_stock_last(each.store)}
+            self._warn_of_earlier_run(places)
+            lasts = {
+                each: self._last_name(each, each) for each in self.distinct if not self._has_stock_last(each.store)
+            }
+            self.last_in = {folder: last for folder, last in lasts.items() if last}
             self._repair()
-            self._mirrors.start(self._keeps_in)
-        return read_only
+            self._mirrors.start(self._keeps_in, self._last_in_or_beside)
+        return read_only, line
 
-    def _warn_of_earlier_run(self) -> None:
+    def _read(self, *, read_only: bool) -> list[Folder]:
+        """Returns the folders, and the mirrors that answer."""
+        for folder in self.distinct:
+            (folder.look if read_only else folder.open)(self._verifier.damaged)
+        return self.distinct + self._mirrors.read(self._verifier.damaged, read_only=read_only)
+
+    def _choose_line(self, places: list[Folder]) -> Line:
+        state, step = self._run.state, self._run.trainer.global_step
+        line = state.line if state.source else latest_line(places)
+        is_named = bool(state.source) and self._run.load_request.alias != "last"
+        later = passed_by(places, line, step, state.source, is_named=is_named, interrupted=state.interrupted)
+        if later and is_named:
+            names = listed(sorted({each.name for each in later} - {LAST}), limit=3)
+            log.info(f"This is a new branch, which `keep_last` applies to from now on. It leaves {names} to you.")
+        return branched(line, step, state.next_order()) if later else line
+
+    def _warn_of_earlier_run(self, places: list[Folder]) -> None:
         state = self._run.state
-        used = [folder.store.url for folder in self.distinct if folder.entries]
+        used = [folder.store.url for folder in places if folder.entries]
         if used and self._run.trainer.global_step == 0 and not (state.source or state.interrupted):
             advice = "" if self._run.load_request.alias else ' To go on from them, pass `ckpt_path="last"`.'
             warn(
                 f"{' and '.join(used)} holds files of an earlier run. "
                 f"This run starts afresh and leaves them alone.{advice}"
             )
+
+    def _last_name(self, home: Folder, place: Folder) -> LastName | None:
+        """For a folder or its mirror."""
+        savers = [saver for saver, own in self.of.items() if own is home and saver.save_last]
+        if not savers:
+            return None
+        link, copier = all(each.save_last == "link" for each in savers), self.copier if place is home else None
+        return LastName(place, [each.owner for each in savers], link=link, copier=copier)
+
+    def _last_in_or_beside(self, home: Folder, place: Folder) -> LastName | None:
+        return self.last_in.get(home) if place is home else self._last_name(home, place)
 
     def _has_stock_last(self, store: Store) -> bool:
         stock = builtin_callbacks(self._run.trainer, "ModelCheckpoint")
@@ -141,17 +198,15 @@ class Folders:
         """Finish a save that a kill has interrupted, and make up for what was damaged or deleted since."""
         state, commit = self._run.state, Commit()
         recovered = recover(self.distinct, self._expects, [state.source], self._strip) if state.interrupted else []
-        for folder, _, outdates_last in recovered:
-            if outdates_last and folder in self.last_in:
-                self.last_in[folder].release()
+        recovered += take_back(self.distinct, self._keeps_in)
         for folder in self.distinct:
             for owner, keep in self._keeps_in(folder).items():
-                if isinstance(keep, KeepBest):  # A damaged file must not set the bar, or push a whole one out.
-                    any(map(folder.verify, folder.series(owner).by_rank))
-        for saver, folder in self.of.items():
-            if saver.moves_last and folder in self.last_in and (newest := folder.series(saver.owner).newest):
-                self.last_in[folder].repair(newest)
-        for folder, obsolete, _ in recovered:
+                for kind in folder.kinds(owner) if isinstance(keep, KeepBest) else []:
+                    # A damaged file must not set the bar, or push a whole one out.
+                    any(map(folder.verify, folder.series(owner, kind.measure).by_rank))
+        for last in self.last_in.values():
+            last.catch_up()
+        for folder, obsolete in recovered:
             commit.prune(folder, obsolete)
         for folder in self.distinct:
             folder.end_recovery(state.highest_order)

@@ -1,6 +1,6 @@
 """The one save that may be under way. Rank 0 has its write, and all ranks learn its outcome."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -31,19 +31,27 @@ class PendingSave:
         self._cost = SaveCost()
         self._error: Exception | None = None
         self._went_wrong = False
+        self._changed: dict[Folder, set[str]] = {}
         self._listeners: list[Callable[[SaveReport], None]] = []
         self.longest_write: float | None = None
 
     # Collectives: all ranks call these together.
 
-    def show_folders(self) -> None:
-        """Send the folders' files to the savers of all ranks, once the folders are open."""
+    def show_folders(self, first: Callable[[], None] = lambda: None) -> None:
+        """Let rank 0 do something to the folders, and then send their files to the savers of all ranks."""
         number = self._views.count_save()
-        self.on_rank_zero(lambda: self._post(number, lambda folder: (e.name for e in folder.own_files())))
+
+        def work() -> None:
+            try:
+                first()
+            finally:
+                self._post(number)
+
+        self.on_rank_zero(work)
 
     def start(self, plan: SavePlan, write: Write | None, cost: SaveCost) -> None:
         """Only rank 0 has a `write`."""
-        number = self._views.count_save()
+        number, self._changed = self._views.count_save(), {}  # The plan has brought them to all ranks.
         for saver, request in plan.files:
             saver.expect(request)
         if write:
@@ -53,14 +61,20 @@ class PendingSave:
             self._future = writer.start(work, path, background=plan.in_background, cancel=write.cancel)
 
     def finish(self) -> None:
-        """Wait for the write, and raise its error."""
+        """Wait for the write and its `last.ckpt`, and raise their error."""
+        self.on_rank_zero(self._finish)
 
-        def collect() -> None:
-            self.collect()
-            self._went_wrong = False
-            self.raise_error()
+    def end(self, last: Callable[[], None]) -> None:
+        """`finish`, and let rank 0 do a `last` thing to the folders, also after an error."""
 
-        self.on_rank_zero(collect)
+        def work() -> None:
+            try:
+                self._finish()
+            finally:
+                last()
+            self._finish()
+
+        self.show_folders(work)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Like `Ranks.on_rank_zero`, and also updates every rank's savers with the committed files."""
@@ -74,33 +88,40 @@ class PendingSave:
 
     # No collectives: any one rank may call these.
 
-    def wait(self) -> None:
-        """Afterwards the savers' paths name files that exist. No other rank waits with this one."""
+    def wait(self, *, copies: bool = False) -> None:
+        """Afterwards the savers' paths name files that exist. No other rank waits with this one.
+
+        Only with `copies` is `last.ckpt` among them.
+        """
         if not self._ranks.is_global_zero:
-            self._views.fetch()
-        elif self._future:
-            with self._cost.stalling():
+            self._views.fetch(copies=copies)
+            return
+        with self._cost.stalling():
+            if self._future:
                 self._future.exception()
-            self._views.show(self._views.latest)
+            if copies:
+                self._folders.copier.wait()
+        self._views.show(self._views.latest)
 
     def went_wrong(self) -> bool:
         """Whether a save has failed, or has lost a score to divergence. All ranks must then `finish`."""
-        return self._went_wrong
+        return self._went_wrong or self._folders.copy_error is not None
 
     def close(self) -> None:
         """Let the write finish. Its error is only a warning, so that it does not hide the one that ends the run."""
         if not self._ranks.is_global_zero:
             self._views.fetch(wait=False)  # Rank 0 may be dead, so only a reader of the paths waits for it.
             for saver in self._folders.savers:
-                if saver.files and self._views.is_behind:
+                if saver.files and self._views.is_behind(copies=True):
                     saver.files.catch_up_later(self._views)
             return
+        self.wait(copies=True)
         self.collect()
         if self._views.latest.number < self._views.number and self._folders.of:  # Ctrl-C kept the write from starting.
-            self._post(self._views.number, lambda folder: ())
+            self._post(self._views.number)
         self._views.show(self._views.latest)
         self._views.close()
-        error, self._error = self._error, None
+        error, self._error = self._error or self._folders.take_copy_error(), None
         if error:
             warn(str(error))
 
@@ -152,9 +173,15 @@ class PendingSave:
             self._error, self._went_wrong = self._error or error, True
 
     def raise_error(self) -> None:
-        error, self._error = self._error, None
+        error, self._error = self._error or self._folders.take_copy_error(), None
         if error:
             raise error
+
+    def _finish(self) -> None:
+        self.wait(copies=True)
+        self.collect()
+        self._went_wrong = False
+        self.raise_error()
 
     def _write(self, number: int, plan: SavePlan, write: Write, cost: SaveCost) -> SaveReport:
         commit, errors = write.commit, []
@@ -164,8 +191,8 @@ class PendingSave:
             errors.append(error)
         finally:  # Also after Ctrl-C in the foreground.
             cost.note_commit()
-            changed = [(file.folder, each.name) for file in commit.touched for each in (file.entry, *file.obsolete)]
-            self._post(number, lambda folder: (name for home, name in changed if home is folder))
+            self._post(number)
+            self._folders.copier.then(partial(self._note_duration, cost))
         written = {(each.folder, each.entry.owner): SavedFile.of(each.folder, each.entry) for each in commit.committed}
         planned = ((saver, (self._folders.of[saver], request.owner)) for saver, request in plan.files)
         files = [(saver, written[key]) for saver, key in planned if key in written]
@@ -177,7 +204,6 @@ class PendingSave:
     def _report(self, report: SaveReport) -> None:
         if report.error:
             raise report.error
-        self.longest_write = max(self.longest_write or 0, report.cost.commit_seconds)
         for message in report.warnings:
             warn(message)
         if report.diverged:
@@ -186,8 +212,13 @@ class PendingSave:
             listener(report)
         report.tell_user_and_loggers(self._trainer)
 
-    def _post(self, number: int, changed: Callable[[Folder], Iterable[str]]) -> None:
-        self._views.post(number, [saver.view(folder, changed(folder)) for saver, folder in self._folders.of.items()])
+    def _note_duration(self, cost: SaveCost) -> None:
+        self.longest_write = max(self.longest_write or 0, cost.seconds_so_far())
+
+    def _post(self, number: int) -> None:
+        self._changed = {e: self._changed.get(e, set()) | e.take_changes() for e in self._folders.distinct}
+        self._views.post(number, [saver.view(each, self._changed[each]) for saver, each in self._folders.of.items()])
+        self._folders.copier.then(partial(self._views.post_copied, number))
 
     def _show(self, views: list[View | None]) -> None:
         for saver, view in zip(self._folders.savers, views, strict=True):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lightning_ckpt_hooks.directory.commit import NewFile
-from lightning_ckpt_hooks.formats.metadata import FileMetadata
+from lightning_ckpt_hooks.formats.metadata import WHOLE, FileMetadata, Line
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.requests import SavePoint, SaveRequest
 from lightning_ckpt_hooks.saving.savers.base import Saver
@@ -23,6 +23,7 @@ class SavePlan:
     files: list[PlannedFile]
     order: int = 0
     run_id: str = ""
+    line: Line = ()
     is_delegated: bool = False
     """The strategy or a plugin writes the checkpoints."""
     uses_kept: bool = False
@@ -61,8 +62,10 @@ class SavePlan:
             resumable=options.with_optimizer and has_training_weights,
             owner=request.owner,
             delegated=self.is_delegated and request.submodule is None,
+            line=self.line,
+            measure=request.outlook.measure if request.outlook else WHOLE,
         )
         if (monitor := saver.monitor) and request.score is not None:
             entry = replace(entry, monitor=monitor.name, mode=monitor.mode, ties=monitor.ties, score=request.score)
-        last = folders.last_in.get(folder) if saver.moves_last else None
+        last = folders.last_in.get(folder) if saver.save_last else None
         return NewFile(folder, entry, saver.keeps()[request.owner], last, without_frozen=not options.with_frozen)

@@ -54,9 +54,11 @@ class Planner:
                 self._pending.raise_error()
             self._folders.stop_remote_retries()
         requests, state = self._requests(point, savers), self._run.state
+        state.note_order(max(each.highest_order for each in self._folders.distinct))  # A mirror may have brought some.
         return requests, {
             "order": state.next_order(),
             "run_id": state.id,
+            "line": state.line,
             "is_delegated": self._is_delegated,
             "uses_kept": any(request.earned_by in kept_for for _, request in requests),
             "after_failure": self._pending.has_failed,

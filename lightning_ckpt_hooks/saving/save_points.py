@@ -111,7 +111,10 @@ class SavePoints:
 
     def _save_missed_final_files(self) -> None:
         """Lightning skips a job that is finished, and a kill may have come before its final files."""
-        if self._has_ended or not (self._run.state.interrupted and self._progress.finished):
+        if self._has_ended or self._folders.read_only or not self._progress.finished:
+            return
+        if not self._run.state.interrupted:  # The folders are open only to fetch what their mirrors have.
+            self._driver.end(finished=True)
             return
         self._is_saving_missed_files = True
         self._save_final()

@@ -1,6 +1,7 @@
 """What a callback shows of its files, and how every rank comes to know that."""
 
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.patches import Transient
 from lightning_ckpt_hooks.distributed.mailbox import Mailbox
+from lightning_ckpt_hooks.formats.metadata import Measure
 
 _POLL_SECONDS = 0.005
 
@@ -23,6 +25,10 @@ class View(NamedTuple):
     worst_path: str = ""
     last_path: str = ""
     newest_score: float | None = None
+    best_score: float | None = None
+    lost_score: float | None = None
+    """That of a best file which has vanished with its folder. It is still the run's."""
+    measure: Measure | None = None
 
 
 @dataclass
@@ -39,7 +45,9 @@ class SavedFiles:
     @property
     def best_score(self) -> float | None:
         self.catch_up(wait=False)
-        return self._expected[1] if self._expected else self.scores.get(self.view.best_path)
+        if self._expected:
+            return self._expected[1]
+        return self.scores.get(self.view.best_path) if self.view.lost_score is None else self.view.best_score
 
     @property
     def newest_score(self) -> float | None:
@@ -54,9 +62,9 @@ class SavedFiles:
         """An exception has ended the run on this rank while rank 0 was still writing."""
         self._late = views
 
-    def catch_up(self, *, wait: bool) -> None:
+    def catch_up(self, *, wait: bool, copies: bool = False) -> None:
         if self._late:
-            self._late.fetch(wait=wait)
+            self._late.fetch(wait=wait, copies=copies)
 
     def show(self, view: View) -> None:
         for name, file in view.changed.items():
@@ -65,7 +73,7 @@ class SavedFiles:
                 self.scores.pop(earlier, None)
             if file:
                 self._paths[name], self.scores[file[0]] = file
-        self.view, self._expected, self._late = view._replace(changed={}), None, None
+        self.view, self._expected = view._replace(changed={}), None
 
     def forget_files(self) -> None:
         """Opening the folder shows them all again."""
@@ -85,6 +93,8 @@ class Posted(NamedTuple):
     number: int
     """How many saves had ended."""
     views: list[View | None]
+    copied: int = 0
+    """How many of them had their `last.ckpt`."""
     is_last: bool = False
 
 
@@ -98,40 +108,48 @@ class SharedViews(Transient):
         self._mailbox, self._show = mailbox, show
         self.latest = Posted(0, [])
         """On rank 0."""
-        self.number = self._shown = 0
+        self._posting = threading.Lock()
+        self._copied = self._shown = 0
+        self.number = 0
         """That of the latest save to have started. Opening the folders counts as one."""
 
     def count_save(self) -> int:
         self.number += 1
         return self.number
 
-    @property
-    def is_behind(self) -> bool:
-        return self._shown < self.number
+    def is_behind(self, *, copies: bool) -> bool:
+        return (self._copied if copies else self._shown) < self.number
 
     def post(self, number: int, views: list[View | None]) -> None:
         """On rank 0, from any thread."""
-        self.latest = Posted(number, views)
-        if self._mailbox:
-            self._mailbox.post(self.latest)
+        self._post(number=number, views=views)
+
+    def post_copied(self, number: int) -> None:
+        self._post(copied=number)
 
     def show(self, posted: Posted) -> None:
+        self._copied = max(self._copied, posted.copied)
         if posted.number > self._shown:
             self._shown = posted.number
             self._show(posted.views)
 
-    def fetch(self, *, wait: bool = True) -> None:
-        """On another rank: show the views of the latest save."""
+    def fetch(self, *, wait: bool = True, copies: bool = False) -> None:
+        """On another rank: show the views of the latest save. With `copies`, wait for its `last.ckpt` too."""
         with suppress(RuntimeError):
-            while self._mailbox and self.is_behind:
+            while self._mailbox and self.is_behind(copies=copies):
                 posted = self._mailbox.fetch() or Posted(0, [])
                 if posted.number == self.number:
                     self.show(posted)
-                if posted.number >= self.number or posted.is_last or not wait:
+                if posted.number > self.number or posted.is_last or not (wait and self.is_behind(copies=copies)):
                     return
                 time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         """On rank 0. No rank may go on waiting for a save that an error has kept from starting."""
-        if self._mailbox:
-            self._mailbox.post(self.latest._replace(is_last=True))
+        self._post(is_last=True)
+
+    def _post(self, **fields: Any) -> None:
+        with self._posting:
+            self.latest = self.latest._replace(**fields)
+            if self._mailbox:
+                self._mailbox.post(self.latest)

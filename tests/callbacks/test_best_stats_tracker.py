@@ -1,11 +1,12 @@
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from lightning_ckpt_hooks import BestStatsTracker, IntervalCheckpoint
-from tests.kit import Model, batches, fit, our_warnings
+from tests.kit import Crash, Model, batches, crash_after, fit, our_warnings
 from tests.ranks import on_ranks
 
 
@@ -46,3 +47,18 @@ def test_an_unwritable_path_fails_before_training():
     with pytest.raises(OSError, match=r"Cannot write .*file/stats\.json"):
         fit(BestStatsTracker(monitor="score", mode="min", path="file/stats.json"), model=model)
     assert model.count == 0
+
+
+def test_what_another_run_has_written_stays_and_a_run_replaces_its_own():
+    def run(folder, scores, *callbacks):
+        tracker = BestStatsTracker(monitor="score", mode="max", path="stats.json")
+        model = Model([*scores, 0])
+        with our_warnings() as messages, suppress(Crash):
+            fit(tracker, IntervalCheckpoint(folder), *callbacks, model=model, max_epochs=len(scores), ckpt_path="last")
+        return messages
+
+    assert run("a", [1]) == []
+    assert "results are in stats-v1.json" in run("b", [2])[0]
+    assert run("b", [2, 3, 4], crash_after(9)) == run("b", [2, 3, 4]) == run("b", [2, 3, 4]) == run("a", [1, 1.5]) == []
+    scores = {path.name: json.loads(path.read_text())["best"]["score"] for path in Path().glob("stats*")}
+    assert scores == {"stats.json": 1.5, "stats-v1.json": 4}

@@ -1,3 +1,4 @@
+import filecmp
 import os
 import pickle
 import time
@@ -27,7 +28,7 @@ def test_counts_optimizer_steps_and_keeps_the_newest():
     fit(saver, train=60, max_steps=11, accumulate_grad_batches=3)
     assert names() == ["epoch=0-step=11.ckpt", "epoch=0-step=8.ckpt", "last.ckpt"]
     assert count_in("ckpts/last.ckpt") == pytest.approx(11)
-    assert os.path.samefile(saver.last_model_path, "ckpts/epoch=0-step=11.ckpt")
+    assert filecmp.cmp(saver.last_model_path, "ckpts/epoch=0-step=11.ckpt", shallow=False)
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,8 @@ class Draw:
     sharded: bool = False
     remembers: bool = False
     """Whether the module has a memory bank and a `MetricTracker`."""
+    outages: tuple = ()
+    """With a mirror, for each launch of the killed run: the hook at which it goes down, and for how many calls."""
 
 
 class _Dice(random.Random):
@@ -49,6 +51,15 @@ class _Dice(random.Random):
 
 
 def draw(seed):
+    """A third of the draws get a mirror, which is down now and then, and at some launches."""
+    made, dice = _unmirrored(seed), _Dice(f"mirror {seed}")
+    if dice.random() > 0.35:
+        return made
+    outages = tuple((dice.one(0, dice.randint(1, 40)), dice.randint(1, 40)) for _ in range(len(made.kills) + 1))
+    return replace(made, ours={**made.ours, "CheckpointMirror": {"url": "far"}}, outages=outages)
+
+
+def _unmirrored(seed):
     """The plain draw, of which some get a loader or a module with a state, or only the two savers."""
     made, dice = plain_draw(seed), _Dice(f"more {seed}")
     made = replace(made, remembers=dice.random() < 0.3)

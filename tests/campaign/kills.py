@@ -1,5 +1,6 @@
 """End a launch at a point that is counted: in a hook, or at a stage of a commit."""
 
+import errno
 import os
 import signal
 from contextlib import suppress
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import lightning.pytorch as L
 
+from lightning_ckpt_hooks import list_checkpoints
+from lightning_ckpt_hooks.directory.lease import LEASE
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from tests.kit import STATUS_FILE
 
@@ -34,7 +37,7 @@ class Killer(L.Callback):
 
         def method(store, name, *args, **kwargs):
             changes = call.__name__ != "remove" or os.path.exists(store.path(name))
-            if changes and STATUS_FILE not in name:  # That is written by the clock, so it would shift the count.
+            if changes and STATUS_FILE not in name and LEASE not in name:  # The clock would shift the count.
                 self.reach("commit")
             return call(store, name, *args, **kwargs)
 
@@ -55,3 +58,30 @@ class Killer(L.Callback):
 
 def counted_kind(kill):
     return "commit" if kill.kind == "commit" else "hook"
+
+
+class Outage(L.Callback):
+    """From a hook on, or from the launch, the mirror refuses a number of calls."""
+
+    def __init__(self, hook, calls):
+        self.hooks_left, self.calls, self.left = hook, calls, 0
+        if not hook and list_checkpoints("ckpts"):  # Without a local file, the launch would rightly fail.
+            self.left = calls
+        for name in HOOKS.split():
+            setattr(self, name, lambda *_, **__: self.count_hook())
+        for name in "list", "stat", "open", *STORE_CALLS:
+            setattr(LocalStore, name, self.refusing(getattr(LocalStore, name)))
+
+    def count_hook(self):
+        self.hooks_left -= 1
+        if self.hooks_left == 0:
+            self.left = self.calls
+
+    def refusing(self, call):
+        def method(store, *args, **kwargs):
+            if self.left > 0 and "far" in Path(store.url).parts:
+                self.left -= 1
+                raise OSError(errno.EIO, "The mirror is down")
+            return call(store, *args, **kwargs)
+
+        return method

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks import list_checkpoints
-from tests.campaign.kills import Killer, counted_kind
+from tests.campaign.kills import Killer, Outage, counted_kind
 from tests.campaign.project import digest, train
 from tests.kit import OWN_FILES
 from tests.ranks import HANG_SECONDS, launch
@@ -20,7 +20,7 @@ STATE, SCORES, FILES = "training state", "scores", "files"
 ENDINGS = 0, -9, 143
 
 
-def start(draw, folder, kill=None, point=0):
+def start(draw, folder, kill=None, point=0, outage=None):
     def work(rank):
         os.chdir(folder)
         with open(f"output-{rank}", "a") as output:
@@ -28,7 +28,7 @@ def start(draw, folder, kill=None, point=0):
                 os.dup2(output.fileno(), descriptor)
             faulthandler.dump_traceback_later(HANG_SECONDS - 10, file=output)
             killer = Killer(rank, kill, point)
-            return train(draw, killer), killer.counts
+            return train(draw, killer, *[Outage(*outage)] if outage else []), killer.counts
 
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.glob("pid-*"):
@@ -93,10 +93,11 @@ def mismatches(draw, root):
     straight, killed = root / "straight", root / "killed"
     expected, counts = start(draw, straight)
     left = 1.0
+    outages = iter(draw.outages)
     for kill in draw.kills:
-        start(draw, killed, kill, math.ceil(kill.share * left * counts[counted_kind(kill)]))
+        start(draw, killed, kill, math.ceil(kill.share * left * counts[counted_kind(kill)]), next(outages, None))
         left *= 1 - 0.8 * kill.share
-    result, _ = start(draw, killed)
+    result, _ = start(draw, killed, outage=next(outages, None))
 
     def differing(name):
         return sorted(records(straight / name) ^ records(killed / name), key=json.loads)[:4]
@@ -106,6 +107,8 @@ def mismatches(draw, root):
         SCORES: differing("logged"),
         FILES: differing_files(straight, killed),
     }
+    for run in [straight, killed] if draw.outages else []:
+        found[FILES] += sorted(files(run / "ckpts").items() ^ files(run / "far").items(), key=str)
     found[STATE] += [each for each in records(killed / "warnings") if "bit for bit" in each]
     for name, kind in ("step", STATE), ("best score", SCORES), ("tracked", SCORES):
         if result[name] != expected[name]:

@@ -103,6 +103,7 @@ def test_a_resume_says_from_where_and_why(capsys):
     fit(IntervalCheckpoint("ckpts"), best, model=Model([1, 2, 3], ballast=50_000))
     assert "Resuming" not in capsys.readouterr().out
     flip_bit("ckpts/epoch=2-step=12.ckpt")
+    os.remove("ckpts/last.ckpt")
     fit(IntervalCheckpoint("ckpts"), model=Model(ballast=50_000), max_epochs=4, ckpt_path="last")
     (line,) = [each for each in capsys.readouterr().out.splitlines() if "Resuming" in each]
     assert "epoch=1-step=8.ckpt at step 8." in line
@@ -197,7 +198,7 @@ def test_status_shows_how_far_the_mirror_is_behind(monkeypatch):
 
 
 def test_a_run_on_another_machine_is_live_if_it_answers(monkeypatch):
-    monkeypatch.setattr(liveness, "process_lives", lambda status: None)
+    monkeypatch.setattr(liveness.process, "lives", lambda *_: None)
     monkeypatch.setattr(liveness, "ANSWER_SECONDS", HANG_SECONDS)
     assert beside(lambda: main(["save", "ckpts"]), IntervalCheckpoint("ckpts", every_n_epochs=0)) == (0, 0)
 

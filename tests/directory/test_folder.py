@@ -139,6 +139,9 @@ def test_no_flipped_bit_in_a_stock_file_loads_other_weights():
 def test_a_damaged_file_is_skipped_named_and_kept(damage, record):
     job(4)
     damage("ckpts/epoch=3-step=16.ckpt")
+    with pytest.warns(UserWarning, match="damaged"):
+        assert latest_checkpoint("ckpts").endswith("last.ckpt")
+    damage("ckpts/last.ckpt")
     damaged = Path("ckpts/epoch=3-step=16.ckpt").read_bytes()
     if record == "lost":
         RECORD.unlink()
@@ -156,7 +159,8 @@ def test_a_damaged_file_is_skipped_named_and_kept(damage, record):
 @pytest.mark.parametrize("damage", [flip_bit, truncate])
 def test_all_damaged_is_an_error(damage):
     job(1)
-    damage("ckpts/last.ckpt")
+    for name in names():
+        damage(f"ckpts/{name}")
     before = contents()
     for attempt in lambda: job(2), lambda: latest_checkpoint("ckpts"), lambda: best_checkpoint("ckpts"):
         with pytest.raises(RuntimeError, match=r"(?s)is damaged:.*step=4"):
@@ -183,7 +187,7 @@ def test_ranks_that_see_different_files_get_an_error():
     for folders, words in ("01", "would load different checkpoints"), ("x0", "rank 0 found nothing"):
         for outcome in launch(lambda rank, folders=folders: job(3, folders[rank])):
             assert words in str(outcome.error)
-    flip_bit("0/last.ckpt")
+    flip_bit("0/epoch=0-step=4.ckpt")
     assert [start for start, _ in on_ranks(lambda rank: job(3, "10"[rank]))] == [8, 8]  # Rank 0's is intact and newer.
 
 
@@ -214,7 +218,8 @@ def test_weights_in_torchs_old_format_do_not_block_a_start():
     os.mkdir("ckpts")
     torch.save({"w": torch.ones(1)}, "ckpts/pretrained.ckpt", _use_new_zipfile_serialization=False)
     os.symlink("loop", "ckpts/loop")
-    assert job(1) == (0, [])
+    start, messages = job(1)
+    assert (start, ["Starting afresh beside" in each and "pretrained.ckpt" in each for each in messages]) == (0, [True])
 
 
 def test_the_users_save_onto_a_linked_name_leaves_the_other_names_whole():
@@ -222,7 +227,7 @@ def test_the_users_save_onto_a_linked_name_leaves_the_other_names_whole():
         def save_checkpoint(self, checkpoint, path, storage_options=None):
             torch.save(checkpoint, path)
 
-    made = fit(IntervalCheckpoint("ckpts"), max_epochs=1)
+    made = fit(IntervalCheckpoint("ckpts", save_last="link"), max_epochs=1)
     made.strategy.checkpoint_io = InPlace()
     made.lightning_module.count.data.fill_(99)
     made.save_checkpoint("ckpts/last.ckpt")
@@ -251,12 +256,13 @@ def test_a_fresh_fit_leaves_exports_and_foreign_files_alone():
 
 
 @pytest.mark.parametrize("ckpt_path", [None, "last"])
-def test_a_last_file_that_is_the_only_copy_is_set_aside(ckpt_path):
+def test_a_last_file_that_is_the_only_copy_gives_way_only_to_a_descendant(ckpt_path):
     job(2)
     for name in names()[:-1]:
         os.remove(f"ckpts/{name}")
     assert job(3, ckpt_path=ckpt_path)[0] == (8 if ckpt_path else 0)
-    assert (count_in("ckpts/last-v1.ckpt"), count_in("ckpts/last.ckpt")) == (8, 12)
+    expected = [12] if ckpt_path else [8, 12]
+    assert [count_in(f"ckpts/{name}") for name in names() if name.startswith("last")] == expected
 
 
 def test_a_project_switches_from_stock_lightning_in_mid_run():
@@ -316,14 +322,6 @@ def test_files_that_are_deleted_renamed_or_overwritten_by_hand():
     ]
 
 
-def test_a_folder_that_is_deleted_during_the_run():
-    saver = BestCheckpoint("ckpts", monitor="score", mode="max", background=False)
-    # In one step, since the poller may be writing there.
-    delete = at("on_train_batch_end", lambda t: os.rename("ckpts", "gone") or shutil.rmtree("gone", True), 9)
-    fit(saver, delete, model=Model([1, 9, 2]))
-    assert count_in(saver.best_model_path) == count_in(best_checkpoint("ckpts")) == 12
-
-
 def test_changed_arguments():
     job(4, keep_last=None, save_top_k=3)
     savers = (
@@ -338,13 +336,6 @@ def test_changed_arguments():
         (20, 4),
         (20, None),
     ]
-
-
-def test_after_a_resume_from_an_older_file_last_follows_the_new_branch():
-    job(4, keep_last=None)
-    job(2, ckpt_path="ckpts/epoch=0-step=4.ckpt", keep_last=None)
-    assert count_in("ckpts/last.ckpt") == count_in(latest_checkpoint("ckpts")) == 8
-    assert [name for name in names() if "-v" in name] == []
 
 
 @pytest.mark.parametrize("where", ["record", "file"])

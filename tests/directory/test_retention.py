@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_ckpt_hooks.directory.catalog import best_first
-from lightning_ckpt_hooks.directory.retention import KeepBest, KeepLatest
-from lightning_ckpt_hooks.directory.series import Series
+from lightning_ckpt_hooks.directory.retention import KeepBest, KeepLatest, surplus
+from lightning_ckpt_hooks.directory.series import Kind, Series
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
 from lightning_ckpt_hooks.policy.scores import Monitor
 
@@ -19,9 +19,10 @@ def exists(file):
 
 
 def after_saving(file, series, keep):
-    for each in keep.obsolete(file, series, Series(), exists):
+    thorough, series = not series.has_grown, series.plus(file)
+    for each in surplus(keep, Kind.of(file), {Kind.of(file): series}, tuple, exists, thorough=thorough):
         series = series.minus(each)
-    return series.plus(file)
+    return series
 
 
 @seeded

@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import sys
-import threading
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -168,34 +167,6 @@ def test_any_characters_in_a_url(request, tmp_path, where, name):
         (8, 2),
     ]
     assert latest_checkpoint(url) == f"{url}/epoch=1-step=8.ckpt"
-
-
-@pytest.fixture
-def sftp(tmp_path):
-    asyncssh, asyncio = pytest.importorskip("asyncssh"), pytest.importorskip("asyncio")
-
-    class Server(asyncssh.SSHServer):
-        def password_auth_supported(self):
-            return True
-
-        def validate_password(self, username, password):
-            return (username, password) == ("test", "test")
-
-    async def listen():
-        keys = [asyncssh.generate_private_key("ssh-ed25519")]
-        return await asyncssh.listen("127.0.0.1", 0, server_factory=Server, server_host_keys=keys, sftp_factory=True)
-
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    server = asyncio.run_coroutine_threadsafe(listen(), loop).result(HANG_SECONDS)
-    options = {"allow_agent": False, "look_for_keys": False}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(pytest.importorskip("fsspec").config.conf, "sftp", options)
-        yield f"sftp://test:test@127.0.0.1:{server.get_port()}{tmp_path}/ckpts"
-    loop.call_soon_threadsafe(server.close)
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
 
 
 def test_sftp_saves_prunes_and_resumes(sftp):

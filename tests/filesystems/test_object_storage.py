@@ -106,7 +106,8 @@ def test_an_upload_that_fails_half_way_publishes_nothing(s3, fault):
 
     for outcome in launch(work, size=1 if fault == "killed" else 2):
         assert outcome.exit_code == -9 if fault == "killed" else isinstance(outcome.error, PermissionError)
-    assert listing(s3) == before
+    assert set(listing(s3)) - set(before) == ({".ckpt-hooks.lease"} if fault == "killed" else set())
+    assert set(before) <= set(listing(s3))
     assert len(uploads(s3)) == (fault == "killed")
     fit(IntervalCheckpoint(s3, every_n_epochs=0, save_final=False), max_epochs=1)
     assert uploads(s3) == []

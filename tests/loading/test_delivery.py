@@ -13,20 +13,20 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, IntervalCheckpoint
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.formats.in_memory import InMemoryFile
-from tests.kit import Model, batches, fit, flip_bit, trainer
+from tests.kit import Model, at, batches, fit, flip_bit, trainer
 from tests.ranks import launch, on_ranks
 
 BALLAST = 5_000_000
 WAYS = ["last", "path", "path if it is there", "loader"]
 
 
-def job(epochs, way="last", folder="ckpts", ballast=BALLAST):
+def job(epochs, way="last", folder="ckpts", ballast=BALLAST, on_start=lambda: None):
     """Returns the weight that training started from."""
     model, path = Model([1, 2, 3], ballast=ballast), f"{folder}/last.ckpt"
     callbacks = [IntervalCheckpoint(folder, keep_last=1), BestCheckpoint(folder, monitor="score", mode="max")]
     callbacks += [CheckpointLoader(path, resume=True)] * (way == "loader")
     ckpt_path = {"last": "last", "path": path, "path if it is there": path if os.path.exists(path) else None}.get(way)
-    starts = []
+    starts, callbacks = [], [*callbacks, at("on_train_start", lambda _: on_start())]
     model.on_train_start = lambda: starts.append((model.count.item(), model.global_step, model.ballast.sum().item()))
     fit(*callbacks, model=model, max_epochs=epochs, ckpt_path=ckpt_path, logger=True, enable_progress_bar=True)
     return starts[0]
@@ -43,10 +43,12 @@ def test_each_rank_reads_the_file_once(way):
     def work(rank):
         job(1)
         before = psutil.Process().io_counters().read_chars
-        assert job(2, way) == (4, 4, BALLAST)
-        return (psutil.Process().io_counters().read_chars - before) / (4 * BALLAST)
+        assert job(2, way, on_start=lambda: reads.append(psutil.Process().io_counters().read_chars)) == (4, 4, BALLAST)
+        return (reads[0] - before) / (4 * BALLAST)
 
-    assert all(1 <= each < 1.1 for each in on_ranks(work))
+    reads = []
+    first, second = on_ranks(work)
+    assert (2 <= first < 2.1, 1 <= second < 1.1) == (True, True)  # Rank 0 verifies the best file too.
 
 
 @pytest.mark.parametrize("way", WAYS)

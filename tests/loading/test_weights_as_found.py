@@ -201,7 +201,7 @@ def test_last_says_so_when_it_starts_afresh_beside_a_last_file(name):
     torch.save({"state_dict": source()}, f"ckpts/{name}")
     with our_warnings() as messages:
         fit(IntervalCheckpoint("ckpts"), max_epochs=1, ckpt_path="last")
-    assert any(name in each and "Skipped" in each for each in messages)
+    assert any(name in each and "Starting afresh" in each for each in messages)
 
 
 @pytest.mark.parametrize(

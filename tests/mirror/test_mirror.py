@@ -18,7 +18,7 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.filesystems import retry
-from lightning_ckpt_hooks.mirror.uploader import Uploader
+from lightning_ckpt_hooks.mirror.transfer import Transfer
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, flip_bit, names, our_warnings, trainer
 from tests.ranks import HANG_SECONDS, launch, on_ranks, wait_for
 
@@ -58,8 +58,8 @@ def test_an_outage_in_mid_run_and_a_new_machine(s3, relay):
     assert (listing(s3), main(["verify", s3]), count_at(f"{s3}/last.ckpt")) == (names(), 0, 20)
     shutil.rmtree("ckpts")
     best = job(s3, [0, 0, 0, 0, 0, 4, 4])
-    assert best.best_model_path == f"{s3}/best-epoch=1-step=8-score=5.0000.ckpt"
-    assert listing(s3) == [os.path.basename(best.best_model_path), *names()]
+    assert best.best_model_path == os.path.abspath("ckpts/best-epoch=1-step=8-score=5.0000.ckpt")
+    assert listing(s3) == names()
     tester = trainer(BestCheckpoint("ckpts", monitor="score", mode="max"), CheckpointMirror(s3))
     assert tester.test(Model(), batches(1), ckpt_path="best", verbose=False) == [{"count": 8}]
     job(s3, [0] * 7 + [6])
@@ -79,7 +79,7 @@ def test_two_ranks_with_lightnings_defaults_go_on_from_the_mirror():
 @pytest.fixture
 def gate(monkeypatch):
     """Uploads wait for it, with their file open. `seen` has their names."""
-    gate, copy = threading.Event(), Uploader._copy
+    gate, copy = threading.Event(), Transfer._copy
     gate.seen = []
 
     def held(mirror, source, target):
@@ -87,7 +87,7 @@ def gate(monkeypatch):
         assert gate.wait(HANG_SECONDS)
         copy(mirror, source, target)
 
-    monkeypatch.setattr(Uploader, "_copy", held)
+    monkeypatch.setattr(Transfer, "_copy", held)
     return gate
 
 
@@ -109,9 +109,9 @@ def test_a_mirror_that_is_behind_keeps_its_files_and_is_an_error_until_a_relaunc
     before = names("far")
     gate.clear()
     gate.seen.clear()
-    with pytest.raises(TimeoutError, match=r"far still lacks 'epoch=1-step=8.ckpt', "):
+    with pytest.raises(TimeoutError, match=r"far still lacks 'best-epoch=1-step=8.*', 'epoch=1-step=8.ckpt', "):
         job("far", [1, 2], at("on_train_end", lambda trainer: wait_for(lambda: gate.seen)), timeout=0.2)
-    assert (names("far"), gate.seen) == (before, ["epoch=1-step=8.ckpt"])
+    assert (names("far"), gate.seen) == (before, ["best-epoch=1-step=8-score=2.0000.ckpt"])
     gate.set()
     wait_for(lambda: not os.path.exists("far/.ckpt-hooks.lock"))
     job("far", [1, 2])
@@ -135,7 +135,8 @@ def test_a_damaged_local_file_gives_way_to_its_copy():
 
 def test_another_runs_files_in_the_mirror_are_left_alone():
     fit(IntervalCheckpoint("far"), max_epochs=1)
-    fit(IntervalCheckpoint("ckpts", keep_last=1), CheckpointMirror("far"), max_epochs=1)
+    with pytest.warns(UserWarning, match="far holds files of an earlier run"):
+        fit(IntervalCheckpoint("ckpts", keep_last=1), CheckpointMirror("far"), max_epochs=1)
     assert names("far") == ["epoch=0-step=4-v1.ckpt", "epoch=0-step=4.ckpt", "last.ckpt"]
 
 
@@ -144,7 +145,8 @@ def test_an_unreachable_mirror_is_an_error_only_with_an_empty_disk(s3, relay):
     relay.down()
     with our_warnings() as messages:
         job(s3, [1, 2], at("on_train_end", lambda trainer: relay.up()))
-    assert ("does not answer" in messages[0], count_at(f"{s3}/last.ckpt")) == (True, 8)
+    assert "Trying again for about a minute" in messages[0]
+    assert ("does not answer" in messages[1], count_at(f"{s3}/last.ckpt")) == (True, 8)
     relay.down()
     shutil.rmtree("ckpts")
     with pytest.raises((OSError, RuntimeError), match="Cannot reach the mirror"):
@@ -196,7 +198,9 @@ def test_the_copy_of_a_lost_best_file_keeps_its_rank(loss):
         job("far", [5, 1])
         flip_bit(f"ckpts/{name}")
     best = job("far", [5, 1, 3], *[at("on_train_batch_start", purge, 9)] * (loss == "purge"))
-    assert (best.best_model_path, count_in(best.best_model_path)) == (os.path.abspath(f"far/{name}"), 4)
+    assert best.best_model_path.startswith(os.path.abspath(f"ckpts/{name.removesuffix('.ckpt')}"))
+    assert (count_in(best.best_model_path), best.best_model_score) == (4, 5)
+    assert [each.score for each in list_checkpoints("far") if each.score] == [5]
 
 
 def test_a_file_that_is_deleted_in_the_mirror_is_copied_again():
@@ -208,10 +212,10 @@ def test_a_file_that_is_deleted_in_the_mirror_is_copied_again():
     assert names("far") == names()
 
 
-def test_a_name_that_is_taken_in_the_mirror_is_an_error_without_the_wait():
+def test_a_name_that_is_taken_in_the_mirror_is_left_to_its_owner():
     junk = at("on_train_batch_start", lambda trainer: Path("far/epoch=0-step=4.ckpt").write_text("mine"), 1)
-    with pytest.raises(TimeoutError, match="another file of that name"):
-        job("far", [1], junk, timeout="1h")
+    job("far", [1], junk)
+    assert [each.step for each in list_checkpoints("far") if each.resumable] == [4, 4]
     assert Path("far/epoch=0-step=4.ckpt").read_text() == "mine"
 
 

@@ -20,7 +20,7 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck
-from tests.kit import Model, at, count_in, fit, load, names, our_warnings
+from tests.kit import Crash, Model, at, count_in, crash_after, fit, load, names, our_warnings
 from tests.ranks import on_ranks
 from tests.saving.test_delegation import OwnFormat
 
@@ -128,3 +128,49 @@ def test_a_run_from_a_diverged_file_still_keeps_the_good_one():
     fit(IntervalCheckpoint("ckpts", keep_last=1), spoil(value=math.inf), max_epochs=2)
     fit(IntervalCheckpoint("ckpts", keep_last=1), max_epochs=4, ckpt_path="ckpts/epoch=1-step=8.ckpt")
     assert names() == ["epoch=0-step=4.ckpt", "epoch=3-step=16.ckpt", "last.ckpt"]
+
+
+@pytest.mark.parametrize("kind", ["buffer", "late buffer", "frozen parameter"])
+def test_a_statistic_that_is_nan_is_no_divergence(kind):
+    def run(epochs):
+        model = Model([1, 2, 3])
+        if kind == "frozen parameter":
+            model.part.recall = nn.Parameter(torch.zeros(2), requires_grad=False)
+        else:
+            model.part.register_buffer("recall", None if kind == "late buffer" and epochs == 2 else torch.zeros(2))
+        divide = at("on_train_batch_end", lambda _: model.part._buffers.update(recall=torch.zeros(2) / 0))
+        if kind == "frozen parameter":
+            divide = at("on_train_batch_end", lambda _: model.part.recall.data.div_(0))
+        scored = {"monitor": "score", "mode": "max"}
+        export = SubmoduleSaver("ckpts", submodule="part", every_n_epochs=0, save_final=False, **scored)
+        savers = IntervalCheckpoint("ckpts", keep_last=1), BestCheckpoint("ckpts", filename="best", **scored), export
+        return fit(*savers, divide, model=model, max_epochs=epochs, ckpt_path="last")
+
+    with our_warnings() as messages:
+        run(2)
+        assert run(3).ckpt_path.endswith("step=8.ckpt")
+    assert (names(), messages) == (["best.ckpt", "epoch=2-step=12.ckpt", "last.ckpt", "part-best.pt"], [])
+    assert load("ckpts/part-best.pt")["recall"].isnan().all()
+
+
+@pytest.mark.parametrize("where", ["momentum_buffer", "running_var"])
+def test_nan_in_the_optimizers_state_or_a_norms_statistics_is_divergence(where):
+    def action(trainer):
+        state = {**trainer.optimizers[0].state[model.idle], "running_var": model.norm.running_var}
+        state[where].fill_(math.nan)
+
+    model = Model()
+    model.norm, model.idle = nn.BatchNorm1d(2), nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.SGD([model.count, model.idle], lr=1.0)
+    optimizer.state[model.idle]["momentum_buffer"] = torch.zeros(2)
+    model.configure_optimizers = lambda: optimizer
+    with pytest.warns(UserWarning, match=f"{where}' is not finite at step 8"):
+        fit(IntervalCheckpoint("ckpts", keep_last=1), at("on_train_batch_end", action, 6), model=model, max_epochs=3)
+    assert (names()[0], count_in("ckpts/last.ckpt")) == ("epoch=0-step=4.ckpt", 4)
+
+
+def test_a_fresh_start_beside_diverged_files_deletes_none_that_has_come_further():
+    with pytest.raises(Crash):
+        fit(IntervalCheckpoint("ckpts", keep_last=1), spoil(step=1), crash_after(13), max_epochs=4)
+    fit(IntervalCheckpoint("ckpts", keep_last=1), spoil(step=1), max_epochs=2, ckpt_path="last")
+    assert names() == ["epoch=1-step=8.ckpt", "epoch=2-step=12.ckpt"]

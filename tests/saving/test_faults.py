@@ -47,13 +47,13 @@ STAGES = [(durable.FullWriter, "write"), *[(os, name) for name in ("fsync", "rep
 
 
 @contextmanager
-def fault_at(number, fault):
+def fault_at(number, fault, thread="ckpt-hooks-writer"):
     """Call `fault` before the nth file operation of a writer thread. Yields the operations so far."""
     seen = []
 
     def spy(name, original):
         def operation(*args, **kwargs):
-            if threading.current_thread().name == "ckpt-hooks-writer":
+            if threading.current_thread().name.startswith(thread):
                 seen.append((name, *args))
                 if len(seen) == number:
                     fault()
@@ -101,7 +101,7 @@ def test_the_order_of_a_commit():
     steps = [step for step in steps if not step[1].endswith(".tmp") and step[0] != "write"]
     assert steps == [
         *[("fsync", ""), ("replace", "epoch=1-step=8.ckpt"), ("fsync", ""), ("fsync", "")],
-        *[("link", ""), ("replace", "last.ckpt"), ("fsync", ""), ("fsync", "")],
+        ("link", ""),  # From this hidden name, another thread copies `last.ckpt`.
         ("unlink", "epoch=0-step=4.ckpt"),
     ]
 
@@ -128,7 +128,7 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
             outcome = launch(work, size=1)[0] if fault == "kill" else Outcome(0, work(0))
         except OSError as error:
             outcome = Outcome(1, error=error, trace=str(error))
-        # A link has other ways to fall back on. A removal is of an old file, or of what a rename has left.
+        # Without a link, the writer makes the copy itself. A removal is of an old file, or of what a rename has left.
         prunes = operation == "unlink" and not arguments[0].endswith(".tmp")
         tidies = operation == "unlink" and number > 2 and operations[number - 3][0] == "replace" and not prunes
         if fault == "kill":
@@ -155,7 +155,29 @@ def test_a_fault_at_every_stage_loses_nothing(fault):
             "last.ckpt",
             "part-epoch=2.pt",
         ]
-    assert manifest_stages == (0 if fault == "kill" else 2 * 4)  # A write and a sync for each name.
+    assert manifest_stages == (0 if fault == "kill" else 2 * 3)  # A write and a sync for each saver's file.
+
+
+@pytest.mark.parametrize("fault", ["kill", "error"])
+def test_a_fault_at_every_stage_of_the_copy_to_last_is_made_up_for(fault):
+    folder = after_one_epoch("counted")
+    with fault_at(0, None, "ckpt-hooks-copier") as seen:
+        job(2, folder)
+    errors = []
+    for number in range(1, len(seen) + 1):
+        folder = after_one_epoch(f"stage-{number}")
+
+        def work(rank, number=number, folder=folder):
+            strike = (lambda: os.kill(os.getpid(), signal.SIGKILL)) if fault == "kill" else no_space
+            with fault_at(number, strike, "ckpt-hooks-copier"):
+                job(2, folder)
+
+        errors.append(str(launch(work, size=1)[0].error))
+        assert (main(["verify", folder]), count_in(latest_checkpoint(folder))) == (0, 8)
+        job(2, folder)
+        assert names(folder) == ["best.ckpt", "epoch=1-step=8.ckpt", "last.ckpt", "part-epoch=1.pt"]
+        assert count_in(f"{folder}/last.ckpt") == 8
+    assert any("last.ckpt: No space" in each for each in errors) == (fault == "error")
 
 
 @pytest.mark.parametrize("background", [True, False])

@@ -178,11 +178,7 @@ def test_a_kill_while_a_folder_is_replaced_loses_nothing(stage):
         renames, rename = [], LocalStore.rename
 
         def counted(store, name, new_name):
-            if (
-                store.url.endswith("ckpts")
-                and os.path.isdir(store.path(name))
-                and os.path.islink("ckpts/last.ckpt") | bool(renames)
-            ):
+            if store.url.endswith("ckpts") and os.path.isdir(store.path(name)) and (renames or name == "best.ckpt"):
                 renames.append(name)
                 if len(renames) == stage:
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -212,7 +208,7 @@ def test_a_new_machine_goes_on_from_the_mirror(s3, as_folder):
     shutil.rmtree("ckpts")
     for (state, seen, messages), expected in zip(on_ranks(lambda rank: job("ckpts", s3)), straight, strict=True):
         assert (state, seen, messages) == (expected[0], expected[1][9 * 3 :], [])
-    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, "epoch=2-step=12.ckpt", "last.ckpt"]
+    assert sorted(os.listdir("ckpts")) == [*OWN_FILES, *names("straight")]
     assert [each.step for each in list_checkpoints(s3)] == [each.step for each in list_checkpoints("near")] == [8, 12]
     assert main(["verify", s3]) == main(["verify", f"{s3}/last.ckpt"]) == 0
     assert len(fsspec.filesystem("s3").ls(s3, refresh=True)) == len(names("near")) + 1 == 4

@@ -85,7 +85,7 @@ def test_training_goes_on_under_the_write_and_the_folder_holds_its_own_step(kind
     assert weights_in("ckpts/epoch=0-step=4.ckpt") == seen["weights"]
 
 
-def test_best_and_interval_on_one_step_are_one_write():
+def test_best_and_interval_on_one_step_are_one_write_and_files_of_their_own():
     def work(rank):
         written = set()
         before_writes(written.add)
@@ -94,7 +94,9 @@ def test_best_and_interval_on_one_step_are_one_write():
 
     assert on_ranks(work) == [3, 3]
     best, interval, last = (Path("ckpts", name) for name in names())
-    assert all((best / part).samefile(interval / part) and (last / part).samefile(best / part) for part in PARTS)
+    for part in PARTS:
+        assert len({(each / part).read_bytes() for each in (best, interval, last)}) == 1
+        assert len({(each / part).stat().st_ino for each in (best, interval, last)}) == 3
     assert [(each.step, each.score) for each in list_checkpoints("ckpts")] == [(12, 3), (12, None)]
     assert list_checkpoints("ckpts")[0].size == sum((best / part).stat().st_size for part in PARTS)
 

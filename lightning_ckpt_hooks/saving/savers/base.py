@@ -38,8 +38,10 @@ class Saver(ABC):
     names_metrics = False
     files: SavedFiles | None = None
     """What its callback shows."""
-    moves_last = False
-    """`last.ckpt` follows its files."""
+    saves_regularly = False
+    """Its files are there to resume from."""
+    save_last: bool | str = False
+    """Whether `last.ckpt` follows its files, and with "link" as a symbolic link."""
 
     def __init__(self, options: SaverOptions) -> None:
         self.options = options

@@ -1,5 +1,6 @@
 """Checkpoints by step, epoch, clock, request and signal."""
 
+import math
 import signal
 import time
 from collections.abc import Iterable
@@ -31,7 +32,7 @@ class Triggers:
 
 class IntervalSaver(Saver):
     commit_order = 2
-    moves_last = True
+    saves_regularly = True
 
     def __init__(
         self,
@@ -42,10 +43,11 @@ class IntervalSaver(Saver):
         triggers: Triggers,
         keep: KeepLatest,
         template: Template,
+        save_last: bool | str,
     ) -> None:
         super().__init__(options)
         self._files, self._triggers, self._keep, self._template = files, triggers, keep, template
-        self.files = files
+        self.files, self.save_last = files, save_last
         self.names_metrics = bool(template.metrics)
         self._position, self._progress = run.use(Position), run.progress
         self._due, self._clock = False, time.monotonic()
@@ -54,12 +56,21 @@ class IntervalSaver(Saver):
         self._requested, self._time_is_up = triggers.request.flag_in(run), run.use(BatchFlags).flag(self._read_clock)
         files.forget_files()
         run.on(Event.RESTORED, self._start_clock)
+        # A mirror is pruned before the first batch.
+        run.on(
+            Event.RESTORED,
+            lambda: self._note_stride(math.ceil(run.trainer.global_step / (run.progress.batches_done or math.inf))),
+        )
         run.on(Event.BATCH_START, self._start_batch)
         run.on(Event.BATCH_END, self._end_batch)
         run.on(Event.EPOCH_DONE, self._end_epoch)
 
     def _start_clock(self) -> None:
         self._clock = time.monotonic()
+
+    def _note_stride(self, steps: int) -> None:
+        if steps > self._keep.stride:
+            self._keep = replace(self._keep, stride=steps)
 
     def _read_clock(self) -> bool:
         return 0 < self._triggers.seconds <= time.monotonic() - self._clock
@@ -69,8 +80,7 @@ class IntervalSaver(Saver):
 
     def _end_batch(self) -> None:
         self._due |= self._position.step_is_due(self._triggers.every)
-        if self._position.new_steps > self._keep.stride:
-            self._keep = replace(self._keep, stride=self._position.new_steps)
+        self._note_stride(self._position.new_steps)
 
     def _end_epoch(self) -> None:
         self._due |= self._position.epoch_is_due(self._triggers.every)
@@ -86,9 +96,11 @@ class IntervalSaver(Saver):
 
     def requests(self, folder: Folder, at: SavePoint) -> list[SaveRequest]:
         even_if_saved = (self._due and not at.after_error) or (at.final and self._saved_early)
-        for newest in folder.series(self.owner).newest, folder.series(self.owner, diverged=True).newest:
-            if not even_if_saved and newest and newest.step == at.step and folder.exists(newest):
-                return []
+        saved = *folder.series(self.owner).at(at.step), *folder.series(self.owner, diverged=True).at(at.step)
+        if not even_if_saved and any(
+            folder.exists(each) and each.resumable >= self.options.with_optimizer for each in saved
+        ):
+            return []
         return [SaveRequest(self.owner, f"{self._template.render(at.epoch, at.step, at.values)}.ckpt")]
 
     def clear_due(self, at: SavePoint) -> None:
@@ -111,8 +123,7 @@ class IntervalSaver(Saver):
         if (newest := folder.series(self.owner).newest) is None:
             return View({LAST: None})
         path = folder.path(newest)
-        last_path = folder.store.path(LAST) if folder.store_of(newest) is folder.store else path
-        return View({LAST: (path, None)}, best_path=path, last_path=last_path)
+        return View({LAST: (path, None)}, best_path=path, last_path=folder.store.path(LAST) if self.save_last else "")
 
     def show(self, view: View | None) -> None:
         assert view is not None

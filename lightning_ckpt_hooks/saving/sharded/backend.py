@@ -31,6 +31,7 @@ from lightning_ckpt_hooks.saving.backends import commit_outputs
 from lightning_ckpt_hooks.saving.contents import outputs_of
 from lightning_ckpt_hooks.saving.cost import SaveCost
 from lightning_ckpt_hooks.saving.divergence import Divergence
+from lightning_ckpt_hooks.saving.divergence_check import first_nan_in
 from lightning_ckpt_hooks.saving.dumper import Dump, Dumper
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
@@ -60,7 +61,10 @@ class _Snapshot:
 
     def diverged(self) -> str | None:
         self.wait()
-        return self.divergence.in_weights(dict(self.share.local_values(self.weights_key)))
+        values = list(self.share.local_values())
+        weights = {path[1]: each for path, each in values if path[0] == self.weights_key}
+        state = {".".join(map(str, path)): each for path, each in values if path[0] != self.weights_key}
+        return self.divergence.in_weights(weights) or first_nan_in(state)
 
     def plan(self, variant: _Variant) -> Any:
         def is_left_out(path: tuple[Any, ...]) -> bool:
