@@ -1,14 +1,10 @@
-"""python examples/lightning_cli.py --config examples/lightning_cli.yaml"""
+"""python examples/lightning_cli.py fit --config examples/lightning_cli.yaml
+
+Run it again, and it goes on from where it was, with the same logs.
+"""
 
 from digits import Classifier, Digits
 from lightning.pytorch.cli import LightningCLI
 
-
-def main(args=None):
-    # Not the `fit` subcommand: newer LightningCLI releases take its `--ckpt_path` for a file, never "last".
-    cli = LightningCLI(Classifier, Digits, args=args, run=False, save_config_kwargs={"overwrite": True})
-    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path="last")
-
-
 if __name__ == "__main__":
-    main()
+    LightningCLI(Classifier, Digits)

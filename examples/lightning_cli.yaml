@@ -7,6 +7,8 @@ trainer:
   callbacks:
     - class_path: lightning_ckpt_hooks.IntervalCheckpoint
       init_args:
+        auto_resume: true  # Newer releases of LightningCLI take `--ckpt_path` for a file, and never for "last".
+        every_n_train_steps: 25
         train_time_interval: 30m
         keep_last: 2
     - class_path: lightning_ckpt_hooks.BestCheckpoint

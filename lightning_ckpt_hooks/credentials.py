@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_PASSWORD = re.compile(r"(\w://[^/\s:@\[]*:)([^/\s]*|(?![/\\]|\d+\b)[^@\n]*)(?=@)")
+_PASSWORD = re.compile(r"(\w://[^/\s:\[]*:)([^/\s]*|(?![/\\\s]|\d+\b)[^@\n]*)(?=@)")
 _TOKEN = re.compile(r"(https?://)[^/\s:@]+(?=@)")
 _QUERY = re.compile(r"""([?&][\w-]*(?:sig|token|credential|secret|pass|pwd|key|auth|policy)[\w-]*=)[^&\s'"]+""", re.I)
 

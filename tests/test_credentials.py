@@ -25,6 +25,10 @@ from tests.servers import PASSWORD
     [
         ("sftp://me:pw@host:22/a@b has failed", "sftp://me:***@host:22/a@b has failed"),
         ("'ftp://me:p@s:s@host/a', 'smb://you:a b@host'", "'ftp://me:***@host/a', 'smb://you:***@host'"),
+        (
+            "sftp://me@corp.example:pw@host/a, sftp://me@host:22/b@c",
+            "sftp://me@corp.example:***@host/a, sftp://me@host:22/b@c",
+        ),
         ("s3://KEY:se/cret@bucket/a", "s3://KEY:***@bucket/a"),
         ("simplecache::sftp://me:1234@host/a", "simplecache::sftp://me:***@host/a"),
         ("https://token@host/a", "https://***@host/a"),

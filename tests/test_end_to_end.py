@@ -11,9 +11,11 @@ import pytest
 import yaml
 
 from lightning_ckpt_hooks import best_checkpoint, list_checkpoints
+from tests.campaign.project import digest
+from tests.curves import curves
 from tests.kit import ROOT, contents, count_in, load, names
 from tests.processes import forked, run, started
-from tests.ranks import HANG_SECONDS, free_port, on_ranks
+from tests.ranks import HANG_SECONDS, free_port, launch, on_ranks
 
 EXAMPLES = ROOT / "examples"
 JOB = ROOT / "tests/job.py"
@@ -95,29 +97,51 @@ def test_a_peft_fine_tune_is_killed_goes_on_and_exports_an_adapter():
     assert adapter < plain - 0.1
 
 
-def example(name, *arguments):
+def example(name, *arguments, kill_at=None, requeues=None):
     def work(rank):
         sys.path.insert(0, str(EXAMPLES))
+        from digits import Classifier
+
+        Classifier.on_train_batch_start = lambda own, *_: own.global_step == kill_at and os.kill(os.getpid(), 9)
+        if requeues is not None:
+            os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=str(requeues))
         sys.argv = [str(EXAMPLES / name), *map(str, arguments)]
         runpy.run_path(sys.argv[0], run_name="__main__")
 
-    on_ranks(work, size=1)
+    (outcome,) = launch(work, size=1)
+    assert outcome.exit_code == (-9 if kill_at else 0), outcome.trace
 
 
-def test_lightning_cli(capfd):
-    example("lightning_cli.py", "--config", EXAMPLES / "lightning_cli.yaml", "--print_config")
-    printed = capfd.readouterr().out
+def results(root):
+    """The weights, the folder and the curves."""
+    weights = {name: digest(load(root / "checkpoints" / name)["state_dict"]) for name in names(root / "checkpoints")}
+    (version,) = (root / "lightning_logs").iterdir()
+    return weights, curves(version)
+
+
+def test_lightning_cli_is_killed_twice_and_ends_as_a_whole_run(capfd):
+    example("lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml", "--print_config")
+    Path("printed.yaml").write_text(printed := capfd.readouterr().out)
     assert yaml.safe_load(printed)["trainer"]["callbacks"][0]["init_args"]["train_time_interval"] == "30m"
-    with open("printed.yaml", "w") as stream:
-        stream.write(printed)
-    example("lightning_cli.py", "--config", "printed.yaml")
-    before = contents("runs/lightning_cli/checkpoints")
-    example("lightning_cli.py", "--config", "printed.yaml")
-    assert contents("runs/lightning_cli/checkpoints") == before
-    assert list_checkpoints("runs/lightning_cli/checkpoints")[-1].step == 78
+    command = "lightning_cli.py", "fit", "--config", "printed.yaml"
+    example(*command, "--trainer.default_root_dir=whole")
+    for step in 34, 72, None:
+        example(*command, kill_at=step)
+    root = Path("runs/lightning_cli")
+    before = contents(root / "checkpoints"), (root / "lightning_logs/version_0/config.yaml").read_text()
+    example(*command)
+    with pytest.raises(AssertionError, match=r"learning_rate from 0\.003 to 0\.1"):
+        example(*command, "--model.learning_rate=0.1")
+    assert (contents(root / "checkpoints"), (root / "lightning_logs/version_0/config.yaml").read_text()) == before
+    assert results(root) == results(Path("whole"))
+    assert len(results(root)[1]["train/loss_step"]) == 7
 
 
-def test_hydra():
-    example("with_hydra.py")
-    example("with_hydra.py", "trainer.max_epochs=3")
-    assert [each.step for each in list_checkpoints("runs/hydra/checkpoints") if each.score is None] == [78, 117]
+def test_hydra_is_killed_and_requeued_twice_and_ends_as_a_whole_run():
+    example("with_hydra.py", "hydra.run.dir=whole")
+    for requeues, step in enumerate([34, 72, None]):
+        time.sleep(1)  # Each launch is to get a folder of its own from Hydra.
+        example("with_hydra.py", kill_at=step, requeues=requeues)
+    first, *later = sorted(Path("runs/hydra").glob("*/*"))
+    assert results(first) == results(Path("whole"))
+    assert [names(each) for each in later] == [["with_hydra.log"]] * 2

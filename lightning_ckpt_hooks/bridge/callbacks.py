@@ -46,6 +46,9 @@ class OwnCallback(_Callback):
     _spawn_results: tuple[str, ...] = ()
     """The attributes that `ddp_spawn` brings back to the launching process."""
 
+    def _prepare(self, trainer: Trainer, request: Any) -> None:
+        """Called on all ranks as `fit` begins, before the loggers start, if this package was imported by then."""
+
     def _see_others(self, trainer: Trainer) -> None:
         """Inspect the Trainer's other callbacks. Called at set-up, and in `ddp_spawn`'s launching process."""
 

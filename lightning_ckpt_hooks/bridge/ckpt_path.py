@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -38,12 +38,23 @@ class LoadRequest:
     preloaded: bool = False
     """The user had loaded a checkpoint by hand before the call."""
     made_at: float = field(default_factory=time.monotonic)
+    is_automatic: bool = False
+    """It means "last" through `auto_resume`."""
+    launch: Any = None
+    """What a callback has prepared before the set-up."""
+
+    def mean_last(self) -> None:
+        self.alias, self.is_automatic = "last", True
+
+    def prepare_with(self, launch: Any) -> None:
+        self.launch = launch
 
     def resolve_to(self, path: Any) -> None:
         self.path = path
 
 
 _requests: "weakref.WeakKeyDictionary[Trainer, LoadRequest]" = weakref.WeakKeyDictionary()
+_early_patches: "weakref.WeakKeyDictionary[Trainer, Patches]" = weakref.WeakKeyDictionary()
 
 
 def take_load_request(trainer: Trainer) -> LoadRequest:
@@ -51,7 +62,7 @@ def take_load_request(trainer: Trainer) -> LoadRequest:
     connector, request = trainer._checkpoint_connector, _requests.pop(trainer, None)
     require(connector, "_parse_ckpt_path _user_managed _loaded_checkpoint")
     if connector._user_managed:
-        return LoadRequest(trainer.ckpt_path)
+        return replace(request or LoadRequest(), path=trainer.ckpt_path, alias=None, implied=False)
     if request and connector._loaded_checkpoint and not request.preloaded:
         raise unsupported(trainer, "which loads the checkpoint before it sets up the callbacks")
     return request or _request_on_stack(trainer)
@@ -108,11 +119,28 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
     require(connector, "_loaded_checkpoint")
     implied, preloaded = given["ckpt_path"] is None, bool(connector._loaded_checkpoint)
     request = _requests[trainer] = LoadRequest(None, alias, implied, preloaded)
+    if trainer.state.fn == "fit":
+        _prepare_early(trainer, request)
     if not alias or not (may_add_ours or _has_our_saver(trainer)):
         request.resolve_to(lightnings_choice())
     elif not _has_our_saver(trainer):
         request.resolve_to(_with_deferred_errors(trainer, lightnings_choice))
     return request.path
+
+
+def _prepare_early(trainer: Trainer, request: LoadRequest) -> None:
+    """Lightning makes the loggers choose their runs before any hook, and just after it has connected the ranks."""
+    if earlier := _early_patches.pop(trainer, None):  # That call has failed before it came so far.
+        earlier.undo()
+    patches, connect = _early_patches.setdefault(trainer, Patches()), trainer.strategy.setup_environment
+
+    def connect_and_prepare() -> None:
+        _early_patches.pop(trainer).undo()
+        connect()
+        for each in own_callbacks(trainer):
+            each._prepare(trainer, request)
+
+    patches.set(trainer.strategy, "setup_environment", connect_and_prepare)
 
 
 def _with_deferred_errors(trainer: Trainer, choose: Callable[[], Any]) -> Any:

@@ -95,6 +95,7 @@ def _no_sanity_check(trainer: Trainer) -> bool:
 
 
 SEAMS = {
+    Event.OPTIMIZERS_MADE: Seam("after", "strategy.setup"),
     Event.RESTORED: Seam("before", "trainer._run_stage"),
     Event.BEFORE_TRAIN_ITERATOR: Seam("before", "fit_loop._load_combined_loader_states"),
     Event.TRAIN_LOADERS_RESTORED: Seam("after", "fit_loop._load_combined_loader_states"),
@@ -137,6 +138,7 @@ SEAMS = {
     Event.LOAD_WEIGHTS: Seam(
         "around", "strategy.load_model_state_dict", passes=lambda strategy, checkpoint, *_, **__: (checkpoint,)
     ),
+    Event.LOAD_SCHEDULERS: Seam("around", "checkpoint_connector.restore_lr_schedulers"),
     Event.DUMP_WEIGHTS: Seam("around", "strategy.lightning_module_state_dict"),
     Event.DUMP_OPTIMIZER: Seam("around", "strategy.optimizer_state", passes=lambda strategy, optimizer: (optimizer,)),
     Event.READ_VALUES: Seam("around", "results.metrics", passes=lambda results, on_step: (results.training, on_step)),
@@ -158,6 +160,7 @@ SEAMS = {
     Event.IS_VALIDATION_DUE: Seam("around", "epoch_loop._should_check_val_fx"),
     Event.CHOOSE_CKPT_PATH: Seam("around", "_CheckpointConnector._parse_ckpt_path"),
     Event.ADD_MODULE_CALLBACKS: Seam("after", "callback_connector._attach_model_callbacks"),
+    Event.PREPARE: Seam("after", "strategy.setup_environment"),
     Event.SAVE_CHECKPOINT: Seam("around", "Trainer.save_checkpoint"),
     Event.LAUNCH: Seam("around", "_MultiProcessingLauncher.launch"),
     Event.SEND_RESULTS: Seam("around", "_MultiProcessingLauncher.get_extra_results"),

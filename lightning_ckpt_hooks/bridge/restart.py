@@ -54,6 +54,11 @@ def loop_state(trainer: Trainer, phase: Phase) -> dict[str, Any]:
     return state
 
 
+def batches_last_validated(checkpoint: dict[str, Any]) -> int | None:
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress")
+    return int(progress["current"]["ready"]) if progress else None
+
+
 def _start_anew(progress: dict[str, Any]) -> None:
     progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
 

@@ -7,8 +7,11 @@ from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
+from lightning_ckpt_hooks.directory.measures import alike
+from lightning_ckpt_hooks.formats.metadata import WHOLE, Measure
 from lightning_ckpt_hooks.messages import show, warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
+from lightning_ckpt_hooks.metrics.measure import Measures
 from lightning_ckpt_hooks.metrics.report_file import ReportFile
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.scores import Monitor, Observation
@@ -31,10 +34,9 @@ class BestStatsTracker(RunCallback):
         path: A file or URL to write the JSON to as well. If another run has written there, this one gets `-v1`.
     """
 
-    _spawn_results = ("best", "latest", "_reports")
-    _reported = False
-
-    _of_a_run = ("_reported",)
+    _spawn_results = ("best", "latest", "_reports", "_measure", "_apart")
+    _reported = _has_measured = False
+    _of_a_run = ("_reported", "_has_measured")
 
     def __init__(
         self, *, monitor: str, mode: str, also: str | Sequence[str] = (), path: str | os.PathLike[str] | None = None
@@ -46,6 +48,9 @@ class BestStatsTracker(RunCallback):
         self.latest: dict[str, Any] | None = None
         self._reports: list[str] = []
         """The lines that this run has written to `path`, or may have. A file with any other content is not its own."""
+        self._measure: Measure | None = None
+        self._apart: list[Any] = []
+        """For each other way in which the run has measured its scores: that measure, the best, and its lines."""
         self._wrap_classes()
 
     def _arguments(self) -> dict[str, Any]:
@@ -59,6 +64,7 @@ class BestStatsTracker(RunCallback):
             self._restore(None)
         metrics = run.use(GlobalMetrics)
         metrics.add_monitor(self, self._monitor)
+        metrics.watch(partial(self._note_measure, run.use(Measures)))
         metrics.watch(partial(self._observe, metrics))
         run.keep(f"tracker {self._monitor.mode} {self._monitor.name}", Part(self._capture, self._restore))
         run.on(Event.RESTORED, partial(self._start, run), Order.SAVE)
@@ -66,20 +72,33 @@ class BestStatsTracker(RunCallback):
         run.on(Event.FIT_LOOP_DONE, partial(self._end_finished_job, run), Order.EXIT)
 
     def _capture(self) -> dict[str, Any]:
-        return {"best": self.best, "latest": self.latest, "reports": list(self._reports)}
+        own = {"reports": list(self._reports), "measure": self._measure and list(self._measure), "apart": self._apart}
+        return {"best": self.best, "latest": self.latest, **own}
 
     def _restore(self, state: dict[str, Any] | None) -> None:
         self.best, self.latest = (state["best"], state["latest"]) if state else (None, None)
-        self._reports = state["reports"] if state else []
+        self._reports, self._apart = (state["reports"], state["apart"]) if state else ([], [])
+        self._measure = Measure(*state["measure"]) if state and state["measure"] else None
 
     def _start(self, run: Run) -> None:
-        self._reported = False
+        self._reported = self._has_measured = False
         if self._path and run.writes:
             # A launch that ended at the loaded step has written this line after its last checkpoint.
             lines = [self._line(), *self._reports] if run.trainer.global_step else []
             self._reports = run.ranks.on_rank_zero(partial(ReportFile(self._path).find, lines))
             if not run.progress.finished:
                 run.ranks.on_rank_zero(ReportFile(self._path).require_writable)
+
+    def _note_measure(self, measures: Measures, seen: Observation) -> None:
+        """A launch's first score tells which of the run's bests it competes with."""
+        if self._has_measured or self._monitor.fresh(seen) is None:
+            return
+        self._has_measured, now = True, self._measure or WHOLE
+        known: dict[Measure, Any] = {Measure(*each[0]): each for each in self._apart}
+        known[now] = [list(now), self.best, self._reports]
+        self._measure = alike(measures.of(self._monitor.name, seen), known)
+        _, self.best, self._reports = known.pop(self._measure, (None, None, []))
+        self._apart = [each for each in known.values() if each[1]]
 
     def _observe(self, metrics: GlobalMetrics, seen: Observation) -> None:
         name = self._monitor.name

@@ -1,7 +1,10 @@
 import os
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
+
+from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.mirror.mirrors import MirrorOptions, Mirrors
@@ -22,6 +25,9 @@ class CheckpointMirror(RunCallback):
         timeout: How long to wait for the mirror at the end and on a signal. A timedelta, seconds, or such as "5m".
     """
 
+    _moves: Mapping[str, str] = {}
+    _of_a_run = _spawn_results = ("_moves",)
+
     def __init__(
         self,
         url: str | os.PathLike[str],
@@ -36,8 +42,18 @@ class CheckpointMirror(RunCallback):
     def _arguments(self) -> dict[str, Any]:
         return {"url": self._url, "dirpath": self._dirpath, "timeout": self._timeout}
 
+    def _base_in(self, trainer: Trainer) -> str:
+        return self._url
+
+    def _move(self, moves: dict[str, str]) -> None:
+        self._moves = moves
+
+    def _moved(self, place: str) -> str:
+        return self._moves.get(place, place)
+
     def _attach(self, run: Run) -> None:
-        run.use(Mirrors).add(MirrorOptions(self._url, self._dirpath, self._timeout))
+        dirpath = self._dirpath and self._moved(self._dirpath)
+        run.use(Mirrors).add(MirrorOptions(self._moved(self._url), dirpath, self._timeout))
         if run.writes:
             run.on(Event.ATTACHED, partial(_require_saver, run))
 

@@ -15,6 +15,7 @@ from lightning_ckpt_hooks.directory.retention import KeepLatest
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.preemption.crashes import Crashes
+from lightning_ckpt_hooks.preemption.hangs import Hangs
 from lightning_ckpt_hooks.preemption.preemption import TIME_IS_UP, Preemption
 from lightning_ckpt_hooks.run.flags import Request
 from lightning_ckpt_hooks.run.run import Run
@@ -45,6 +46,10 @@ class IntervalCheckpoint(CheckpointCallback):
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
         auto_insert_metric_name: False gives `3` for `{epoch}` in a file's name, and not `epoch=3`.
         verbose: Print a line for each save, with its size and its cost.
+        auto_resume: A `fit` without `ckpt_path` means "last". For libraries that call `fit` themselves.
+        on_change: What "last" does if the hyperparameters or the optimizers' settings differ from the file's:
+            "error", "apply" the new ones, or "ignore" that as Lightning does.
+        hang_timeout: Print all stacks and exit with status 1 after this long without progress, such as "10m".
     """
 
     _saves_regularly = True
@@ -70,6 +75,9 @@ class IntervalCheckpoint(CheckpointCallback):
         save_frozen: bool = True,
         auto_insert_metric_name: bool = True,
         verbose: bool = False,
+        auto_resume: bool = False,
+        on_change: str = "error",
+        hang_timeout: float | str | timedelta | None = None,
     ) -> None:
         super().__init__(dirpath, filename, save_optimizer, save_frozen, background, auto_insert_metric_name, verbose)
         if every_n_epochs is None and every_n_train_steps is None and train_time_interval is None:
@@ -90,9 +98,10 @@ class IntervalCheckpoint(CheckpointCallback):
             raise ValueError(f"`save_last` must be True, False or 'link', not {save_last!r}.")
         self.save_last = save_last
         self._signals = arguments.signals("signals", signals)
-        self._stop_after = None if stop_after is None else arguments.duration("stop_after", stop_after)
-        if self._stop_after == 0:
-            raise ValueError(f"`stop_after` must be more than 0, not {stop_after!r}. None turns it off.")
+        self._stop_after = arguments.time_limit("stop_after", stop_after)
+        self._hang_timeout = arguments.time_limit("hang_timeout", hang_timeout)
+        self._auto_resume = arguments.flag("auto_resume", auto_resume)
+        self._on_change = arguments.choice("on_change", on_change, "error", "apply", "ignore")
         self.save_on_exception = arguments.flag("save_on_exception", save_on_exception)
         self._stored_arguments = self._stored(
             self._every.steps, self._every.epochs, self._seconds, keep_last, filename, save_optimizer
@@ -120,10 +129,15 @@ class IntervalCheckpoint(CheckpointCallback):
             "signals": [each.name for each in self._signals],
             "stop_after": self._stop_after,
             "save_on_exception": self.save_on_exception,
+            "auto_resume": self._auto_resume,
+            "on_change": self._on_change,
+            "hang_timeout": self._hang_timeout,
         }
 
     def _attach(self, run: Run) -> None:
         super()._attach(run)
+        if self._hang_timeout:
+            run.use(Hangs).end_after(self._hang_timeout)
         if not run.writes:
             return
         saver = IntervalSaver(
@@ -150,6 +164,7 @@ class IntervalCheckpoint(CheckpointCallback):
         self._save_final = True
 
     def _see_others(self, trainer: Trainer) -> None:
+        super()._see_others(trainer)
         ours = [each for each in callbacks_of(trainer) if isinstance(each, CheckpointCallback)]
         self._ranking = next((e for e in (*ours, *builtin_callbacks(trainer, "ModelCheckpoint")) if e.monitor), None)
 

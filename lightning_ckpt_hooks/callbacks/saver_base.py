@@ -1,14 +1,19 @@
 """The base classes of the callbacks that write files."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_ckpt_hooks.bridge.callbacks import own_callbacks
+from lightning_ckpt_hooks.bridge.ckpt_path import LoadRequest
 from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.finders import is_tuning
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.bridge.strategies import require_own_backend
+from lightning_ckpt_hooks.callbacks.checkpoint_mirror import CheckpointMirror
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.loading.aliases import Source
 from lightning_ckpt_hooks.loading.resolver import Resolver
@@ -17,9 +22,12 @@ from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.preemption.crashes import Crashes
 from lightning_ckpt_hooks.preemption.second_signal import SecondSignal
+from lightning_ckpt_hooks.relaunch import fits
+from lightning_ckpt_hooks.relaunch.launch import Launch
+from lightning_ckpt_hooks.relaunch.relaunch import Relaunch
 from lightning_ckpt_hooks.run.callback import RunCallback
 from lightning_ckpt_hooks.run.links import save_without_links
-from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.run.run import Run, ranks_of
 from lightning_ckpt_hooks.saving.as_model_checkpoint import AsModelCheckpoint
 from lightning_ckpt_hooks.saving.pending import PendingSave
 from lightning_ckpt_hooks.saving.save_points import SavePoints
@@ -29,17 +37,15 @@ from lightning_ckpt_hooks.saving.savers.base import Saver, SaverOptions
 
 class FolderCallback(RunCallback):
     _default_dirpath: str | None = None
-    _of_a_run = ("_default_dirpath",)
+    _moves: Mapping[str, str] = {}
+    _of_a_run = ("_default_dirpath", "_moves")
 
     def __init__(self, dirpath: str | os.PathLike[str] | None, save_frozen: bool) -> None:
         self.dirpath = None if dirpath is None else arguments.location("dirpath", dirpath)
         self._save_frozen = arguments.flag("save_frozen", save_frozen)
 
     def _arguments(self) -> dict[str, Any]:
-        return {
-            "dirpath": None if self.dirpath == self._default_dirpath else self.dirpath,
-            "save_frozen": self._save_frozen,
-        }
+        return {"dirpath": self._given_dirpath, "save_frozen": self._save_frozen}
 
     def _attach(self, run: Run) -> None:
         self._dirpath_in(run.trainer)  # Users and loggers read `dirpath` from here on.
@@ -55,16 +61,38 @@ class FolderCallback(RunCallback):
         """The text that identifies a saver in its files. "slim" is added only when needed, so 0.1.0's text matches."""
         return repr(own_arguments if self._save_frozen else (*own_arguments, "slim"))
 
+    @property
+    def _given_dirpath(self) -> str | None:
+        """What the user has passed or assigned. `dirpath` shows the folder that is in use."""
+        base = next((base for base, to in self._moves.items() if to == self.dirpath), self.dirpath)
+        return None if base == self._default_dirpath else base
+
+    def _base_in(self, trainer: Trainer) -> str:
+        if given := self._given_dirpath:
+            return str(given)
+        return arguments.location("default_root_dir", trainer.default_root_dir).rstrip("/") + "/checkpoints"
+
     def _dirpath_in(self, trainer: Trainer) -> str:
-        if self.dirpath is None or self.dirpath == self._default_dirpath:
-            root = arguments.location("default_root_dir", trainer.default_root_dir)
-            self.dirpath = self._default_dirpath = root.rstrip("/") + "/checkpoints"
-        return str(self.dirpath)
+        base = self._base_in(trainer)
+        if self._given_dirpath is None:
+            self._default_dirpath = base
+        self.dirpath = self._moves.get(base, base)
+        return self.dirpath
+
+    def _move(self, moves: dict[str, str]) -> None:
+        self.dirpath, self._moves = self._given_dirpath, moves
+
+    def _move_aside(self, trainer: Trainer, ending: str) -> bool:
+        if is_default := self._given_dirpath is None:
+            self._move({self._base_in(trainer): f"{self._base_in(trainer)}-{ending}"})
+            self._dirpath_in(trainer)
+        return is_default
 
 
 class CheckpointCallback(FolderCallback, AsModelCheckpoint):
-    _spawn_results = ("_files", "_run_id", "dirpath", "_default_dirpath")
-    _saves_regularly = False
+    _spawn_results = ("_files", "_run_id", "dirpath", "_default_dirpath", "_moves", "_fits")
+    _saves_regularly = _auto_resume = False
+    _on_change: str | None = None
 
     def __init__(
         self,
@@ -84,7 +112,7 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
         self.verbose = arguments.flag("verbose", verbose)
         if filename is not None:
             Template(filename)  # Raise for an invalid template now, not at the first save.
-        self._files = SavedFiles()
+        self._files, self._fits = SavedFiles(), fits.FITS
 
     def _arguments(self) -> dict[str, Any]:
         return {
@@ -99,6 +127,28 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
     def _wrap_classes(self) -> None:
         super()._wrap_classes()
         wrap_class(Event.SAVE_CHECKPOINT, save_without_links)  # The process that launches `ddp_spawn` has no set-up.
+
+    def _see_others(self, trainer: Trainer) -> None:
+        self._fits = fits.take_over(self._fits)
+
+    def _prepare(self, trainer: Trainer, request: LoadRequest) -> None:
+        """The first of the savers does this for all."""
+        if request.launch or trainer.fast_dev_run or is_tuning(trainer):  # type: ignore[attr-defined]
+            return
+        self._see_others(trainer)
+        ours = own_callbacks(trainer)
+        savers = sorted((e for e in ours if isinstance(e, CheckpointCallback)), key=lambda e: not e._saves_regularly)
+        exports = [each for each in ours if isinstance(each, FolderCallback) and each not in savers]
+        mirrors = [each for each in ours if isinstance(each, CheckpointMirror)]
+        launch = Launch(trainer, request, ranks_of(trainer), savers[0]._on_change)
+        request.prepare_with(launch)
+        try:
+            launch.choose_places([*savers, *exports, *mirrors], auto_resume=any(each._auto_resume for each in savers))
+            folders = dict.fromkeys(each._dirpath_in(trainer) for each in savers)
+            launch.look_back(list(folders), [each._moved(each._base_in(trainer)) for each in mirrors])
+        except BaseException:
+            launch.close(failed=True)
+            raise
 
     def _attach(self, run: Run) -> None:
         super()._attach(run)
@@ -121,9 +171,14 @@ class CheckpointCallback(FolderCallback, AsModelCheckpoint):
         )
         run.use(Resolver).add_source(source)
 
+    def _start_saving(self, run: Run, saver: Saver) -> None:
+        super()._start_saving(run, saver)
+        run.use(Relaunch)
+
     def _options(self, run: Run, kind: str, stored_arguments: str) -> SaverOptions:
         return SaverOptions(
             dirpath=lambda: self._dirpath_in(run.trainer),
+            move_aside=partial(self._move_aside, run.trainer),
             kind=kind,
             arguments=stored_arguments,
             background=self._background,

@@ -90,6 +90,7 @@ class SubmoduleSaver(FolderCallback):
             run,
             SaverOptions(
                 dirpath=dirpath,
+                move_aside=partial(self._move_aside, run.trainer),
                 kind=f"export {self._suffix}",
                 arguments=self._stored_arguments,
                 with_frozen=self._save_frozen,

@@ -4,7 +4,7 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_ckpt_hooks.cli.converting import run_average, run_export, run_upgrade
 from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
@@ -15,8 +15,13 @@ from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
 _EXIT_CODES = "Exit codes: 0 success, 1 a file is damaged or the work failed, 2 bad arguments or nothing to work on."
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "ckpt-hooks", description="Work with Lightning checkpoints, in local folders or at URLs.", epilog=_EXIT_CODES
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

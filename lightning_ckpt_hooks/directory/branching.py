@@ -15,23 +15,23 @@ def latest_line(folders: Sequence[Folder]) -> Line:
 
 
 def passed_by(
-    folders: Sequence[Folder], line: Line, step: int, source: str, *, is_named: bool, interrupted: bool
+    folders: Sequence[Folder], mirrors: Sequence[Folder], line: Line, step: int, named: str, *, any_kind: bool
 ) -> list[FileMetadata]:
     """The files that a launch at this point knowingly leaves behind. If there are any, it is a branch of the user's.
 
-    A fault leaves files that cannot be resumed beyond the point to resume from, so those count only where the user
-    has named a file of a finished run. And it leaves `last.ckpt` behind, so to name that file is no wish to go back.
+    `named` is the file that the user has named, if any. A fault leaves files that cannot be resumed beyond the point
+    to resume from, so those count only with `any_kind`, or beside a fresh start.
     """
-    any_kind = is_named and not interrupted
-    if is_named and source.endswith(LAST):
-        store, name = split(source)
-        if any(
-            name == LAST and store.identity == each.store.identity and each.is_as_recorded(LAST) for each in folders
-        ):
-            return []
-    return [
-        entry
-        for folder in folders
-        for entry in folder.entries.values()
-        if is_ahead(entry, line, step) and (entry.resumable or any_kind or (entry.run != folder.run and not source))
-    ]
+
+    def ahead_in(places: Sequence[Folder]) -> list[FileMetadata]:
+        own = ((each.run, entry) for each in places for entry in each.entries.values() if is_ahead(entry, line, step))
+        return [entry for run, entry in own if entry.resumable or any_kind or (entry.run != run and not step)]
+
+    if named:
+        store, name = split(named)
+        if any(each.store.identity == store.identity and each.is_as_recorded(name) for each in (*folders, *mirrors)):
+            is_local = any(each.store.identity == store.identity for each in folders)
+            # A fault leaves `last.ckpt` behind the other files, and a folder behind its mirror.
+            if name == LAST or (is_local and not ahead_in(folders)):
+                return []
+    return ahead_in([*folders, *mirrors])

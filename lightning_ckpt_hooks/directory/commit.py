@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.directory import names
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.last import LastName
@@ -86,6 +87,7 @@ class Commit:
         self.errors: list[Exception] = []
         self.warnings: list[str] = []
 
+    @pulse.writing()
     def run(self, outputs: list[Output]) -> None:
         # Resumable files last: a relaunch resumes from one, and could not recreate the others from it.
         writes = sorted(self._writes_for(outputs), key=lambda write: write[1][0].entry.resumable)
@@ -177,6 +179,8 @@ class Commit:
         """A score cannot be earned again once a resume has passed its step. Returns a sentence for the error."""
         own = {**description([file.entry]), "save": [file.note()]}
         stem, suffix = os.path.splitext(RESCUED + file.entry.name)
+        for folder in file.folder, *file.folder.neighbours:
+            folder.note_rescue(file.entry.order)
         for folder in file.folder.neighbours:
             with suppress(Exception):
                 name = free_name(stem, suffix, partial(folder.is_free, replaceable=()))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.filesystems.errors import with_context
 
 
@@ -41,6 +42,7 @@ class Copier:
     def close(self) -> None:
         self._executor.shutdown()
 
+    @pulse.writing()
     def _run(self, path: str, copy: Callable[[], None]) -> None:
         try:
             copy()

@@ -1,11 +1,12 @@
 """A folder that one run is saving to."""
 
+import math
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lightning_ckpt_hooks.directory.catalog import Verify
 from lightning_ckpt_hooks.directory.lock import Lock
@@ -34,7 +35,11 @@ class Folder:
     the record of `last.ckpt`. Any thread may read.
     """
 
-    def __init__(self, store: Store, run: str, number: int = 0, verify: Verify = verify) -> None:
+    def __init__(
+        self, store: Store, run: str, number: int = 0, verify: Verify = verify, notes: dict[str, Any] | None = None
+    ) -> None:
+        """The manifest holds the launch's `notes`, as they are whenever it is written."""
+        self.notes = {} if notes is None else notes
         self.store, self.run, self._verify = store, run, verify
         self.number = number
         """The index among the run's folders."""
@@ -46,6 +51,8 @@ class Folder:
         self.names: set[str] = set()
         """What was there at the last look, whatever its kind."""
         self.highest_order = 0
+        self.rescued_at = math.inf
+        """The order of a best file that is in no mirror. A resume from a mirror must not pass it."""
         self.lost: dict[Kind, FileMetadata] = {}
         """The best file of each ranking that has vanished with the folder."""
         self._counted: dict[str, FileMetadata] = {}
@@ -86,7 +93,7 @@ class Folder:
         """Read an open folder again, since others may have changed it."""
         with self._recording:
             self.look(damaged)
-            self._manifest = Manifest(self.store, self.run, self.entries.values(), self._recorded.settled)
+            self._manifest = Manifest(self.store, self.run, self.entries.values(), self._recorded, self.notes)
 
     def hold(self) -> None:
         """Make sure that the folder is still ours alone, and the one that we know."""
@@ -131,6 +138,11 @@ class Folder:
             self._manifest.settle(order)
         self._recorded = Recorded()
         self._sort_into_series()
+
+    def write_notes(self) -> None:
+        with self._recording:
+            if self._manifest:
+                self._manifest.write_anew()
 
     def close(self, *, finished: bool = False) -> None:
         try:
@@ -245,6 +257,9 @@ class Folder:
         except Exception as error:
             raise with_context(error, f"Cannot read {self.path(entry)}") from error
         return True
+
+    def note_rescue(self, order: int) -> None:
+        self.rescued_at = min(self.rescued_at, order)
 
     def mark_damaged(self, entry: FileMetadata, error: Damaged) -> None:
         warn(f"{self.path(entry)} is damaged: {error}. It is kept, but no longer ranked.")

@@ -8,6 +8,7 @@ import uuid
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.directory import process
 from lightning_ckpt_hooks.filesystems.base import Stat, Store, temporary_name
 from lightning_ckpt_hooks.filesystems.retry import is_transient
@@ -25,9 +26,13 @@ class _Seen(NamedTuple):
     holder: dict[str, Any]
 
 
-def refusal(store: Store, holder: dict[str, Any]) -> RuntimeError:
+class InUse(RuntimeError):
+    pass
+
+
+def refusal(store: Store, holder: dict[str, Any]) -> InUse:
     who = f" (process {holder['pid']} on {holder['host']})" if holder else ""
-    return RuntimeError(
+    return InUse(
         f"Another live run is saving to {store.url} and holds its lock{who}. "
         "Stop that run, or give this one a folder of its own."
     )
@@ -49,7 +54,7 @@ class Lease:
                 return
             earlier, seen = seen, _read(store)
             if seen == earlier:  # Nobody came first: this service refuses the condition itself.
-                return store.write(LEASE, lambda stream: stream.write(self._content()))
+                return store.write(LEASE, lambda stream: stream.write(self._content(store)))
 
     def renew(self, store: Store) -> bool:
         """False if it is gone, or another run's."""
@@ -61,7 +66,7 @@ class Lease:
 
     def write(self, store: Store, seen: Stat | None = None) -> bool:
         _held_here.add(self._token)
-        return store.swap(LEASE, self._content(), seen)
+        return store.swap(LEASE, self._content(store), seen)
 
     def overwrite(self, store: Store) -> None:
         """For a run that has the kernel's lock. A full or unwritable folder is for its saves to report."""
@@ -84,6 +89,8 @@ class Lease:
         """Return once the holder is known to be dead, and raise if it lives. `is_locked` is the kernel's word."""
         holder = _read(store).holder
         lives = process.lives(holder["pid_space"], holder["pid"], holder["started"]) if holder else None
+        if lives and holder["folder"] != _name_of(store):  # It may have been copied here with the checkpoints.
+            lives = None
         if lives and holder["pid"] == os.getpid():
             lives = holder["token"] in _held_here
         if lives is False:
@@ -112,10 +119,14 @@ class Lease:
         store.remove(probe)
         return max(now.modified - max(times), 0) if now and any(times) else 0
 
-    def _content(self) -> bytes:
+    def _content(self, store: Store) -> bytes:
         self._beats, pid = self._beats + 1, os.getpid()
-        own = {"host": socket.gethostname(), "pid": pid, "pid_space": process.pid_space()}
+        own = {"host": socket.gethostname(), "pid": pid, "pid_space": process.pid_space(), "folder": _name_of(store)}
         return json.dumps({"token": self._token, "beat": self._beats, "started": process.start_of(pid), **own}).encode()
+
+
+def _name_of(store: Store) -> str:
+    return without_secrets(store.identity)
 
 
 def _read(store: Store) -> _Seen:
@@ -125,7 +136,9 @@ def _read(store: Store) -> _Seen:
             if stat:
                 with store.open(LEASE) as stream:
                     stored = json.loads(stream.read(4096))
-                holder = {key: stored[key] for key in ("token", "beat", "host", "pid", "pid_space", "started")}
+                holder = {
+                    key: stored[key] for key in ("token", "beat", "host", "pid", "pid_space", "started", "folder")
+                }
     except OSError:
         if store.stat(LEASE) == stat:
             raise

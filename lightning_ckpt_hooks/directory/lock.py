@@ -16,7 +16,7 @@ from lightning_ckpt_hooks.filesystems.locate import store_at
 from lightning_ckpt_hooks.filesystems.retry import retrying
 
 LOCK = ".ckpt-hooks.lock"
-_CLOSING_SECONDS = 5.0
+_STARTING_SECONDS, _CLOSING_SECONDS = 1.0, 5.0
 
 
 class Lock:
@@ -59,9 +59,13 @@ class Lock:
 
     def _take(self, store: Store) -> None:
         store.create()
-        if self._file.acquire() is False:
+        for breaks in False, True:
+            if self._file.acquire() is not False:
+                break
             self._lease.outwait(store, is_locked=True)
-            if self._file.acquire(anew=True) is False:  # On NFS, a lock can outlive the machine that held it.
+            if not breaks:
+                time.sleep(_STARTING_SECONDS)  # A run that has just got the lock has yet to write its lease.
+            elif self._file.acquire(anew=True) is False:  # On NFS, a lock can outlive the machine that held it.
                 raise lease.refusal(store, {})
         if self._file.is_locked:
             self._lease.overwrite(store)

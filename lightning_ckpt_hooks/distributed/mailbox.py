@@ -21,3 +21,16 @@ class Mailbox:
     def fetch(self) -> Any:
         """None if nothing has been posted. A RuntimeError says that the store is gone, and so is rank 0."""
         return pickle.loads(self._store.get(self._key)) if self._store.check([self._key]) else None
+
+
+class Counter:
+    """A number that any rank can raise and read, from any thread, with no collective."""
+
+    def __init__(self, key: str) -> None:
+        self._store, self._key, self._value = dist.distributed_c10d._get_default_store(), key, 0
+
+    def add(self, amount: int) -> int:
+        """Returns its value. That stays as it was once the store is gone."""
+        with suppress(RuntimeError):
+            self._value = self._store.add(self._key, amount)
+        return self._value

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.filesystems.base import COPY_BYTES, Fill
 
 UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
@@ -47,6 +48,7 @@ def copy_stream(source: IO[bytes], target: IO[bytes]) -> None:
     with suppress(OSError, AttributeError):  # A true fault shows again below.
         while size := os.copy_file_range(source.fileno(), target.fileno(), _RANGE_BYTES, done):
             done += size
+            pulse.beat()
     source.seek(done)
     shutil.copyfileobj(source, target, COPY_BYTES)
 

@@ -40,11 +40,14 @@ class FsspecStore:
         return f"{self._root}/{name}"
 
     def reconnect(self) -> None:
-        """fsspec caches a file system with its connection, even a dead one. Async ones manage their own pool."""
+        """fsspec caches a file system with its connection, even a dead one. Async ones manage their own pool.
+
+        The new connection is this store's alone.
+        """
         fs = self._fs
         if not fs.async_impl:
             type(fs).clear_instance_cache()
-            self._fs = type(fs)(*fs.storage_args, **fs.storage_options)
+            self._fs = type(fs)(*fs.storage_args, **fs.storage_options, skip_instance_cache=True)
 
     def list(self) -> dict[str, Stat]:
         found = self._everything()

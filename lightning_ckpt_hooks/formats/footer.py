@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from zlib_ng.zlib_ng import crc32  # The same checksum as zlib's, several times as fast.
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.formats import metadata
 
 CHUNK = 4 << 20
@@ -63,6 +64,7 @@ class ChecksumWriter:
         self._send(b"%08x" % self._crc + _CLOSE)
 
     def _send(self, data: bytes | bytearray | memoryview) -> None:
+        pulse.beat()
         self._crc = crc32(data, self._crc)
         try:
             self._stream.write(data)

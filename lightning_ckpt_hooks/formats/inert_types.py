@@ -10,14 +10,16 @@ import pathlib
 import pickle
 import sys
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
 
 import numpy as np
 import torch
 
 from lightning_ckpt_hooks.formats.earlier_callbacks import PACKAGE, reading_earlier_callbacks
+from lightning_ckpt_hooks.formats.skim import Inert
+from lightning_ckpt_hooks.formats.tensors_only import has_stand_in
 
 _STANDARD = (
     *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
@@ -53,6 +55,17 @@ def allowing_inert_types() -> Iterator[None]:
         reading_earlier_callbacks(),
     ):
         yield
+
+
+def load_but_for(keys: Collection[str], stream: Callable[[], IO[bytes]]) -> dict[str, Any] | None:
+    """A checkpoint in which only these keys hold types that are not allowed, with stand-ins for those. Else None."""
+    with suppress(pickle.UnpicklingError, ValueError, RuntimeError):
+        if names := torch.serialization.get_unsafe_globals_in_checkpoint(stream()):
+            with torch.serialization.safe_globals([(Inert, name) for name in names]):
+                checkpoint: dict[str, Any] = torch.load(stream(), map_location="cpu", weights_only=True)
+            if not has_stand_in([each for key, each in checkpoint.items() if key not in keys]):
+                return checkpoint
+    return None
 
 
 class _WithoutTensors(pickle.Pickler):

@@ -12,6 +12,8 @@ FORMAT = 1
 KEY = "lightning_ckpt_hooks"
 """Our one key in a checkpoint, and in the metadata of a safetensors file."""
 LAST = "last.ckpt"
+HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
+"""Lightning's keys for those of the module and of the datamodule."""
 _STORED_FIELDS = (
     *("name", "epoch", "step", "order", "run", "resumable", "owner", "monitor", "mode", "ties", "score"),
     *("delegated", "damaged", "diverged", "size", "version", "line", "measure", "guest"),

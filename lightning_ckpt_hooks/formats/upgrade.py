@@ -16,6 +16,9 @@ CALLBACK_DEFAULTS = {
     "auto_insert_metric_name": True,
     "verbose": False,
     "save_last": True,
+    "_auto_resume": False,
+    "_on_change": "error",
+    "_hang_timeout": None,
 }
 """The attributes that a callback may lack in the pickled hyperparameters of an earlier release."""
 
@@ -55,7 +58,7 @@ def _callback(kind: str, state: Any) -> Any:
     if kind.startswith("stopper "):
         return {"not_finite": None, **state}
     if kind.startswith("tracker "):
-        return {"reports": [], **state}
+        return {"reports": [], "measure": None, "apart": [], **state}
     if kind == "exact resume" and "ranks" in state:
         return {"in_epoch_hooks": False, "epoch_unjudged": False, **state, "ranks": list(map(_rank, state["ranks"]))}
     return state

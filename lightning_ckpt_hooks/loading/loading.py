@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,18 +12,18 @@ import torch
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, rename_finetuned, swa_modules
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint, tuned_names
+from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint
 from lightning_ckpt_hooks.bridge.strategies import default_weights_only, has_own_writer, is_sharded
 from lightning_ckpt_hooks.filesystems.locate import is_misread_by_fsspec, split, store_at
 from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats import shards
 from lightning_ckpt_hooks.formats.in_memory import InMemoryFile
-from lightning_ckpt_hooks.formats.inert_types import allowing_inert_types, why_unloadable
+from lightning_ckpt_hooks.formats.inert_types import allowing_inert_types, load_but_for, why_unloadable
+from lightning_ckpt_hooks.formats.metadata import HYPERPARAMETERS
 from lightning_ckpt_hooks.frozen.loading import FrozenLoading
-from lightning_ckpt_hooks.loading.hyperparameters import differing
 from lightning_ckpt_hooks.loading.sharded.loading import ShardedLoading
 from lightning_ckpt_hooks.loading.spike_detection import loadable_spike_detection
-from lightning_ckpt_hooks.messages import listed, warn
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.submodules import ignoring_compile, uncompiled
 
@@ -41,7 +41,6 @@ class Loading:
         run.on(Event.READ_CHECKPOINT, self._read, Order.TRACK)
         run.on(Event.LOAD_WEIGHTS, self._load_weights, Order.EXIT)
         run.on(Event.FINDER_SEARCH, self._search)
-        run.on(Event.STATE_LOADED, self._compare_hyperparameters)
 
     def read_from_memory(self, path: str, file: InMemoryFile) -> None:
         """Lightning is about to read this path, and is to get these verified bytes."""
@@ -52,13 +51,16 @@ class Loading:
         self._saves += 1
         if self._warned or self._saves.bit_count() > 1 or self._weights_only is False or not self._run.is_global_zero:
             return
-        if self._sharded:
-            checkpoint = {
-                key: each for key, each in checkpoint.items() if key not in ("state_dict", "optimizer_states")
-            }
+        is_automatic = self._run.load_request.is_automatic
+        unread = ("state_dict", "optimizer_states") if self._sharded else HYPERPARAMETERS if is_automatic else ()
+        checkpoint = {key: each for key, each in checkpoint.items() if key not in unread}
         if cause := why_unloadable(checkpoint, weights_only=self._weights_only):
             self._warned = True
-            other_way = "" if self._sharded else " Or pass `weights_only=False` to `fit`, if you trust the files."
+            other_way = (
+                ""
+                if self._sharded or is_automatic
+                else " Or pass `weights_only=False` to `fit`, if you trust the files."
+            )
             warn(
                 f"This run could not be resumed as it was started: its checkpoints hold what `weights_only=True` "
                 f"refuses ({cause}). Allow the type with `torch.serialization.add_safe_globals`, or leave it out with "
@@ -79,9 +81,14 @@ class Loading:
         if self._sharded:
             return self._sharded.read(read, path)
         if self._in_memory and self._in_memory[0] == str(path):
-            stream, self._in_memory = self._in_memory[1].stream(last_use=True), None
+            file, self._in_memory = self._in_memory[1], None
             torch.cuda.empty_cache()  # This, and the load, are what Lightning's own reader does.
-            return torch.load(stream, map_location=lambda storage, _: storage, weights_only=self._weights_only)
+            # A library may keep any object among the hyperparameters, and its users cannot pass `weights_only`.
+            if self._run.load_request.is_automatic and (checkpoint := load_but_for(HYPERPARAMETERS, file.stream)):
+                return checkpoint | self._own_hyperparameters(checkpoint)
+            return torch.load(
+                file.stream(last_use=True), map_location=lambda storage, _: storage, weights_only=self._weights_only
+            )
         if str(path).startswith(("http://", "https://")) or has_own_writer(self._run.trainer):
             return read()
         store, name = split(path)
@@ -96,6 +103,11 @@ class Loading:
             retrying(store, partial(store_at(folder).duplicate, "copy.ckpt", store, name))
             return read(os.path.join(folder, "copy.ckpt"))
 
+    def _own_hyperparameters(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        owners = self._run.trainer.lightning_module, self._run.trainer.datamodule  # type: ignore[attr-defined]
+        pairs = zip(HYPERPARAMETERS, owners, strict=True)
+        return {key: dict(getattr(each, "hparams", {})) for key, each in pairs if key in checkpoint}
+
     def _load_weights(self, load: Callable[[], None], checkpoint: dict[str, Any]) -> None:
         trainer = self._run.trainer
         if trainer.precision == "64-true":  # Lightning widens the module only later, and would round the weights.
@@ -108,15 +120,3 @@ class Loading:
         elif not isinstance(finder, lightning_classes("callbacks.LearningRateFinder")):  # The rate is already restored.
             with keeping_loaded_checkpoint(self._run.trainer):
                 search()
-
-    def _compare_hyperparameters(self, checkpoint: dict[str, Any]) -> None:
-        trainer, names = self._run.trainer, []
-        for owner in trainer.lightning_module, trainer.datamodule:  # type: ignore[attr-defined]
-            stored = checkpoint.get(getattr(owner, "CHECKPOINT_HYPER_PARAMS_KEY", ""))
-            if self._run.is_global_zero and isinstance(stored, Mapping):
-                names += [name for name in differing(stored, owner.hparams) if name not in tuned_names(trainer)]
-        if names:
-            warn(
-                f"{self._run.state.source} was saved with other hyperparameters: {listed(names)}. Training goes on "
-                "from that file. If this is another experiment, such as a trial of a sweep, give it its own `dirpath`."
-            )

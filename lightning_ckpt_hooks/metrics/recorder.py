@@ -149,6 +149,10 @@ class LogRecorder:
         routings: Any = self.epochs.notes
         return {name for key, routing in routings.items() if routing.per_batch for name in (routing.name, key.label)}
 
+    def step_names(self) -> set[str]:
+        own = (entry for entry in self.entries.values() if entry.logged.on_step)
+        return {name for entry in own for name in (entry.routing.name, entry.step_key.label)}
+
     def has_unsynced_step_values(self) -> bool:
         return any(entry.routing.local and entry.logged.on_step for entry in self.entries.values())
 

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.lineage import is_on
 from lightning_ckpt_hooks.filesystems import retry
@@ -34,10 +35,10 @@ class Follower:
         self._ending.set()
         self._changed.set()
         try:
-            self._thread.join(timeout)
+            with pulse.writing():
+                self._thread.join(timeout)
         finally:
             self._stopped.set()
-        self._pair.take_arrivals()
         if finished and (left := self._pair.downloads()):
             warn(
                 f"Only the mirror {self._mirror.store.url} has {listed((each.name for each in left), limit=3)}: there "
@@ -79,13 +80,16 @@ class Follower:
     def _round(self, *, is_last: bool) -> Exception | None:
         if self.error:
             self._mirror.store.reconnect()
-        if is_last:
+        if is_last:  # No save is under way now, so this thread may change the folder.
+            self._pair.take_arrivals()
             self._pair.look_again()
         # The last round starts anew, with the most urgent file.
         obstacle = self._pair.push(Transfer(self._stopped.is_set), lambda: self._ending.is_set() != is_last)
         self._pair.pull(
             Transfer(self._is_exiting), lambda: self._is_exiting() or (self._changed.is_set() and not is_last)
         )
+        if is_last and not self._stopped.is_set():
+            self._pair.settle()
         return obstacle
 
     def _is_exiting(self) -> bool:

@@ -27,7 +27,9 @@ class MirrorOptions:
 
     @cached_property
     def store(self) -> Store:
-        return store_at(self.url)
+        store = store_at(self.url)
+        store.reconnect()  # Its thread must not share an SFTP connection with another.
+        return store
 
     def follows(self, store: Store) -> bool:
         return self.dirpath is None or store_at(self.dirpath).identity == store.identity
@@ -73,7 +75,10 @@ class Mirrors:
         followed = {self._home_of(each, list(by_store)): each for each in self._options}
         if len({each.store.identity for each in followed.values()}) < len(self._options):
             raise ValueError("Each CheckpointMirror needs a folder and a URL of its own.")
-        self._folders = {each: (by_store[at], Folder(each.store, by_store[at].run)) for at, each in followed.items()}
+        self._folders = {
+            each: (by_store[at], Folder(each.store, by_store[at].run, notes=by_store[at].notes))
+            for at, each in followed.items()
+        }
 
     def _home_of(self, options: MirrorOptions, stores: list[Store]) -> Store:
         urls = listed(store.url for store in stores)

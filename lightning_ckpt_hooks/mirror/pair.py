@@ -50,7 +50,8 @@ class Pair:
 
     def uploads(self) -> list[FileMetadata]:
         there = _by_identity(self.mirror.own_files())
-        return [each for each in self._wanted() if each.identity not in there]
+        missing = (each for each in self._wanted() if each.identity not in there)
+        return [each for each in missing if each.monitor or not each.resumable or each.order < self.home.rescued_at]
 
     def downloads(self) -> list[FileMetadata]:
         here = {*self._at_home(), *(entry.identity for entry, _ in list(self._arrivals))}
@@ -111,6 +112,12 @@ class Pair:
         """Download what only the mirror has."""
         for entry in takewhile(lambda _: not is_overtaken(), self.downloads()):
             self._download(entry, transfer)
+
+    def settle(self) -> None:
+        """After the last save: take the downloads in, and let the mirror lose what they have pushed out."""
+        if self._arrivals:
+            self.take_arrivals()
+            self._prune()
 
     def look_again(self) -> None:
         """Files may have been deleted by hand, on either side."""

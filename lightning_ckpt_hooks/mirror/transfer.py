@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.directory import names
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.filesystems import subfolders
@@ -81,6 +82,7 @@ class Transfer:
             if self._is_stopped():
                 raise Stopped
             target.write(data)
+            pulse.beat()
 
 
 def _require(entry: FileMetadata, described: Callable[[], dict[str, Any] | None]) -> None:

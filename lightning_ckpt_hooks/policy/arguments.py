@@ -86,6 +86,12 @@ def duration(name: str, value: Any) -> float:
     return seconds
 
 
+def time_limit(name: str, value: Any) -> float | None:
+    if value is not None and duration(name, value) == 0:
+        raise ValueError(f"`{name}` must be more than 0, not {value!r}. None turns it off.")
+    return None if value is None else duration(name, value)
+
+
 def _seconds(name: str, value: Any) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()

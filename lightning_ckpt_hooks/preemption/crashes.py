@@ -2,10 +2,10 @@
 
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.launcher import is_spawned, note_interruption
 from lightning_ckpt_hooks.bridge.signals import delay_kill
@@ -18,8 +18,7 @@ from lightning_ckpt_hooks.saving.driver import SaveDriver
 from lightning_ckpt_hooks.saving.requests import SavePoint
 
 _SECONDS_TO_NOTICE = 10
-"""How long rank 0 gets to notice that another rank has died."""
-_SECONDS_TO_FINISH = 600
+"""How long rank 0 gets to notice that another rank has died, and then to begin a write."""
 
 
 class Crashes:
@@ -60,14 +59,13 @@ class Crashes:
         self._step = None  # The hooks at the end may put other weights in.
 
     def _wait_for_files(self) -> None:
-        """On the thread that is about to kill this process."""
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        """On the thread that is about to kill this process. Under NCCL, the others may wait for ever."""
         if self._step:
             self._noticed.wait(_SECONDS_TO_NOTICE)
-        while not self._closed.is_set() and time.monotonic() < deadline:
-            if not (self._noticed.is_set() or self._driver.is_saving):
+        pulse.beat()
+        while (self._noticed.is_set() or self._driver.is_saving) and pulse.silence() < _SECONDS_TO_NOTICE:
+            if self._closed.wait(0.05):
                 return
-            self._closed.wait(0.05)
 
     def _on_exception(self) -> None:
         self._noticed.set()

@@ -121,6 +121,9 @@ class Preemption:
             self._signals.requeue(requeue)
 
     def _exit(self, status: int, requeue: int) -> None:
+        if status == TIME_IS_UP:  # torchrun starts the job again after any status but 0.
+            stop = {"cause": self._cause(status), "status": 0 if self._was_asked else status}
+            self._run.use(Folders).note(stopped=stop)
         try:
             self._driver.end(finished=False)
             if self._ranks.is_global_zero:

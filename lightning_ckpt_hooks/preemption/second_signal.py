@@ -32,6 +32,13 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_stop_waking)  # A worker's signals are not its rank's.
 
 
+def _deadly_handler() -> ctypes.c_void_p:
+    """A container's first process ignores a signal that has the default handler. So it gets C's `_exit`."""
+    if os.getpid() == 1:
+        return ctypes.cast(ctypes.CDLL(None)._exit, ctypes.c_void_p)
+    return ctypes.c_void_p(signal.SIG_DFL)
+
+
 class SecondSignal:
     def __init__(self, run: Run) -> None:
         """Make this before the `SaveDriver`, so that it closes later and a signal can end the wait for a write."""
@@ -87,7 +94,7 @@ class SecondSignal:
         with self._lock:
             if self._armed.get(number) is token:
                 # Not `signal.signal`: only the main thread may call that, and it may be stuck in a collective.
-                ctypes.pythonapi.PyOS_setsig(ctypes.c_int(number), ctypes.c_void_p(signal.SIG_DFL))
+                ctypes.pythonapi.PyOS_setsig(ctypes.c_int(number), _deadly_handler())
 
     def _disarm(self, number: int) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.packages import filter_notes
 from lightning_ckpt_hooks.bridge.patches import wrap_class
 from lightning_ckpt_hooks.credentials import clear_record, clear_secrets
-from lightning_ckpt_hooks.formats.metadata import KEY
+from lightning_ckpt_hooks.formats.metadata import HYPERPARAMETERS, KEY
 from lightning_ckpt_hooks.run.copying import CopiedAsArguments, without_credentials
 from lightning_ckpt_hooks.run.links import save_without_links
 from lightning_ckpt_hooks.run.run import Run
@@ -64,7 +64,7 @@ class RunCallback(CopiedAsArguments, OwnCallback):
         # One key of our own, not `state_dict`: Lightning warns of callback state that it cannot place.
         if KEY in checkpoint:
             return
-        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        for key in checkpoint.keys() & set(HYPERPARAMETERS):
             checkpoint[key] = without_credentials(checkpoint[key])
         if self._final_state and self._final_state[0] == trainer.global_step:
             checkpoint[KEY] = self._final_state[1]
@@ -126,6 +126,8 @@ def _start(trainer: Trainer, stage: str) -> None:
         each._join(run)
     for event in Event.TEARDOWN, Event.EXCEPTION:
         run.on(event, partial(_close, run, outer_runs))
+    for each in callbacks if run.is_fit else []:
+        each._prepare(trainer, run.load_request)  # Late, where this package was imported inside `fit`.
     for each in callbacks:
         each._see_others(trainer)
         each._attach(run)

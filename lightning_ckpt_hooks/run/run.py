@@ -22,6 +22,12 @@ from lightning_ckpt_hooks.run.state import Part, RunState
 S = TypeVar("S")
 
 
+def ranks_of(trainer: Trainer) -> Ranks:
+    if trainer.world_size > 1 and not initialized():
+        raise ValueError(f"{type(trainer.strategy).__name__} is not supported: it has no torch process group.")
+    return Ranks(trainer.world_size, collective_timeout(trainer))
+
+
 class Run(Transient):
     """Nothing is wrapped, and no process group is made, until a callback or a service asks for it."""
 
@@ -43,10 +49,7 @@ class Run(Transient):
     @cached_property
     def ranks(self) -> Ranks:
         """All ranks must first ask for this at the same point, which is best at set-up."""
-        trainer = self.trainer
-        if trainer.world_size > 1 and not initialized():
-            raise ValueError(f"{type(trainer.strategy).__name__} is not supported: it has no torch process group.")
-        return Ranks(trainer.world_size, collective_timeout(trainer))
+        return ranks_of(self.trainer)
 
     @cached_property
     def progress(self) -> Progress:

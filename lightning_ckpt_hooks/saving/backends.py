@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.directory.commit import Commit, Output
 from lightning_ckpt_hooks.distributed.ranks import Ranks
@@ -63,7 +64,8 @@ class DelegatingBackend:
             if not saver.options.with_frozen:
                 content = self._run.use(FrozenWeights).strip_checkpoint(content, {})
             try:
-                ranks.on_each(partial(self._strategy.save_checkpoint, content, path))
+                with pulse.writing():
+                    ranks.on_each(partial(self._strategy.save_checkpoint, content, path))
                 ranks.on_rank_zero(partial(self._require_written, path))
             except Exception as error:
                 raise with_context(error, f"Could not save {path}") from error

@@ -7,15 +7,17 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
+from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.directory.branching import latest_line, passed_by
 from lightning_ckpt_hooks.directory.commit import Commit
 from lightning_ckpt_hooks.directory.copier import Copier
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.last import LastName
+from lightning_ckpt_hooks.directory.lease import InUse
 from lightning_ckpt_hooks.directory.lineage import branched
 from lightning_ckpt_hooks.directory.recovery import recover, take_back
 from lightning_ckpt_hooks.directory.retention import Keep, KeepBest
-from lightning_ckpt_hooks.directory.scanning import unfinished_run
+from lightning_ckpt_hooks.directory.scanning import scan, unfinished_run
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.locate import store_at
@@ -42,6 +44,7 @@ class Folders:
         """On rank 0."""
         self.last_in: dict[Folder, LastName] = {}
         """Omits folders where no saver of ours wants a `last.ckpt`, or where a stock `ModelCheckpoint` writes it."""
+        self._notes: dict[str, Any] = {}
         self.copier = Copier(self._note_error)
         self.copy_error: Exception | None = None
         """Why a `last.ckpt` could not be written."""
@@ -60,8 +63,26 @@ class Folders:
     def add(self, saver: Saver) -> None:
         self.savers = sorted([*self.savers, saver], key=lambda each: each.commit_order)
 
+    def note(self, **notes: Any) -> None:
+        """Leave plain data in the manifests for the run's next launch."""
+        self._notes.update(notes)
+
     def open(self) -> None:
-        """All ranks call this."""
+        """All ranks call this. A fresh run whose default folder is in use takes one of its own."""
+        try:
+            self._open()
+        except InUse:
+            movable = [saver.options.move_aside for saver in self.savers]
+            is_fresh = self._run.is_first_fit and not (self._run.state.source or self._run.load_request.alias)
+            if not (is_fresh and any([move(self._run.state.launch_id[:8]) for move in movable])):  # noqa: C419
+                raise
+            for folder in self.distinct:
+                folder.close()
+            self._open()
+            if self._run.is_global_zero:
+                log.info(f"The default folder is in use, so this run saves to {self.distinct[0].store.url}.")
+
+    def _open(self) -> None:
         state, stores = self._run.state, dict[str, Store]()
         for saver in self.savers:
             store = store_at(saver.options.dirpath())
@@ -69,8 +90,13 @@ class Folders:
         unfinished = self._run.ranks.on_rank_zero(partial(self._unfinished_runs, stores.values()))
         if unfinished and self._run.is_first_fit and self._run.load_request.alias == "last" and not state.source:
             state.adopt(unfinished[0])  # That attempt was killed before its first resumable file.
+        if self._named_file and state.id not in unfinished:
+            # Several runs may start from one file, and each must be able to tell its files from the others'.
+            is_known = self._run.ranks.on_rank_zero(partial(self._has_files_of, state.id, stores.values()))
+            state.adopt(state.id if is_known else state.launch_id)
         state.note_unfinished(unfinished)
         self._name_owners()
+        self.note(folder=next((without_secrets(each.identity) for each in self.checkpoint_stores), None))
         self.read_only, line = self._verifier.on_rank_zero(partial(self._open_on_rank_zero, list(stores.values())))
         state.take_line(line)
         if self.read_only:
@@ -86,8 +112,12 @@ class Folders:
     def end(self, *, finished: bool) -> None:
         """On rank 0, after the last save."""
         if finished:
-            for folder in self.distinct:
+            self.note(ended=self._run.trainer.global_step)
+        for folder in self.distinct:
+            if finished:
                 folder.hold()
+            elif "stopped" in self._notes:  # The launcher may end this process as soon as another rank has exited.
+                folder.write_notes()
         self._mirrors.end(finished=finished)
 
     def take_copy_error(self) -> Exception | None:
@@ -101,6 +131,15 @@ class Folders:
         self.copier.close()
         for folder in self.distinct:
             folder.close(finished=finished)
+
+    @property
+    def _named_file(self) -> str:
+        """The file that this launch goes on from, if the user has chosen it."""
+        return "" if self._run.load_request.alias == "last" else self._run.state.source
+
+    def _has_files_of(self, run: str, stores: Collection[Store]) -> bool:
+        entries = (each for store in (*stores, *self._mirrors.reachable(stores)) for each in scan(store).values())
+        return any(each.run == run and not each.guest for each in entries)
 
     def _unfinished_runs(self, stores: Collection[Store]) -> list[str]:
         return list(filter(None, map(unfinished_run, (*stores, *self._mirrors.reachable(stores)))))
@@ -121,7 +160,8 @@ class Folders:
         """Returns whether the folders are only read, and this launch's line."""
         state, finished = self._run.state, self._run.progress.finished
         folders = {
-            each: Folder(each, state.id, number, self._verifier.verify_once) for number, each in enumerate(stores)
+            each: Folder(each, state.id, number, self._verifier.verify_once, self._notes)
+            for number, each in enumerate(stores)
         }
         self.of = {saver: folders[store] for saver, store in self.store_of.items()}
         self._mirrors.follow(self.distinct)
@@ -157,9 +197,9 @@ class Folders:
     def _choose_line(self, places: list[Folder]) -> Line:
         state, step = self._run.state, self._run.trainer.global_step
         line = state.line if state.source else latest_line(places)
-        is_named = bool(state.source) and self._run.load_request.alias != "last"
-        later = passed_by(places, line, step, state.source, is_named=is_named, interrupted=state.interrupted)
-        if later and is_named:
+        named, mirrors = self._named_file, places[len(self.distinct) :]
+        later = passed_by(self.distinct, mirrors, line, step, named, any_kind=bool(named) and not state.interrupted)
+        if later and named:
             names = listed(sorted({each.name for each in later} - {LAST}), limit=3)
             log.info(f"This is a new branch, which `keep_last` applies to from now on. It leaves {names} to you.")
         return branched(line, step, state.next_order()) if later else line
@@ -168,7 +208,8 @@ class Folders:
         state = self._run.state
         used = [folder.store.url for folder in places if folder.entries]
         if used and self._run.trainer.global_step == 0 and not (state.source or state.interrupted):
-            advice = "" if self._run.load_request.alias else ' To go on from them, pass `ckpt_path="last"`.'
+            how = '`ckpt_path="last"` to `fit`, or `auto_resume=True` to IntervalCheckpoint'
+            advice = "" if self._run.load_request.alias else f" To go on from them, pass {how}."
             warn(
                 f"{' and '.join(used)} holds files of an earlier run. "
                 f"This run starts afresh and leaves them alone.{advice}"
@@ -178,6 +219,8 @@ class Folders:
         """For a folder or its mirror."""
         savers = [saver for saver, own in self.of.items() if own is home and saver.save_last]
         if not savers:
+            if place.is_open and any(each.saves_regularly for each in self.of) and place.store.is_pointer(LAST):
+                place.store.remove(LAST)  # It would soon lead nowhere.
             return None
         link, copier = all(each.save_last == "link" for each in savers), self.copier if place is home else None
         return LastName(place, [each.owner for each in savers], link=link, copier=copier)

@@ -58,7 +58,16 @@ def test_what_another_run_has_written_stays_and_a_run_replaces_its_own():
         return messages
 
     assert run("a", [1]) == []
-    assert "results are in stats-v1.json" in run("b", [2])[0]
+    assert "these are in stats-v1.json" in run("b", [2])[0]
     assert run("b", [2, 3, 4], crash_after(9)) == run("b", [2, 3, 4]) == run("b", [2, 3, 4]) == run("a", [1, 1.5]) == []
     scores = {path.name: json.loads(path.read_text())["best"]["score"] for path in Path().glob("stats*")}
     assert scores == {"stats.json": 1.5, "stats-v1.json": 4}
+
+
+def test_a_score_from_a_launch_for_debugging_is_kept_apart():
+    for epochs, limit in (1, 1.0), (2, 1), (3, 1.0):
+        tracker = BestStatsTracker(monitor="score", mode="max", path="stats.json")
+        options = {"val": 2, "limit_val_batches": limit, "max_epochs": epochs, "ckpt_path": "last"}
+        fit(tracker, IntervalCheckpoint("ckpts"), model=Model([5, 9, 1]), **options)
+    scores = {path.name: json.loads(path.read_text())["best"]["score"] for path in Path().glob("stats*")}
+    assert (tracker.best["score"], scores) == (5, {"stats.json": 5, "stats-v1.json": 9})

@@ -12,6 +12,7 @@ import torch
 from lightning_ckpt_hooks import list_checkpoints
 from tests.campaign.kills import Killer, Outage, counted_kind
 from tests.campaign.project import digest, train
+from tests.curves import curves
 from tests.kit import OWN_FILES
 from tests.ranks import HANG_SECONDS, launch
 from tests.sharded.kit import stored
@@ -109,6 +110,14 @@ def mismatches(draw, root):
     }
     for run in [straight, killed] if draw.outages else []:
         found[FILES] += sorted(files(run / "ckpts").items() ^ files(run / "far").items(), key=str)
+    if draw.logger != "none":
+        # A launch that is killed before it has opened its folder leaves no trace of its logger's.
+        own, whole = (curves(max(run.glob("logs/*/version_*"))) for run in (killed, straight))
+        found[SCORES] += [
+            (name, own.get(name), whole.get(name))
+            for name in {*own, *whole}
+            if repr(own.get(name)) != repr(whole.get(name))
+        ][:2]
     found[STATE] += [each for each in records(killed / "warnings") if "bit for bit" in each]
     for name, kind in ("step", STATE), ("best score", SCORES), ("tracked", SCORES):
         if result[name] != expected[name]:

@@ -216,9 +216,9 @@ def test_the_rule_holds_for_the_folders_of_earlier_releases(release, last, launc
     if launch == "guest":
         job([1], folder="other")
         shutil.copy("other/last.ckpt", "ckpts/baseline.ckpt")
-    model, options = Model([99 if launch == "debug" else 0] * 5), {"limit_val_batches": 1} if launch == "debug" else {}
+    model, options = Model([99 if launch == "debug" else 0] * 5), {"limit_val_batches": 2} if launch == "debug" else {}
     model.strict_loading = False
-    fit(*savers, model=model, val=2, max_epochs=5, ckpt_path=best if launch == "rollback" else "last", **options)
+    fit(*savers, model=model, val=3, max_epochs=5, ckpt_path=best if launch == "rollback" else "last", **options)
     assert best_checkpoint("ckpts") == best
     assert os.path.exists(newest) == (launch in ("light", "rollback"))
     assert load(latest_checkpoint("ckpts"))["global_step"] == (last if launch == "light" else 20)
@@ -236,3 +236,36 @@ def test_the_files_of_earlier_releases_are_one_line_in_their_order(monkeypatch):
             fit(IntervalCheckpoint("ckpts", keep_last=1), crash_after(4 * epochs), max_epochs=9, ckpt_path="last")
         assert count_in(latest_checkpoint("ckpts")) == 4 * epochs
     assert [step for step, _ in found()] == [12, 16, 20]
+
+
+def test_runs_that_start_from_one_file_are_different_runs():
+    job([5], folder="base")
+    for folder, scores in ("ckpts", [5, 4]), ("other", [5, 3, 2]):
+        job(scores, folder=folder, ckpt_path="base/last.ckpt")
+    shutil.copy(best_checkpoint("other"), "ckpts")
+    assert [count_in(each("ckpts")) for each in (latest_checkpoint, best_checkpoint)] == [8, 8]
+
+
+def test_a_score_that_a_hook_logs_and_a_limit_on_smaller_batches_are_ranked_apart():
+    class Late(Model):
+        def on_train_epoch_end(self):
+            self.log("late", -self.count.item())
+
+    for epochs, limit in (1, 1.0), (2, 1):
+        saver = BestCheckpoint("late", monitor="late", mode="min")
+        fit(saver, model=Late(), val=2, max_epochs=epochs, limit_val_batches=limit, ckpt_path="last")
+    job([5], val=batches(3, size=4), limit_val_batches=2)
+    job([5, 4], val=batches(12), limit_val_batches=2)
+    assert [[score for _, score in found(each) if score] for each in ("late", "ckpts")] == [[-4, -8], [5, 4]]
+
+
+@pytest.mark.parametrize("release", ["1", "0.2.0"])
+def test_a_limit_that_an_earlier_release_has_run_under_keeps_the_ranking(release):
+    """The stored run has validated one batch."""
+    shutil.copytree(ROOT / "tests/formats" / release / "plain", "ckpts", copy_function=shutil.copy)
+    for epochs in 4, 5:
+        savers = IntervalCheckpoint("ckpts"), BestCheckpoint("ckpts", monitor="score", mode="max")
+        model = Model([0, 0, 0, 50, 60])
+        model.strict_loading = False
+        fit(*savers, model=model, val=3, limit_val_batches=1, max_epochs=epochs, ckpt_path="last")
+    assert [score for _, score in found() if score] == [60]

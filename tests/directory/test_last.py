@@ -87,6 +87,12 @@ def test_save_last_link_and_false():
     assert (os.path.islink("ckpts/last.ckpt"), len(names())) == (False, 3)
 
 
+def test_a_link_goes_when_no_last_is_wanted_any_more():
+    job(1, save_last="link")
+    job(2, save_last=False)
+    assert names() == ["best.ckpt", "epoch=1-step=8.ckpt"]
+
+
 @pytest.mark.parametrize("value", ["copy", None, 1])
 def test_another_save_last_is_refused(value):
     with pytest.raises(ValueError, match="`save_last` must be True, False or 'link'"):

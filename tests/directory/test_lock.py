@@ -173,3 +173,12 @@ def test_with_a_mirror_the_files_of_a_vanished_folder_come_back():
     fit(*savers, at("on_train_batch_start", vanish, 9), model=Model([1, 9, 2, 3]))
     assert (names(), count_in(best.best_model_path), best.best_model_score) == (names("far"), 8, 9)
     assert names() == ["best.ckpt", "epoch=3-step=16.ckpt", "last.ckpt"]
+
+
+def test_a_lease_that_was_copied_with_the_files_refuses_nothing(s3, monkeypatch):
+    def start_a_copy(trainer):
+        store_at(f"{s3}-copy").duplicate(lease.LEASE, store_at(s3), lease.LEASE)
+        monkeypatch.setattr(lease, "SILENT_SECONDS", 0.5)
+        assert fit(IntervalCheckpoint(f"{s3}-copy"), max_epochs=1).global_step == 4
+
+    fit(IntervalCheckpoint(s3), at("on_train_batch_start", start_a_copy, 1), max_epochs=1)

@@ -7,7 +7,6 @@ import enum
 import fractions
 import types
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,6 @@ from lightning_ckpt_hooks import CheckpointLoader, ExactResume, IntervalCheckpoi
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.torch_state.copies import copied_to
 from tests.kit import LIGHTNING, Crash, Model, at, batches, crash_after, fit, our_warnings, trainer
-from tests.ranks import on_ranks
 
 STRICT = pytest.mark.skipif(LIGHTNING < (2, 6), reason="older versions load any object")
 
@@ -95,15 +93,6 @@ def test_the_loader_takes_other_types_only_when_told_to():
     assert fit(CheckpointLoader("w.pt", weights_only=False), max_steps=1).lightning_module.count == 8
 
 
-def test_other_hyperparameters_are_named_once():
-    def work(rank):
-        launch(1, lr=0.1, sizes=(1, 2), same=[1], gone=1)
-        return launch(1, lr=0.2, sizes=(1, 3), same=(1,), new=1)[1]
-
-    first, second = on_ranks(work)
-    assert (["other hyperparameters: 'lr', 'sizes', 'gone', 'new'." in each for each in first], second) == ([True], [])
-
-
 class Part(nn.Module):
     def __init__(self):
         super().__init__()
@@ -156,21 +145,6 @@ def test_callbacks_that_store_names_of_weights_are_compiled_in_one_launch_only(m
         options = {"model": MaybeCompiled(compiled), "train": batches(2, 2), "max_epochs": epochs}
         made = fit(IntervalCheckpoint("ckpts"), make(), ckpt_path="last", **options)
     assert (made.ckpt_path is not None, made.global_step >= 8) == (True, True)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda size: [torch.float16, torch.float32][size - 1],
-        lambda size: partial(torch.optim.SGD, lr=size),
-        lambda size: nn.Dropout(size / 4),
-        lambda size: argparse.Namespace(sizes=np.arange(2) * size, marker=object()),
-    ],
-)
-def test_objects_that_differ(make):
-    any_object = False if LIGHTNING >= (2, 6) else None
-    first, same, other = (launch(epochs, any_object, a=make(size))[1] for epochs, size in [(1, 1), (2, 1), (3, 2)])
-    assert (first, same, ["other hyperparameters: 'a'." in each for each in other]) == ([], [], [True])
 
 
 @STRICT

@@ -123,7 +123,7 @@ class Histories(RuleBasedStateMachine):
         for each in places:
             each.open()
         self.line, named = source.line if source else (), store.path(source.name) if source else ""
-        if passed_by(places, self.line, self.step, named, is_named=how == "rollback", interrupted=True):
+        if passed_by(places[:1], places[1:], self.line, self.step, named if how == "rollback" else "", any_kind=False):
             assert how != "last" or not source, "A plain relaunch has made a branch."
             self.line, self.far_last = branched(self.line, self.step, next(self.clock)), None
             later = (e for each in places for e in each.own_files() if e.step > self.step and not e.monitor)
@@ -211,7 +211,7 @@ class Histories(RuleBasedStateMachine):
         self.save(1, score, False)
         self.pair.look_again()
         self.sync()
-        self.pair.take_arrivals()
+        self.pair.settle()
         assert (self.pair.lacking(), self.pair.downloads()) == ([], [])
         here, there = (
             {(e.owner, e.order) for e in scan(each.store).values() if e.owner and e.run == self.run}

@@ -10,6 +10,7 @@ import torch
 
 from lightning_ckpt_hooks import (
     BestCheckpoint,
+    BestStatsTracker,
     CheckpointMirror,
     IntervalCheckpoint,
     SubmoduleSaver,
@@ -234,3 +235,11 @@ def test_a_failed_write_to_a_bucket_cancels_no_later_local_save(s3, relay, monke
     with pytest.raises((OSError, RuntimeError), match=r"Could not save s3://.*step=2"):
         fit(*savers, cut, at("on_train_batch_end", lambda trainer: has_gone_on.set(), 3), max_epochs=2)
     assert count_in("ckpts/last.ckpt") == 3
+
+
+def test_two_mirrors_and_a_tracker_share_an_sftp_host(sftp):
+    callbacks = [BestStatsTracker(monitor="score", mode="max", path=f"{sftp}/stats.json")]
+    for each in "ab":
+        callbacks += [IntervalCheckpoint(each), CheckpointMirror(f"{sftp}/{each}", dirpath=each, timeout=HANG_SECONDS)]
+    fit(*callbacks, model=Model([1, 2, 3], ballast=100_000))
+    assert (names(), names("ckpts/a"), names("ckpts/b")) == (["a", "b", "stats.json"], names("a"), names("b"))

@@ -78,9 +78,10 @@ def test_a_finished_job_on_a_new_machine_fetches_its_files_and_runs_no_hook():
     assert (names(), count_in(best.best_model_path), count_in("ckpts/last.ckpt")) == (names("far"), 8, 12)
 
 
-def test_to_name_a_last_file_that_is_behind_moves_nothing_back():
+@pytest.mark.parametrize("name", ["last.ckpt", "epoch=0-step=4.ckpt"])
+def test_to_name_the_newest_file_of_a_stale_folder_moves_nothing_back(name):
     fall_behind("far")
-    job("far", scores=[5, 4], ckpt_path="ckpts/last.ckpt")
+    job("far", scores=[5, 4], ckpt_path=f"ckpts/{name}")
     assert (count_in("far/last.ckpt"), count_in("far/best.ckpt")) == (36, 20)
 
 

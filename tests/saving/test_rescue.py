@@ -2,10 +2,11 @@
 
 import errno
 import os
+import shutil
 
 import pytest
 
-from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint
+from lightning_ckpt_hooks import BestCheckpoint, CheckpointMirror, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from tests.kit import Model, at, count_in, fit, names
 from tests.ranks import launch, on_ranks
@@ -64,3 +65,15 @@ def test_without_another_folder_the_step_gets_no_file_to_resume_from():
         job(best(), fill_up(patch, lambda path: "/best-" in path))
     assert count_in(latest_checkpoint("ckpts")) == 6
     assert count_in(job(best()).best_model_path) == 8
+
+
+def test_a_mirror_gets_no_file_to_resume_from_that_is_past_the_rescued_one():
+    def run(*callbacks):
+        mirrors = (CheckpointMirror(f"far/{each}", dirpath=each) for each in ("tops", "ckpts"))
+        return job(BestCheckpoint("tops", monitor="score", mode="max"), *mirrors, *callbacks)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="rescued-best"):
+        run(fill_up(patch, lambda path: path.startswith(os.path.abspath("tops"))))
+    for folder in "tops", "ckpts":
+        shutil.rmtree(folder)
+    assert count_in(run().best_model_path) == 8

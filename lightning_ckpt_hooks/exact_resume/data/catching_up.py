@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.exact_resume.fingerprints import fingerprint
 from lightning_ckpt_hooks.torch_state import random_state
 from lightning_ckpt_hooks.torch_state.random_state import RandomState
@@ -96,6 +97,7 @@ class CatchUp:
 
     def _skipped(self, item: Any, items: Iterator[Any]) -> Iterator[Any]:
         for left in reversed(range(self.count - 1)):
+            pulse.beat()
             yield item
             if self.before_last and not left:
                 self.random.set_global(self.before_last)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.exact_resume.data.catching_up import CatchUp
 from lightning_ckpt_hooks.exact_resume.data.cursor import Cursor
 from lightning_ckpt_hooks.exact_resume.data.fingerprint_log import FingerprintLog
@@ -142,6 +143,7 @@ class Rewind:
         self._pass.go_on_with(self._starting_late(iterator) if starts_late else iterator, from_own_state=True)
         for _ in range(mark["own_count"], mark["count"]):
             next(self._pass.iterator, END)
+            pulse.beat()
 
     def _starting_late(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """A generator `__iter__` draws its workers' seed at the first batch. Give it the seed of the saved pass."""
@@ -196,6 +198,7 @@ class Rewind:
             for number, _ in zip(range(catch_up.count), rest_of(self._pass.iterator), strict=False):
                 self._pass.fingerprints.forget_up_to(number)
                 on_skipped()
+                pulse.beat()
         self.positions_itself = is_moved or catch_up.positions_itself or bool(self._mark["stays"])
         cursor.set_knows_its_place(cursor.knows_its_place or (self.positions_itself and catch_up.knows_its_place))
 

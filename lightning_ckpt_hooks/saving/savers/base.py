@@ -15,6 +15,8 @@ from lightning_ckpt_hooks.saving.saved_files import SavedFiles, View
 @dataclass(frozen=True, kw_only=True)
 class SaverOptions:
     dirpath: Callable[[], str]
+    move_aside: Callable[[str], bool]
+    """If `dirpath` is the default, adds this ending to it, and returns True."""
     kind: str
     """Names the saver's files. It is stored, as `arguments` is, so neither may change from release to release."""
     arguments: str

@@ -9,14 +9,14 @@ from lightning_ckpt_hooks.directory.series import Kind
 from lightning_ckpt_hooks.formats.metadata import Measure
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
-from lightning_ckpt_hooks.metrics.measure import measure_of
+from lightning_ckpt_hooks.metrics.measure import Measures
 from lightning_ckpt_hooks.policy.scores import Candidate, Observation
 from lightning_ckpt_hooks.run.run import Run
 
 
 class ScoreJudge:
     def __init__(self, run: Run, keep: KeepBest) -> None:
-        self._run, self.keep = run, keep
+        self._run, self.keep, self._measures = run, keep, run.use(Measures)
         self.candidate: Candidate | None = None
         """The score that the next save point judges."""
         self._measure: Measure | None = None
@@ -65,4 +65,4 @@ class ScoreJudge:
     def _observe(self, seen: Observation) -> None:
         self.candidate = self.keep.monitor.nominate(seen, self.candidate)
         if self.candidate and self._measure is None:
-            self._measure = measure_of(self._run, self.keep.monitor.name, seen)
+            self._measure = self._measures.of(self.keep.monitor.name, seen)

@@ -1,0 +1,119 @@
+"""A launch's hyperparameters as plain values to compare, without those that say nothing of what is trained."""
+
+import dataclasses
+import enum
+import hashlib
+import numbers
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence, Set
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from lightning_ckpt_hooks.relaunch.dates import undated
+
+Values = dict[str, str | None]
+"""By dotted name, a short text of each value. None for one that is not to be compared."""
+_NO_SETTING = re.compile(
+    r"""(^|\.)(
+        _.* | callbacks? | loggers? | hydra | wandb | profiler
+        | (\w+_)?(workers|threads|num_proc|prefetch_factor|pin_memory|devices|gpus|num_nodes|world_size)
+        | (max|min|total|num_train(ing)?|train(ing)?)_(epochs|steps|iters|iterations|time) | (n_|num_)?epochs
+        | (run|job|exp|experiment)_?(name|id) | (local|global|node)_rank | \w*(host|hostname) | (\w+_)?port
+        | resume\w* | verbose | enable_progress_bar | log_every_n_steps
+    )(\.|$)""",
+    re.X | re.I,
+)
+_NAMES_A_PATH = re.compile(
+    r"(?<!name_or_)(path|dir|directory|folder|root|file|filename|url|uri|ckpt|checkpoint)s?(\.\d+)?$", re.I
+)
+_IS_A_PATH = re.compile(r"^(\.{0,2}[/\\]|~|[A-Za-z]:[/\\]|[\w+]+://)|[/\\].*\.[A-Za-z]\w{0,7}$|[/\\].*[/\\]")
+_LONGEST_TEXT, _DEEPEST, _MOST_ITEMS = 60, 12, 1000
+
+
+def described(hyperparameters: Mapping[Any, Any]) -> Values:
+    return dict(_values(hyperparameters, "", _DEEPEST))
+
+
+def differences(old: Values, new: Values) -> dict[str, str]:
+    """By name, the change in words. A name that only one has counts, unless it is not set."""
+    unknown = tuple(f"{name}." for name, text in (*old.items(), *new.items()) if text is None)
+    pairs = ((name, old.get(name, "None"), new.get(name, "None")) for name in {**old, **new})
+    return {
+        name: f"{name} from {before} to {after}"
+        for name, before, after in pairs
+        if before != after and not f"{name}.".startswith(unknown)
+    }
+
+
+def text_of(value: Any) -> str | None:
+    """The same for equal values in any process. None for an object that has no value to compare."""
+    text = _text(value, _DEEPEST)
+    if text is None or len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[: _LONGEST_TEXT // 2]}... ({hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]})"
+
+
+def _values(value: Any, name: str, depth: int) -> Iterator[tuple[str, str | None]]:
+    try:
+        parts = None if _NO_SETTING.search(name) or not depth else _parts(value)
+        own = None if parts is None else list(parts.items())
+        is_compared = not (_NO_SETTING.search(name) or (isinstance(value, str) and _is_path(name, value)))
+        text = text_of(value) if own is None and is_compared else None
+    except Exception:  # Such as a config value that cannot be resolved.
+        own, text = None, None
+    if own is None:
+        yield name, text
+    for key, each in own or ():
+        yield from _values(each, f"{name}.{key}" if name else str(key), depth - 1)
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    """The named parts of a value, if it is best compared by them."""
+    if isinstance(value, Mapping):
+        return {key: _item(value, key) for key in value} if len(value) <= _MOST_ITEMS else None
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if isinstance(value, partial):
+        return {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | range) and len(value) <= _MOST_ITEMS
+    return dict(enumerate(value)) if is_list and not all(isinstance(each, numbers.Number) for each in value) else None
+
+
+def _item(mapping: Mapping[Any, Any], key: Any) -> Any:
+    try:
+        return mapping[key]
+    except Exception:  # OmegaConf raises for a value that is missing.
+        return object()
+
+
+def _is_path(name: str, text: str) -> bool:
+    return bool(_NAMES_A_PATH.search(name) or _IS_A_PATH.search(text))
+
+
+def _text(value: Any, depth: int) -> str | None:
+    if isinstance(value, enum.Enum):
+        return repr(value.name)
+    if isinstance(value, str):
+        return repr(undated(str(value)))
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        return value.__qualname__
+    if isinstance(value, os.PathLike) or not depth:
+        return None
+    if hasattr(value, "tolist"):  # A tensor, or one of NumPy's arrays and numbers.
+        return _text(value.tolist(), depth - 1)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e9:
+        return str(int(value))
+    if value is None or isinstance(value, numbers.Number | bytes | range | slice | torch.dtype):
+        return repr(value)
+    if isinstance(value, Mapping | Set | Sequence):
+        items = [_text(each, depth - 1) or "?" for each in (value.items() if isinstance(value, Mapping) else value)]
+        return f"[{', '.join(items if isinstance(value, Sequence) else sorted(items))}]"
+    is_plain_layer = type(value).__module__.startswith("torch.nn.") and isinstance(value, torch.nn.Module)
+    return repr(value) if is_plain_layer and not any(value.children()) else None
