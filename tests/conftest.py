@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import signal
+import sys
 import threading
 import uuid
 from contextlib import suppress
@@ -39,8 +40,11 @@ for name in "lightning", "lightning.pytorch", "lightning.fabric", "pytorch_light
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("slow"))  # So that no worker ends on a long test.
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        for needs in (mark.kwargs for mark in item.iter_markers("gpu")):
+            if torch.cuda.device_count() < needs.get("count", 1):
+                item.add_marker(pytest.mark.skip(reason=f"needs {needs.get('count', 1)} CUDA device(s)"))
+            elif "real" in needs and "simulated_gpu" in sys.modules:
+                item.add_marker(pytest.mark.skip(reason=f"simulated devices lack {needs['real']}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

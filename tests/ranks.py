@@ -84,9 +84,9 @@ def _watch(ranks, folder, timeout):
         time.sleep(0.005)
 
 
-def launch(work, size=2, timeout=HANG_SECONDS):
+def launch(work, size=2, timeout=HANG_SECONDS, start="fork"):
     """How each rank ended. A rank that hangs fails the test."""
-    port, context = free_port(), multiprocessing.get_context("fork")
+    port, context = free_port(), multiprocessing.get_context(start)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_main, args=(work, rank, size, port, folder)) for rank in range(size)]
         for process in ranks:
@@ -114,9 +114,9 @@ def kill_group(leader):
         return
 
 
-def on_ranks(work, size=2, timeout=HANG_SECONDS):
+def on_ranks(work, size=2, timeout=HANG_SECONDS, start="fork"):
     """What each rank returned."""
-    outcomes = launch(work, size, timeout)
+    outcomes = launch(work, size, timeout, start)
     assert all(each.exit_code == 0 for each in outcomes), "\n".join(o.trace or f"exit {o.exit_code}" for o in outcomes)
     return [each.value for each in outcomes]
 

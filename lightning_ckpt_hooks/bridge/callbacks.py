@@ -31,6 +31,14 @@ else:
         def _find_last_checkpoints(self, trainer):
             return set()  # `loading/resolver.py` finds our files.
 
+        @property
+        def _last_global_step_saved(self):
+            return self._files.view.newest_step  # `LitLogger` names a model's version after it.
+
+        @_last_global_step_saved.setter
+        def _last_global_step_saved(self, step):
+            """Tools reset a stock saver's, to make it save a step again. Ours looks at its files."""
+
     for _name in vars(unified.ModelCheckpoint).keys() & vars(unified.Callback).keys():
         if not _name.startswith("_"):
             setattr(ModelCheckpointFacade, _name, vars(unified.Callback)[_name])

@@ -119,55 +119,51 @@ def _choose(original: Any, connector: Any, *args: Any, **kwargs: Any) -> Any:
     require(connector, "_loaded_checkpoint")
     implied, preloaded = given["ckpt_path"] is None, bool(connector._loaded_checkpoint)
     request = _requests[trainer] = LoadRequest(None, alias, implied, preloaded)
-    if trainer.state.fn == "fit":
-        _prepare_early(trainer, request)
+    complain = None
     if not alias or not (may_add_ours or _has_our_saver(trainer)):
         request.resolve_to(lightnings_choice())
     elif not _has_our_saver(trainer):
-        request.resolve_to(_with_deferred_errors(trainer, lightnings_choice))
+        path, complain = _with_deferred_errors(trainer, lightnings_choice)
+        request.resolve_to(path)
+    _prepare_early(trainer, request, complain)
     return request.path
 
 
-def _prepare_early(trainer: Trainer, request: LoadRequest) -> None:
-    """Lightning makes the loggers choose their runs before any hook, and just after it has connected the ranks."""
+def _prepare_early(trainer: Trainer, request: LoadRequest, complain: Callable[[], None] | None) -> None:
+    """Lightning adds the module's callbacks, connects the ranks, and makes the loggers choose their runs: no hook."""
     if earlier := _early_patches.pop(trainer, None):  # That call has failed before it came so far.
         earlier.undo()
     patches, connect = _early_patches.setdefault(trainer, Patches()), trainer.strategy.setup_environment
 
     def connect_and_prepare() -> None:
         _early_patches.pop(trainer).undo()
+        if complain and not _has_our_saver(trainer):
+            complain()
         connect()
-        for each in own_callbacks(trainer):
+        for each in own_callbacks(trainer) if trainer.state.fn == "fit" else []:
             each._prepare(trainer, request)
 
     patches.set(trainer.strategy, "setup_environment", connect_and_prepare)
 
 
-def _with_deferred_errors(trainer: Trainer, choose: Callable[[], Any]) -> Any:
-    """Defer Lightning's "no file" warning or error until we know that the module adds no saver of ours."""
-    connector, patches = trainer._callback_connector, Patches()
+def _with_deferred_errors(trainer: Trainer, choose: Callable[[], Any]) -> tuple[Any, Callable[[], None] | None]:
+    """The path, and Lightning's "no file" warning or error, for when we know that the module adds no saver of ours."""
+    earlier, patches = list(callbacks_of(trainer)), Patches()
 
-    def add_module_callbacks() -> None:
-        patches.undo()
-        earlier = callbacks_of(trainer)
-        connector._attach_model_callbacks()
-        if not _has_our_saver(trainer):
-            patches.set(trainer, "callbacks", earlier)
-            try:
-                choose()  # This time for its warning or error.
-            finally:
-                patches.undo()
+    def complain() -> None:
+        patches.set(trainer, "callbacks", earlier)
+        try:
+            choose()
+        finally:
+            patches.undo()
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            path, complained = choose(), False
+            path = choose()
         except ValueError:
-            path, complained = None, True
-    if complained or caught:
-        require(connector, "_attach_model_callbacks")
-        patches.set(connector, "_attach_model_callbacks", add_module_callbacks)
-    return path
+            return None, complain
+    return path, complain if caught else None
 
 
 with suppress(RuntimeError):  # A Lightning without this method is refused at set-up, not at import.

@@ -16,7 +16,7 @@ class Order(IntEnum):
 
 class Event(Enum):
     # Training.
-    OPTIMIZERS_MADE = auto()  # They are as configured. A checkpoint's state for them comes later.
+    OPTIMIZERS_MADE = auto()  # A finder may have run. A checkpoint's state for them comes later.
     RESTORED = auto()  # All is loaded. Training starts next, unless it is finished.
     BEFORE_TRAIN_ITERATOR = auto()
     TRAIN_LOADERS_RESTORED = auto()  # Loader states are loaded, and there is no iterator yet.
@@ -58,7 +58,6 @@ class Event(Enum):
     LOAD_CHECKPOINT = auto()
     READ_CHECKPOINT = auto()
     LOAD_WEIGHTS = auto()
-    LOAD_SCHEDULERS = auto()
     DUMP_WEIGHTS = auto()
     DUMP_OPTIMIZER = auto()
     READ_VALUES = auto()
@@ -79,7 +78,6 @@ class Event(Enum):
 
     # Calls outside any run.
     CHOOSE_CKPT_PATH = auto()
-    ADD_MODULE_CALLBACKS = auto()
     PREPARE = auto()
     SAVE_CHECKPOINT = auto()
     LAUNCH = auto()

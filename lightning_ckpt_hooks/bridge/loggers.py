@@ -13,6 +13,19 @@ from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
 _KINDS = {"CSVLogger": "csv", "TensorBoardLogger": "tensorboard", "WandbLogger": "wandb", "MLFlowLogger": "mlflow"}
 
 
+def require_names(logger: Any) -> None:
+    """Raises if this Lightning's logger lacks what the functions below touch."""
+    match kind_of(logger):
+        case "csv":
+            require(logger, "_experiment _version _get_next_version _root_dir _name")
+        case "tensorboard":
+            require(logger, "_experiment _version _get_next_version _root_dir _name _default_hp_metric")
+        case "wandb":
+            require(logger, "_experiment _wandb_init _id _name")
+        case "mlflow":
+            require(logger, "_initialized _run_id _experiment_name _run_name _mlflow_client")
+
+
 def kind_of(logger: Any) -> str:
     known = (kind for name, kind in _KINDS.items() if isinstance(logger, lightning_classes(f"loggers.{name}")))
     return next(known, type(logger).__name__)
@@ -40,10 +53,11 @@ def is_named_for_the_job(logger: Any) -> bool:
 
 def given_names(logger: Any) -> list[str | None]:
     """What the user has set to tell this run from others, beside an id."""
+    own = vars(logger)
     if kind_of(logger) == "wandb":
-        return [logger._wandb_init.get("project"), logger._name]
+        return [own.get("_wandb_init", {}).get("project"), own.get("_name")]
     if kind_of(logger) == "mlflow":
-        return [logger._experiment_name, logger._run_name]
+        return [own.get("_experiment_name"), own.get("_run_name")]
     return [logger.name, getattr(logger, "sub_dir", None)]
 
 
@@ -58,7 +72,6 @@ def set_id(logger: Any, value: Any) -> None:
 
 def set_folder(logger: Any, save_dir: str, name: str) -> None:
     """For a CSVLogger or a TensorBoardLogger."""
-    require(logger, "_root_dir _name")
     vars(logger).update({key: save_dir for key in ("_root_dir", "_save_dir") if key in vars(logger)}, _name=name)
 
 

@@ -35,6 +35,7 @@ class Seam:
 
 
 HOOKS = {
+    Event.OPTIMIZERS_MADE: ("before", "on_fit_start"),
     Event.EVAL_START: ("before", "on_{eval}_start"),
     Event.TRAIN_END: ("before", "on_train_end"),
     Event.TEARDOWN: ("after", "teardown"),
@@ -55,12 +56,11 @@ OWNERS: dict[str, Callable[[Any], list[Any]]] = {
     "result": lambda trainer: [],  # They are made as values are logged: see `Seams.install_on`.
     "logger_connector": lambda trainer: [trainer._logger_connector],
     "checkpoint_connector": lambda trainer: [trainer._checkpoint_connector],
-    "callback_connector": lambda trainer: [trainer._callback_connector],
     "first_monitor": lambda trainer: builtin_callbacks(trainer, "EarlyStopping", "Checkpoint")[:1],
     "finder": lambda trainer: builtin_callbacks(trainer, "LearningRateFinder", "BatchSizeFinder"),
     "model_checkpoint": lambda trainer: builtin_callbacks(trainer, "ModelCheckpoint"),
 }
-OWNER_NAMES = "_logger_connector _checkpoint_connector _callback_connector fit_loop.epoch_loop._results"
+OWNER_NAMES = "_logger_connector _checkpoint_connector fit_loop.epoch_loop._results"
 CLASSES = {
     "Trainer": "trainer.trainer",
     "_CheckpointConnector": "trainer.connectors.checkpoint_connector",
@@ -95,7 +95,6 @@ def _no_sanity_check(trainer: Trainer) -> bool:
 
 
 SEAMS = {
-    Event.OPTIMIZERS_MADE: Seam("after", "strategy.setup"),
     Event.RESTORED: Seam("before", "trainer._run_stage"),
     Event.BEFORE_TRAIN_ITERATOR: Seam("before", "fit_loop._load_combined_loader_states"),
     Event.TRAIN_LOADERS_RESTORED: Seam("after", "fit_loop._load_combined_loader_states"),
@@ -138,7 +137,6 @@ SEAMS = {
     Event.LOAD_WEIGHTS: Seam(
         "around", "strategy.load_model_state_dict", passes=lambda strategy, checkpoint, *_, **__: (checkpoint,)
     ),
-    Event.LOAD_SCHEDULERS: Seam("around", "checkpoint_connector.restore_lr_schedulers"),
     Event.DUMP_WEIGHTS: Seam("around", "strategy.lightning_module_state_dict"),
     Event.DUMP_OPTIMIZER: Seam("around", "strategy.optimizer_state", passes=lambda strategy, optimizer: (optimizer,)),
     Event.READ_VALUES: Seam("around", "results.metrics", passes=lambda results, on_step: (results.training, on_step)),
@@ -159,7 +157,6 @@ SEAMS = {
     Event.START_EPOCH_LOOP: Seam("around", "epoch_loop.on_run_start"),
     Event.IS_VALIDATION_DUE: Seam("around", "epoch_loop._should_check_val_fx"),
     Event.CHOOSE_CKPT_PATH: Seam("around", "_CheckpointConnector._parse_ckpt_path"),
-    Event.ADD_MODULE_CALLBACKS: Seam("after", "callback_connector._attach_model_callbacks"),
     Event.PREPARE: Seam("after", "strategy.setup_environment"),
     Event.SAVE_CHECKPOINT: Seam("around", "Trainer.save_checkpoint"),
     Event.LAUNCH: Seam("around", "_MultiProcessingLauncher.launch"),

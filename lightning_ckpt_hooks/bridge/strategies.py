@@ -104,10 +104,17 @@ def default_weights_only(trainer: Trainer) -> bool | None:
 
 def has_own_writer(trainer: Trainer) -> bool:
     """Whether the strategy or a `CheckpointIO` plugin has its own way to write a checkpoint."""
-    strategy = trainer.strategy
     plain = [each.save_checkpoint for each in lightning_classes("strategies.Strategy")]
-    plain_io = lightning_classes("plugins.io.TorchCheckpointIO")
-    return type(strategy).save_checkpoint not in plain or type(strategy.checkpoint_io) not in plain_io
+    return type(trainer.strategy).save_checkpoint not in plain or has_writing_plugin(trainer)
+
+
+def has_writing_plugin(trainer: Trainer) -> bool:
+    """False for a plugin that changes only loading, as that of darts does."""
+    plugin, plain = trainer.strategy.checkpoint_io, lightning_classes("plugins.io.TorchCheckpointIO")
+    return any(
+        getattr(getattr(plugin, name), "__func__", None) not in [getattr(each, name) for each in plain]
+        for name in ("save_checkpoint", "remove_checkpoint")
+    )
 
 
 def delegates_writing(trainer: Trainer) -> bool:

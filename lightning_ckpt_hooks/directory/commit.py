@@ -1,5 +1,6 @@
 """Commit the files of one save: name, write, record, and only then prune."""
 
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from lightning_ckpt_hooks.directory.series import Kind
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import SizedFill, Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
+from lightning_ckpt_hooks.filesystems.held_open import HeldOpen
 from lightning_ckpt_hooks.formats import shards
 from lightning_ckpt_hooks.formats.examine import claim_of, description
 from lightning_ckpt_hooks.formats.left_out import note_in
@@ -119,6 +121,8 @@ class Commit:
         for entry in entries:
             try:
                 folder.retrying(partial(folder.prune, entry, self._remove if delegated else None))
+            except HeldOpen:
+                folder.prune_later(entry)
             except Exception as error:
                 self.warnings.append(f"Could not delete {folder.store.path(entry.name)}: {error}")
 
@@ -159,15 +163,29 @@ class Commit:
         for file in files:
             folder, name = file.folder, file.entry.name
             with self._trying(output, file):
-                if output.content is not None and first:
-                    folder.retrying(partial(names.duplicate, folder.store, name, first.folder.store, first.entry.name))
-                else:
-                    self._put(output, folder, name, own)
+                try:
+                    if output.content is not None and first:
+                        source = first.folder.store, first.entry.name
+                        folder.retrying(partial(names.duplicate, folder.store, name, *source))
+                    else:
+                        self._put(output, folder, name, own)
+                except HeldOpen:
+                    self._write_beside(output, file, noted)
+                    continue
                 entry = folder.retrying(partial(folder.record, file.entry))
                 first = first or file
                 if file.last:
                     file.last.follow(entry)
                 self.committed.append(replace(file, entry=entry))
+
+    def _write_beside(self, output: Output, file: NamedFile, noted: list[NamedFile]) -> None:
+        """The file that was to be replaced is held open, so this one takes a free name."""
+        folder = file.folder
+        if folder.store.stat(file.entry.name) is None:
+            raise HeldOpen(errno.EACCES, "A new file there cannot be renamed")
+        name = free_name(*os.path.splitext(file.entry.name), partial(folder.is_free, replaceable=()))
+        beside = replace(file, entry=replace(file.entry, name=name))
+        self._write(output, [beside], [beside if each is file else each for each in noted])
 
     def _put(self, output: Output, folder: Folder, name: str, own: dict[str, Any]) -> None:
         if output.write_parts:

@@ -59,6 +59,7 @@ class Folder:
         """The files that are in a series."""
         self._series: dict[Kind, Series] = {}
         self._changed: set[str] = set()
+        self._held_open: list[FileMetadata] = []
         self._after_commit: list[Callable[[], None]] = []
         self._is_reserved: Callable[[FileMetadata], bool] = lambda entry: False
         self._recorded = Recorded()
@@ -147,6 +148,7 @@ class Folder:
     def close(self, *, finished: bool = False) -> None:
         try:
             if self._manifest:
+                self._prune_held_open()
                 self._manifest.close(finished=finished)
         finally:
             if self._lock:
@@ -292,6 +294,18 @@ class Folder:
                 self.store.remove(entry.name)
         self.forget(entry.name)
 
+    def prune_later(self, entry: FileMetadata) -> None:
+        """It is held open. Each later commit tries again, and so does the end of the run."""
+        self._held_open.append(entry)
+
+    def _prune_held_open(self) -> None:
+        entries, self._held_open = self._held_open, []
+        for entry in entries:
+            try:
+                self.prune(entry)
+            except OSError:
+                self._held_open.append(entry)
+
     def forget(self, name: str) -> None:
         """The file is gone, or no longer ours."""
         with self._recording:
@@ -301,6 +315,7 @@ class Folder:
             self._manifest.drop(name)
 
     def end_commit(self) -> None:
+        self._prune_held_open()
         for action in self._after_commit:
             action()
 

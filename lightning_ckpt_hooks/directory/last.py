@@ -10,8 +10,10 @@ from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.lineage import covers, is_ahead, progress
 from lightning_ckpt_hooks.directory.scanning import entry_for
 from lightning_ckpt_hooks.filesystems import subfolders
+from lightning_ckpt_hooks.filesystems.held_open import HeldOpen
 from lightning_ckpt_hooks.formats.examine import stored_description
 from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
+from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.policy.naming import versions
 
 
@@ -62,7 +64,10 @@ class LastName:
         return (entry.resumable and not last.resumable) or not is_ahead(last, entry.line, entry.step)
 
     def _put(self, entry: FileMetadata, source: str) -> None:
-        self._folder.retrying(partial(self._replace, entry, source))
+        try:
+            self._folder.retrying(partial(self._replace, entry, source))
+        except HeldOpen as error:
+            warn(f'{error.strerror}, so it stays behind until the next save. `ckpt_path="last"` finds the newest file.')
 
     def _replace(self, entry: FileMetadata, source: str) -> None:
         store = self._store

@@ -1,7 +1,10 @@
 """A folder on S3, Google Cloud Storage or Azure, where an upload appears whole and needs no temporary name."""
 
+import errno
 from contextlib import suppress
 from typing import Any
+
+from fsspec.asyn import sync
 
 from lightning_ckpt_hooks.filesystems.base import Fill, Store
 from lightning_ckpt_hooks.filesystems.fsspec_store import FsspecStore
@@ -28,13 +31,29 @@ class BucketStore(FsspecStore):
 
     def duplicate(self, name: str, source: Store, source_name: str, *, link: bool = False) -> None:
         if self._copies_on_server and isinstance(source, BucketStore) and source._fs is self._fs:
-            self._fs.cp_file(source._key(source_name), self._key(name))
+            self._copy_on_server(name, source, source_name)
         else:
             super().duplicate(name, source, source_name)
+
+    def _copy_on_server(self, name: str, source: "BucketStore", source_name: str) -> None:
+        self._fs.cp_file(source._key(source_name), self._key(name))
 
     def rename(self, name: str, new_name: str) -> None:
         self.duplicate(new_name, self, name)
         self.remove(name)
+
+
+class GoogleStore(BucketStore):
+    def write(self, name: str, fill: Fill) -> None:
+        # gcsfs has no public way to ask, and keeps the answer. The second name is that of its earlier releases.
+        questions = (getattr(self._fs, each, None) for each in ("_should_use_grpc_write_path", "_is_zonal_bucket"))
+        if (ask := next(filter(None, questions), None)) and sync(self._fs.loop, ask, self._root.partition("/")[0]):
+            raise OSError(
+                errno.ENOTSUP,
+                "It is a zonal (Rapid) bucket, where an upload shows before it is whole, so a kill would leave half a "
+                "checkpoint in the place of a whole one. Use a standard bucket",
+            )
+        super().write(name, fill)
 
 
 class _InBlocks:

@@ -29,6 +29,7 @@ from lightning_ckpt_hooks.filesystems.durable import (
     sync_folder,
     write_new,
 )
+from lightning_ckpt_hooks.filesystems.held_open import when_closed
 
 
 class LocalStore:
@@ -142,7 +143,7 @@ class LocalStore:
 
     def rename(self, name: str, new_name: str) -> None:
         if self.replaces_atomically:
-            os.replace(self.path(name), self.path(new_name))
+            when_closed(os.replace, self.path(name), self.path(new_name))
             sync_folder(self.url)
         else:
             self.duplicate(new_name, self, name, link=True)
@@ -150,7 +151,7 @@ class LocalStore:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self.path(name))
+            when_closed(os.unlink, self.path(name))
 
     def remove_folder(self, name: str) -> None:
         if os.path.isdir(self.path(name)) and not self.is_pointer(name):

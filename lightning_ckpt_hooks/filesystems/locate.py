@@ -8,7 +8,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_ckpt_hooks.credentials import password_in, without_secrets
 from lightning_ckpt_hooks.filesystems.base import Store
-from lightning_ckpt_hooks.filesystems.buckets import BucketStore
+from lightning_ckpt_hooks.filesystems.buckets import BucketStore, GoogleStore
 from lightning_ckpt_hooks.filesystems.fsspec_store import FsspecStore
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.s3 import S3Store
@@ -42,8 +42,10 @@ def store_at(dirpath: str | os.PathLike[str]) -> Store:
         return LocalStore(root)
     if "s3" in protocols:
         return S3Store(fs, root, url)
-    if protocols & {"gs", "gcs", "abfs", "az"}:  # adlfs starts a copy, and does not wait for it.
-        return BucketStore(fs, root, url, copies_on_server=not protocols & {"abfs", "az"})
+    if protocols & {"gs", "gcs"}:
+        return GoogleStore(fs, root, url)
+    if protocols & {"abfs", "az"}:  # adlfs starts a copy, and does not wait for it.
+        return BucketStore(fs, root, url, copies_on_server=False)
     return FsspecStore(fs, root, url)
 
 

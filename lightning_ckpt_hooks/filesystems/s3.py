@@ -1,31 +1,52 @@
-"""A folder on S3, with parallel multipart uploads. s3fs would send the parts one by one."""
+"""A folder on S3, with parallel multipart uploads and copies. s3fs would send the parts one by one."""
 
 import asyncio
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Fill, SizedFill, Stat
 from lightning_ckpt_hooks.filesystems.buckets import BucketStore
 from lightning_ckpt_hooks.filesystems.retry import http_status
 
-PART_BYTES = 8 << 20
-PARTS_IN_FLIGHT = 4
+PART_BYTES, PARTS_IN_FLIGHT = 8 << 20, 4
+COPIED_PART_BYTES, COPIES_IN_FLIGHT = 64 << 20, 10
+"""A copy takes no memory here. botocore opens ten connections."""
 _PLANNED_PARTS = 2000
 """S3 allows 10,000 parts. Planning for fewer leaves room for an underestimated size."""
+_EQUAL_PARTS, _PARTS_PER_DOUBLING, _LARGEST_PART = 5000, 400, 5 << 30
 
 
 class S3Store(BucketStore):
     def write(self, name: str, fill: Fill) -> None:
         size = fill.size if isinstance(fill, SizedFill) else 0
-        upload = _Upload(self._fs, self._key(name), max(PART_BYTES, size // _PLANNED_PARTS))
+        with self._multipart(name, PARTS_IN_FLIGHT) as parts:
+            stream = _PartWriter(parts, max(PART_BYTES, size // _PLANNED_PARTS))
+            fill(stream)  # type: ignore[arg-type]
+            stream.finish()
+
+    def _copy_on_server(self, name: str, source: BucketStore, source_name: str) -> None:
+        size = stat.size if (stat := source.stat(source_name)) else 0
+        if size <= COPIED_PART_BYTES:
+            return super()._copy_on_server(name, source, source_name)
+        bucket, key, _ = self._fs.split_path(source._key(source_name))
+        step = max(COPIED_PART_BYTES, size // _PLANNED_PARTS)
+        with self._multipart(name, COPIES_IN_FLIGHT) as parts:
+            for start in range(0, size, step):
+                span = f"bytes={start}-{min(start + step, size) - 1}"
+                parts.send("upload_part_copy", CopySource={"Bucket": bucket, "Key": key}, CopySourceRange=span)
+            return parts.complete()
+
+    @contextmanager
+    def _multipart(self, name: str, most_in_flight: int) -> Iterator["_Parts"]:
+        parts = _Parts(self._fs, self._key(name), most_in_flight)
         try:
-            fill(upload)  # type: ignore[arg-type]
-            upload.finish()
+            yield parts
         except BaseException:
             with suppress(Exception):
-                upload.abort()
+                parts.abort()
             raise
         finally:
             self._fs.invalidate_cache()
@@ -57,17 +78,56 @@ class S3Store(BucketStore):
                 self._fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
 
 
-class _Upload:
-    """All parts but the last are of one size, since some services refuse others."""
+class _Parts:
+    """A multipart upload, which begins with its first part."""
 
-    def __init__(self, fs: Any, path: str, part_bytes: int) -> None:
+    def __init__(self, fs: Any, path: str, most_in_flight: int) -> None:
         bucket, key, _ = fs.split_path(path)
-        self._fs, self._part_bytes = fs, part_bytes
+        self._fs, self._most_in_flight = fs, most_in_flight
         self._where = {"Bucket": bucket, "Key": key}
+        self._in_flight: deque[Future[Any]] = deque()
+        self._done: list[dict[str, Any]] = []
+        self.count = 0
+
+    def send(self, method: str, **arguments: Any) -> None:
+        if not self.count:
+            self._where["UploadId"] = self._fs.call_s3("create_multipart_upload", **self._where)["UploadId"]
+        if len(self._in_flight) == self._most_in_flight:
+            self._collect()
+        self.count += 1
+        # On s3fs's own event loop: threads of ours would keep a process from exiting while a server hangs.
+        request = self._fs._call_s3(method, **self._where, PartNumber=self.count, **arguments)
+        self._in_flight.append(asyncio.run_coroutine_threadsafe(request, self._fs.loop))
+
+    def put_whole(self, body: bytes) -> None:
+        self._fs.call_s3("put_object", **self._where, Body=body)
+
+    def complete(self) -> None:
+        while self._in_flight:
+            self._collect()
+        self._fs.call_s3("complete_multipart_upload", **self._where, MultipartUpload={"Parts": self._done})
+
+    def abort(self) -> None:
+        for request in self._in_flight:
+            request.cancel()
+        if "UploadId" in self._where:
+            self._fs.call_s3("abort_multipart_upload", **self._where)
+
+    def _collect(self) -> None:
+        answer = self._in_flight.popleft().result()
+        answer = answer.get("CopyPartResult", answer)
+        checksum = f"Checksum{self._fs.s3_additional_kwargs.get('ChecksumAlgorithm', 'SHA256').upper()}"
+        own = {key: answer[key] for key in ("ETag", checksum) if key in answer}
+        self._done.append({"PartNumber": len(self._done) + 1, **own})
+
+
+class _PartWriter:
+    """Parts are of one size, since some services refuse others. They grow only where there would be too many."""
+
+    def __init__(self, parts: _Parts, part_bytes: int) -> None:
+        self._parts, self._part_bytes = parts, part_bytes
         self._pieces: list[bytes] = []
         self._room = part_bytes
-        self._in_flight: deque[Future[Any]] = deque()
-        self._parts: list[dict[str, Any]] = []
 
     def write(self, data: bytes) -> int:
         rest = memoryview(data).cast("B")
@@ -81,33 +141,14 @@ class _Upload:
         return size
 
     def finish(self) -> None:
-        if "UploadId" not in self._where:
-            self._fs.call_s3("put_object", **self._where, Body=b"".join(self._pieces))
-            return
-        self._send()
-        while self._in_flight:
-            self._collect()
-        self._fs.call_s3("complete_multipart_upload", **self._where, MultipartUpload={"Parts": self._parts})
-
-    def abort(self) -> None:
-        for request in self._in_flight:
-            request.cancel()
-        if "UploadId" in self._where:
-            self._fs.call_s3("abort_multipart_upload", **self._where)
+        if self._parts.count:
+            self._send()
+            self._parts.complete()
+        else:
+            self._parts.put_whole(b"".join(self._pieces))
 
     def _send(self) -> None:
-        if "UploadId" not in self._where:
-            self._where["UploadId"] = self._fs.call_s3("create_multipart_upload", **self._where)["UploadId"]
-        if len(self._in_flight) == PARTS_IN_FLIGHT:
-            self._collect()
-        body, self._pieces, self._room = b"".join(self._pieces), [], self._part_bytes
-        number = len(self._parts) + len(self._in_flight) + 1
-        # On s3fs's own event loop: threads of ours would keep a process from exiting while a server hangs.
-        request = self._fs._call_s3("upload_part", **self._where, PartNumber=number, Body=body)
-        self._in_flight.append(asyncio.run_coroutine_threadsafe(request, self._fs.loop))
-
-    def _collect(self) -> None:
-        answer = self._in_flight.popleft().result()
-        checksum = f"Checksum{self._fs.s3_additional_kwargs.get('ChecksumAlgorithm', 'SHA256').upper()}"
-        own = {key: answer[key] for key in ("ETag", checksum) if key in answer}
-        self._parts.append({"PartNumber": len(self._parts) + 1, **own})
+        body, self._pieces = b"".join(self._pieces), []
+        self._parts.send("upload_part", Body=body)
+        doublings = max(self._parts.count - _EQUAL_PARTS, 0) // _PARTS_PER_DOUBLING
+        self._room = min(self._part_bytes << doublings, _LARGEST_PART)

@@ -58,8 +58,10 @@ def link(store: Store, name: str, source_name: str) -> bool:
         return False
     if not (store.is_pointer(name) or store.is_file(name)):
         remove(store, name)
-    os.replace(store.path(temporary), store.path(name))
-    sync_folder(store.url)
+    try:
+        store.rename(temporary, name)
+    finally:
+        discard(store, temporary)
     return True
 
 

@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, rename_finet
 from lightning_ckpt_hooks.bridge.compat import lightning_classes
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.finders import keeping_loaded_checkpoint
-from lightning_ckpt_hooks.bridge.strategies import default_weights_only, has_own_writer, is_sharded
+from lightning_ckpt_hooks.bridge.strategies import default_weights_only, has_own_reader, is_sharded
 from lightning_ckpt_hooks.filesystems.locate import is_misread_by_fsspec, split, store_at
 from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats import shards
@@ -50,6 +50,8 @@ class Loading:
         """Warn now, not after a pre-emption, if a resume would refuse this. Checks saves 1, 2, 4, 8 and so on."""
         self._saves += 1
         if self._warned or self._saves.bit_count() > 1 or self._weights_only is False or not self._run.is_global_zero:
+            return
+        if has_own_reader(self._run.trainer) and not self._sharded:  # It decides what it accepts.
             return
         is_automatic = self._run.load_request.is_automatic
         unread = ("state_dict", "optimizer_states") if self._sharded else HYPERPARAMETERS if is_automatic else ()
@@ -89,7 +91,7 @@ class Loading:
             return torch.load(
                 file.stream(last_use=True), map_location=lambda storage, _: storage, weights_only=self._weights_only
             )
-        if str(path).startswith(("http://", "https://")) or has_own_writer(self._run.trainer):
+        if str(path).startswith(("http://", "https://")) or has_own_reader(self._run.trainer):
             return read()
         store, name = split(path)
         if retrying(store, partial(shards.is_folder, store, name)):

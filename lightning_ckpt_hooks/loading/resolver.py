@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_ckpt_hooks.bridge.events import Event
-from lightning_ckpt_hooks.bridge.strategies import has_own_reader, has_own_writer, is_sharded, takes_local_paths_only
+from lightning_ckpt_hooks.bridge.strategies import has_own_reader, is_sharded, takes_local_paths_only
 from lightning_ckpt_hooks.distributed.ranks import initialized
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.locate import split
@@ -141,7 +141,7 @@ class Resolver:
         stat = retrying(store, partial(store.stat, name))
         if stat and stat.is_folder:  # A sharded folder is verified when it is read.
             return _Found(path, located[1] if (located := locate(path)) else None)
-        if stat is None or (has_own_writer(self._trainer) and is_foreign_format(store, name)):
+        if stat is None or (not self._reads_into_memory and is_foreign_format(store, name)):
             return _Found(path)
         if not self._reads_into_memory:
             require_intact(store, name, verify)

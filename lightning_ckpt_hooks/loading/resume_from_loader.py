@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import has_own_writer, is_sharded
+from lightning_ckpt_hooks.bridge.strategies import has_own_reader, is_sharded
 from lightning_ckpt_hooks.filesystems.locate import split
 from lightning_ckpt_hooks.formats.examine import is_foreign_format
 from lightning_ckpt_hooks.loading import warm_start
@@ -50,7 +50,7 @@ class ResumeFromLoader:
 
     def _open(self) -> None:
         is_foreign = partial(self._ranks.on_rank_zero, lambda: is_foreign_format(*split(self._path)))
-        if self.is_lightnings or (has_own_writer(self._trainer) and is_foreign()):
+        if self.is_lightnings or (has_own_reader(self._trainer) and is_foreign()):
             self.is_lightnings = True
             return
         self._content = self._read()

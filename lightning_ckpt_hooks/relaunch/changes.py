@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.events import Event
+from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.finders import tuned_names
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.relaunch.hyperparameters import Values, described, differences
@@ -26,13 +26,22 @@ class Changes:
         self._stored: dict[str, Any] | None = None
         self._in_effect: dict[str, Any] | None = None
         """Those that the optimizers have, where they are not this launch's."""
+        self._checkpoint: dict[str, Any] = {}
         self._loaded: dict[str, Any] | None = None
         run.keep("settings", Part(self._capture, self._restore))
         run.on(Event.OPTIMIZERS_MADE, self._note_optimizers)
         run.on(Event.STATE_LOADED, self._note_checkpoint)
-        run.on(Event.LOAD_SCHEDULERS, self._load_schedulers)
+        run.on(Event.FINDER_SEARCH, self._before_search, Order.EXIT)
+        run.on(Event.LOAD_CHECKPOINT, self._hold_schedulers_back, Order.EXIT)
+        run.on(Event.RESTORED, self._load_schedulers, Order.TRACK)
+
+    def _before_search(self, search: Callable[[], None], finder: Any) -> None:
+        self._note_optimizers()
+        search()
 
     def _note_optimizers(self) -> None:
+        if self._configured:
+            return
         self._configured = Configured(self._trainer)
         trainer, launch = self._trainer, self._launch
         self._asked = {
@@ -51,27 +60,37 @@ class Changes:
         self._stored = stored
 
     def _note_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._checkpoint = checkpoint
+
+    def _hold_schedulers_back(self, load: Callable[[], None], weights_only: bool | None) -> None:
+        """Lightning would load their state before we can compare the settings, even into schedulers of another kind."""
+        load()
+        checkpoint, self._checkpoint = self._checkpoint, {}
+        if "lr_schedulers" not in checkpoint:
+            return
         owners = self._trainer.lightning_module, self._trainer.datamodule  # type: ignore[attr-defined]
         keys = [getattr(each, "CHECKPOINT_HYPER_PARAMS_KEY", "") for each in owners]
         self._loaded = {
-            "schedulers": checkpoint.get("lr_schedulers", []),
+            "schedulers": checkpoint["lr_schedulers"],
             "hyperparameters": [
                 (checkpoint[key], each.hparams) for key, each in zip(keys, owners, strict=True) if key in checkpoint
             ],
         }
+        checkpoint["lr_schedulers"] = []
 
-    def _load_schedulers(self, load: Callable[[], None]) -> None:
-        """The optimizers have just been loaded, and nothing has been written."""
-        if self._loaded is None or self._configured is None or str(self._trainer.ckpt_path) != self._run.state.source:
-            return load()  # A finder goes back to a file of its own.
+    def _load_schedulers(self) -> None:
+        """The optimizers have been loaded, and nothing has been written."""
+        if self._loaded is None or self._configured is None:
+            return
         loaded, self._loaded = self._loaded, None
         in_effect = self._stored and (self._stored["in_effect"] or self._stored["asked"])
-        if self._run.load_request.alias == "last" and self._run.ranks.on_rank_zero(
-            lambda: self._applies(loaded, in_effect)
-        ):
-            return self._configured.apply(in_effect and in_effect["optimizers"], loaded["schedulers"])
+        is_last = self._run.load_request.alias == "last"
+        if is_last and self._run.ranks.on_rank_zero(lambda: self._applies(loaded, in_effect)):
+            self._configured.apply(in_effect and in_effect["optimizers"], loaded["schedulers"])
+            return
         self._in_effect = None if in_effect == self._asked else in_effect
-        return load()
+        for config, state in zip(self._trainer.lr_scheduler_configs, loaded["schedulers"], strict=False):
+            config.scheduler.load_state_dict(state)
 
     def _applies(self, loaded: dict[str, Any], in_effect: dict[str, Any] | None) -> bool:
         """Raises, or says what is to be said. Returns whether the new settings are to be applied."""

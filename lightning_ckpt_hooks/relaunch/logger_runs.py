@@ -48,6 +48,7 @@ def go_on(logger: Any, earlier: dict[str, Any] | None, run: str, patches: Patche
     if kind not in _CURES:
         is_new = earlier and earlier["id"] != identity_of(logger)["id"]
         return "Give it the id of that run, if it takes one." if is_new else None
+    loggers.require_names(logger)
     given, has_started = loggers.given_id(logger), loggers.has_started(logger)
     if earlier and (given is None or loggers.is_named_for_the_job(logger)) and not has_started:
         return _in_folder(logger, earlier, run) if kind in IN_FOLDERS else _on_server(logger, earlier, patches)

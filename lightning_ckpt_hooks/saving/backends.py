@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from lightning_ckpt_hooks import pulse
-from lightning_ckpt_hooks.bridge.strategies import is_sharded
+from lightning_ckpt_hooks.bridge.strategies import has_writing_plugin
 from lightning_ckpt_hooks.directory.commit import Commit, Output
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -17,6 +17,7 @@ from lightning_ckpt_hooks.filesystems.retry import retrying
 from lightning_ckpt_hooks.formats.examine import description
 from lightning_ckpt_hooks.formats.metadata import KEY, FileMetadata
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
+from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.contents import outputs_of, without_optimizer
 from lightning_ckpt_hooks.saving.cost import SaveCost
@@ -51,9 +52,13 @@ class DelegatingBackend:
 
     def __init__(self, run: Run) -> None:
         self._run, self._strategy = run, run.trainer.strategy
+        self._has_explained = not run.is_global_zero
 
     def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
         commit, checkpoint = Commit(self._strategy.remove_checkpoint), dump.checkpoint
+        if plan.checkpoints and not self._has_explained:
+            self._has_explained = True
+            log.info(f"{self._writer} writes checkpoints in a way of its own, so training waits for each whole write.")
         names = ranks.on_rank_zero(partial(self._name, plan, checkpoint, commit))
         for (saver, _), named in zip(plan.checkpoints, names, strict=True):
             if named is None:
@@ -81,8 +86,12 @@ class DelegatingBackend:
     def _require_written(self, path: str) -> None:
         store, name = split(path)
         if retrying(store, partial(store.stat, name)) is None:
-            writer = type(self._strategy if is_sharded(self._run.trainer) else self._strategy.checkpoint_io).__name__
-            raise FileNotFoundError(f"{writer} has left nothing there, so no relaunch would find this checkpoint")
+            raise FileNotFoundError(f"{self._writer} has left nothing there, so no relaunch would find this checkpoint")
+
+    @property
+    def _writer(self) -> str:
+        plugin = self._strategy.checkpoint_io
+        return type(plugin if has_writing_plugin(self._run.trainer) else self._strategy).__name__
 
 
 def commit_outputs(commit: Commit, outputs: list[Output], plan: SavePlan, divergence: Divergence) -> None:

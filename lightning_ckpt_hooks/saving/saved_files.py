@@ -25,6 +25,7 @@ class View(NamedTuple):
     worst_path: str = ""
     last_path: str = ""
     newest_score: float | None = None
+    newest_step: int = 0
     best_score: float | None = None
     lost_score: float | None = None
     """That of a best file which has vanished with its folder. It is still the run's."""

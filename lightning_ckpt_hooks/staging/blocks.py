@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -39,8 +40,8 @@ class Buffer:
 
 
 class Block:
-    def __init__(self, size: int) -> None:
-        self.size, self.used = size, 0
+    def __init__(self, size: int, on_unpinned: Callable[[int], None]) -> None:
+        self.size, self.used, self._on_unpinned = size, 0, on_unpinned
         self._memory = map_memory(size)
         self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
         self._buffers: dict[tuple[int, int], Buffer] = {}
@@ -75,6 +76,8 @@ class Block:
             self._pin_tried = True
             if _pin(self._bytes, gpu):
                 weakref.finalize(self, _unpin, self._bytes, gpu).atexit = False
+            else:
+                self._on_unpinned(self.size)
 
 
 def _pin(memory: Tensor, gpu: torch.device) -> bool:

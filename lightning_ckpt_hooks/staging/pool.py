@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import torch
 
+from lightning_ckpt_hooks.messages import as_size, warn
 from lightning_ckpt_hooks.staging.blocks import Block, Buffer, aligned
 
 _SLACK = 0.02
@@ -24,7 +25,7 @@ class Pool:
         self._largest = 0
         self._kept: list[int] = []
         self._warming: threading.Thread | None = None
-        self._stop = threading.Event()
+        self._stop, self._pin_warning = threading.Event(), _PinWarning()
 
     @property
     def _size(self) -> int:
@@ -78,8 +79,21 @@ class Pool:
         self._add(needed - sum(self._kept), needed)
 
     def _add(self, size: int, whole: int) -> Block:
-        self.blocks.append(Block(aligned(size + max(int(whole * _SLACK), _LEAST_SLACK))))
+        self.blocks.append(Block(aligned(size + max(int(whole * _SLACK), _LEAST_SLACK)), self._pin_warning))
         return self.blocks[-1]
+
+
+class _PinWarning:
+    def __init__(self) -> None:
+        self._is_given = False
+
+    def __call__(self, size: int) -> None:
+        if not self._is_given:
+            self._is_given = True
+            warn(
+                f"CUDA could not pin {as_size(size)} of host memory. Checkpoints are saved as usual, but each save "
+                "stops training for longer. Give the job more memory, or raise its `ulimit -l`."
+            )
 
 
 def _warm(block: Block, gpu: torch.device | None, stop: threading.Event) -> None:

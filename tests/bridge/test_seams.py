@@ -48,7 +48,7 @@ def test_the_order_of_seams_and_hooks():
     notes = L.callbacks.LambdaCallback(**{name: lambda *_, name=name: calls.append(name) for name in shown.split()})
     fit(Records(calls), notes, L.callbacks.EarlyStopping("score"), model=Notes([1]), train=1, num_sanity_val_steps=0)
     expected = """
-        LOAD_CHECKPOINT OPTIMIZERS_MADE on_fit_start RESTORED RUN_STAGE
+        LOAD_CHECKPOINT on_fit_start RESTORED RUN_STAGE
         SET_UP_TRAIN_DATA BEFORE_TRAIN_ITERATOR TRAIN_LOADERS_RESTORED SET_UP_VAL_DATA on_train_start
         EPOCH_START SET_UP_TRAIN_DATA on_train_epoch_start START_EPOCH_LOOP
         BATCH_START on_train_batch_start STEP_BEGINS BATCH_TRAINED on_train_batch_end BATCH_HOOKS_DONE BATCH_LOGGED
@@ -195,6 +195,7 @@ def test_every_private_name_that_the_bridge_uses_is_in_a_check():
         "_signals",
         "_spawn_results",
         "_see_others",
+        "_prepare",
         "_exit_status",
     }  # Those of our own callbacks.
 

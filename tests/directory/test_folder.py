@@ -342,7 +342,7 @@ def test_changed_arguments():
 def test_a_newer_format_is_refused_and_not_rewritten(where):
     job(1)
     if where == "record":
-        RECORD.write_text(RECORD.read_text().replace('{"format": 1}', '{"format": 2}'))
+        RECORD.write_text(RECORD.read_text().replace('{"format": 1', '{"format": 2', 1))
     else:
         with open("ckpts/new.ckpt", "wb") as stream:
             serialize(stream, "new.ckpt", {}, {"format": 2})

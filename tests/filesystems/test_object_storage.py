@@ -165,3 +165,36 @@ def test_exports_and_the_loader_and_the_command_line(s3, form):
         fit(CheckpointLoader(f"{s3}/{name}.{form}", submodule="part"), model=fresh, max_epochs=1)
         assert torch.equal(fresh.part[0].weight, trained.part[0].weight)
         fresh = Model()
+
+
+def test_last_is_copied_in_parts_that_go_at_once(s3, monkeypatch):
+    monkeypatch.setattr(s3_store, "COPIED_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3_store, "_PLANNED_PARTS", 3)
+    spans, original = [], s3fs.S3FileSystem._call_s3
+
+    async def call(self, method, *args, **kwargs):
+        if method == "upload_part_copy":
+            spans.append(kwargs["CopySourceRange"])
+            while len(spans) < 3:  # In series, the first would wait for ever.
+                await asyncio.sleep(0.01)
+        return await original(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
+    fit(IntervalCheckpoint(s3), model=Model(ballast=9_000_000), max_epochs=1)
+    fs = fsspec.filesystem("s3")
+    assert fs.cat(f"{s3}/last.ckpt") == fs.cat(f"{s3}/epoch=0-step=4.ckpt")
+    assert (len(spans) in (3, 4), uploads(s3)) == (True, [])
+
+
+def test_a_file_of_unknown_size_can_be_as_large_as_s3_allows():
+    class Counted:
+        count = 0
+
+        def send(self, method, Body):
+            self.count += 1
+
+    writer, sizes = s3_store._PartWriter(Counted(), s3_store.PART_BYTES), []
+    for _ in range(10_000):
+        sizes.append(writer._room)
+        writer._send()
+    assert (len(set(sizes[:5000])), max(sizes), sum(sizes) > 5 << 40) == (1, 5 << 30, True)

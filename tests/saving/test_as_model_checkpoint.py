@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, LogPrinter, SubmoduleSaver, list_checkpoints
-from tests.kit import Model, batches, fit, names, our_warnings, trainer
+from tests.kit import ListLogger, Model, batches, fit, names, our_warnings, trainer
 from tests.ranks import on_ranks
 
 
@@ -171,3 +171,21 @@ def test_a_hook_that_chooses_when_to_save_gives_a_warning():
     with our_warnings() as messages:
         fit(AfterWarmUp("ckpts", monitor="score", mode="max"), model=Model([1]))
     assert ["ignores your 'super().on_validation_end'." in each for each in messages] == [True]
+
+
+def test_a_logger_learns_the_step_of_the_latest_save():
+    """As `LitLogger` asks for it."""
+
+    class Asks(ListLogger):
+        def after_save_checkpoint(self, saver):
+            self.rows.append(saver._last_global_step_saved)
+
+        def log_metrics(self, metrics, step=None):
+            pass
+
+    def steps(saver):
+        return sorted(set(fit(saver, model=Model([1, 3, 2]), logger=Asks()).logger.rows))
+
+    best = {"monitor": "score", "mode": "max"}
+    assert steps(BestCheckpoint("best", **best)) == steps(ModelCheckpoint("stock", **best)) == [4, 8]
+    assert steps(IntervalCheckpoint("interval")) == [4, 8, 12]

@@ -8,7 +8,7 @@ from pathlib import Path
 import lightning.pytorch as L
 import pytest
 import torch
-from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 
@@ -174,3 +174,19 @@ def test_a_sharded_model_is_saved_pruned_and_resumed(as_folder):
     assert ["torn.ckpt" in each for each in messages] == [True]
     assert [(each.step, each.score) for each in list_checkpoints("ckpts")] == [(None, None), (8, 2), (12, None)]
     assert os.path.isdir("ckpts/last.ckpt") == as_folder
+
+
+def test_a_plugin_that_only_loads_leaves_the_writing_to_us(caplog):
+    class Loads(TorchCheckpointIO):
+        def load_checkpoint(self, path, *args, **kwargs):
+            loaded.append(os.path.basename(path))
+            return super().load_checkpoint(path, *args, **kwargs)
+
+    loaded = []
+    for epochs in 1, 3:
+        fit(*savers(), model=Model([1, 2, 0]), plugins=[Loads()], max_epochs=epochs, ckpt_path="last")
+    assert (loaded, names()) == (["epoch=0-step=4.ckpt"], ["best.ckpt", "epoch=2-step=12.ckpt", "last.ckpt"])
+    assert Path("ckpts/best.ckpt").read_bytes().endswith(b"ckpt-hooks\0")
+    assert "training waits" not in caplog.text
+    fit(IntervalCheckpoint("own"), plugins=[OwnFormat()], max_epochs=2)
+    assert caplog.text.count("OwnFormat writes checkpoints in a way of its own, so training waits") == 1

@@ -53,9 +53,6 @@ def kinds(device):
             "large": torch.rand(300, 300),
             "bf16": torch.rand(5).bfloat16(),
             "channels_last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
-            "coo": torch.eye(3).to_sparse(),
-            "csr": torch.eye(3).to_sparse_csr(),
-            "conjugate": torch.rand(2, dtype=torch.complex64).conj(),
             "empty": torch.empty(0, 3),
             "scalar": torch.tensor(True),
             "parameter": nn.Parameter(torch.rand(2)),
@@ -76,6 +73,14 @@ def test_every_kind_of_tensor_survives(device):
             assert (found[name].dtype, found[name].layout) == (tensor.dtype, tensor.layout), name
         assert found["channels_last"].is_contiguous(memory_format=torch.channels_last)
         assert found["subclass"].unit == ["m"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real="such tensors"))])
+def test_sparse_and_conjugate_tensors_survive(device):
+    dense = torch.eye(3, device=device)
+    found = stored(Stager(), [dense.to_sparse(), dense.to_sparse_csr(), (dense * 1j).conj()])
+    assert [each.layout for each in found] == [torch.sparse_coo, torch.sparse_csr, torch.strided]
+    assert [each.to_dense().sum().item() for each in found] == [3, 3, -3j]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -88,6 +88,7 @@ class BestSaver(Saver):
             best_epoch=best.epoch,
             worst_path=folder.path(series.by_rank[-1]),
             newest_score=series.by_age[-1].score,
+            newest_step=series.by_age[-1].step,
         )
 
     def _better(self, *scores: Any) -> Any:

@@ -123,7 +123,8 @@ class IntervalSaver(Saver):
         if (newest := folder.series(self.owner).newest) is None:
             return View({LAST: None})
         path = folder.path(newest)
-        return View({LAST: (path, None)}, best_path=path, last_path=folder.store.path(LAST) if self.save_last else "")
+        last = folder.store.path(LAST) if self.save_last else ""
+        return View({LAST: (path, None)}, best_path=path, last_path=last, newest_step=newest.step)
 
     def show(self, view: View | None) -> None:
         assert view is not None

@@ -1,4 +1,4 @@
-"""The CUDA path, on one GPU. The snapshot's tests in storage/ run on it too."""
+"""The CUDA path, on one GPU. The snapshot's tests in staging/ run on it too."""
 
 from functools import partial
 
@@ -71,6 +71,20 @@ def test_a_snapshot_is_ordered_before_the_next_change_and_takes_no_gpu_memory(mo
     assert torch.cuda.max_memory_allocated() - allocated <= (0 if can_pin else 512)  # One block, to clear the error.
 
 
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_a_failure_to_pin_is_named_once(monkeypatch, can_pin):
+    def grow(trainer):
+        trainer.lightning_module.ballast = torch.ones(10**6 * trainer.global_step, device="cuda")
+
+    if not can_pin:
+        monkeypatch.setattr(blocks, "_pin", partial(refused, blocks._pin))
+    with our_warnings() as messages:
+        saver = IntervalCheckpoint("ckpts", every_n_train_steps=1)
+        fit(saver, at("on_train_batch_end", grow), max_epochs=1, accelerator="cuda")
+    assert ["could not pin" in each for each in messages] == ([] if can_pin else [True])
+    assert load("ckpts/last.ckpt")["state_dict"]["ballast"].sum() == 4 * 10**6
+
+
 def test_a_deferred_copy_leaves_the_training_stream_free_and_keeps_its_source():
     snapshots, gpu = Stager(), torch.device("cuda", torch.cuda.current_device())
     snapshots.take(torch.zeros(50_000_000, device=gpu))
@@ -135,6 +149,7 @@ def test_cuda_random_state_and_mixed_precision_resume_exactly(precision):
         torch.testing.assert_close(run(f"resumed-{number}", 1, point.path), straight, rtol=0, atol=0)
 
 
+@pytest.mark.gpu(real="cuDNN")
 def test_dropout_in_a_cudnn_rnn_is_named_on_resume():
     def run(steps):
         model = Model()
