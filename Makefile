@@ -8,7 +8,7 @@ WORKERS ?= 3
 QUICK := not install and not data and not trial and not sharded
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-data test-sharded test-floors test-trials test-install campaign lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-data test-sharded test-floors test-newest test-simulated-gpu test-trials test-install campaign lint format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -44,7 +44,7 @@ test-lightning-%: .venv/has-dev .venv/lightning-%/has-it
 # dependencies, of which .venv has the rest.
 DATA := litdata obstore tifffile webdataset braceexpand datasets dill multiprocess pandas pyarrow xxhash \
 	huggingface-hub httpx2 httpcore2 truststore anyio h11 peft accelerate 'transformers==5.27.*' 'tokenizers==0.23.*' regex typer shellingham \
-	annotated-doc finetuning-scheduler
+	annotated-doc finetuning-scheduler timm schedulefree
 
 .venv/data/has-it: Makefile | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) $(DATA)
@@ -85,6 +85,24 @@ test-floors: .venv-floors/has-it
 	PROJECTS=2 .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded and not data' -k 'not mlflow' \
 		$(addprefix tests/,$(FLOOR_TESTS)) \
 		--ignore tests/exact_resume/test_exact_resume.py $(PYTEST_ARGS)
+
+# The newest torch and Lightning, in an environment of their own. On Linux that torch is some GB.
+test-newest: .venv/has-dev
+	test -d .venv-newest || $(PYTHON) -m venv .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest/bin/python --editable '.[dev]' \
+		$(addprefix --upgrade-package=,torch lightning pytorch-lightning torchmetrics)
+	.venv-newest/bin/pytest -q -n $(WORKERS) --dist worksteal -m '$(QUICK)' $(PYTEST_ARGS)
+
+# `SIMULATOR` is a folder whose `run` script makes a CPU build of torch show CUDA devices.
+SIMULATOR ?= ../shared/simulated_gpu
+GPU_TESTS := -m gpu tests/gpu tests/staging tests/saving/test_overlap.py tests/frozen
+
+test-simulated-gpu: .venv/has-dev
+ifeq ($(wildcard $(SIMULATOR)/run),)
+	@echo "There is no $(SIMULATOR), so the GPU tests have not run on simulated devices."
+else
+	$(SIMULATOR)/run $(BIN)/pytest -q -rs $(GPU_TESTS)
+endif
 
 test-install: .venv/has-dev
 	TORCH='$(TORCH)' $(BIN)/pytest -q -n 2 -m install

@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning
 import torch
 
-from benchmarks.report import draw
+from benchmarks.report import HEADER, draw
 from tests.ranks import on_ranks
 
 # The ranks of the first three are forked, so they come before anything starts torch's threads.
@@ -23,7 +23,7 @@ options = parser.parse_args()
 hardware = (
     on_ranks(lambda _: torch.cuda.get_device_name(), 1)[0] if options.device == "cuda" else f"{os.cpu_count()} cores"
 )
-print(f"{hardware}, {platform.machine()}, torch {torch.__version__}, Lightning {lightning.__version__}\n")
+print(f"{hardware}, {platform.machine()}, torch {torch.__version__}, Lightning {lightning.__version__}\n\n{HEADER}")
 found = []
 for name in (each for each in PARTS if each in (options.only or PARTS)):
     for figure in importlib.import_module(f"benchmarks.{name}").figures(options.device):

@@ -1,7 +1,7 @@
-"""The GPU check: the CUDA tests, the demo with a kill and an exact resume, and plain and sharded saves beside peers.
+"""The GPU check: saves beside peers, the CUDA tests, the demo with a kill and an exact resume, and sharded saves.
 
-Run `python -m benchmarks.gpu` in a checkout. It installs nothing, and needs the package's dependencies, psutil,
-pytest and scikit-learn. `torch_checkpointing` is a peer if it is there.
+Run `python -m benchmarks.gpu` in a checkout. It installs nothing, skips a part whose packages are missing, ends within
+ten minutes, and prints a table for docs/performance.md.
 """
 
 import argparse
@@ -9,53 +9,78 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from benchmarks.report import HEADER
+
 ROOT = Path(__file__).parent.parent
-TESTS = (
-    "test_gpu.py",
-    "sharded/test_device.py",
-    "storage/test_snapshot.py",
-    "saving/test_overlap.py",
-    "saving/test_frozen.py",
-)
+SECONDS = 570
+TESTS = "gpu", "staging", "saving/test_overlap.py", "frozen"
 
 
-def python(*arguments, cwd=ROOT, **options):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return subprocess.run([sys.executable, *arguments], cwd=cwd, env={**os.environ, "PYTHONPATH": path}, **options)
+def parts(device):
+    """For each: the packages that it needs, and Python's arguments."""
+    marks = "gpu" if device == "cuda" else "not gpu and not data"
+    benchmark = "-m", "benchmarks", "--device", device, "--only"
+    tests = "-m", "pytest", "-q", "--disable-warnings", "-m", marks, *(ROOT / "tests" / each for each in TESTS)
+    return {
+        "saves": ("psutil", (*benchmark, "saves")),
+        "tests": ("psutil pytest", tests),
+        "demo": ("sklearn tensorboard", (ROOT / "examples/demo.py",)),
+        "sharded": ("psutil", (*benchmark, "sharded")),
+    }
 
 
-def tests(device):
-    marks = "gpu" if device == "cuda" else "not gpu"
-    return (
-        python("-m", "pytest", "-q", "--disable-warnings", "-m", marks, *(f"tests/{each}" for each in TESTS)).returncode
-        == 0
-    )
+def run(arguments, seconds, rows):
+    """Returns the outcome in words, and adds the figures that it prints to `rows`."""
+    import psutil
+
+    def stop():
+        with suppress(psutil.NoSuchProcess):
+            for each in *psutil.Process(process.pid).children(recursive=True), process:
+                each.kill()
+
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    options = {"env": {**os.environ, "PYTHONPATH": path}, "stdout": subprocess.PIPE, "text": True}
+    began, command = time.monotonic(), [sys.executable, "-u", *arguments]
+    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(command, cwd=folder, **options) as process:
+        (timer := threading.Timer(seconds, stop)).start()
+        try:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+                if line.startswith("| ") and line.strip() not in HEADER:
+                    rows.append(line.strip())
+        finally:
+            timer.cancel()
+    took = time.monotonic() - began
+    return f"{'passed' if process.returncode == 0 else 'out of time' if took >= seconds else 'FAILED'}, {took:.0f} s"
 
 
-def demo(device):
-    with tempfile.TemporaryDirectory() as folder:
-        return python(ROOT / "examples/demo.py", cwd=folder).returncode == 0
-
-
-def saves(device):
-    return python("-m", "benchmarks", "--device", device, "--only", "saves").returncode == 0
-
-
-def sharded(device):
-    return python("-m", "benchmarks", "--device", device, "--only", "sharded").returncode == 0
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu")
+    parser.add_argument("--only", choices=parts("cuda"), action="append")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself")
+    chosen, deadline, rows, outcomes = parser.parse_args(), time.monotonic() + SECONDS, [], {}
+    if chosen.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("There is no CUDA device.")
+    for name, (packages, arguments) in parts(chosen.device).items():
+        if chosen.only and name not in chosen.only:
+            continue
+        if missing := [each for each in dict.fromkeys(["psutil", *packages.split()]) if not find_spec(each)]:
+            outcomes[name] = f"skipped: it needs {' and '.join(missing)}"
+        else:
+            outcomes[name] = run(arguments, max(deadline - time.monotonic(), 0), rows)
+    hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if chosen.device == "cuda" else "CPU"
+    print(f"\n{hardware}, torch {torch.__version__}\n", HEADER, *rows, "", sep="\n")
+    print(*(f"- {name}: {outcome}" for name, outcome in outcomes.items()), sep="\n")
+    sys.exit(any(each.startswith(("FAILED", "out of time")) for each in outcomes.values()))
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (tests, demo, saves, sharded)}
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu")
-    parser.add_argument("--only", choices=parts, action="append")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself")
-    chosen = parser.parse_args()
-    if chosen.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("There is no CUDA device.")
-    failed = [name for name in chosen.only or parts if not parts[name](chosen.device)]
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+    main()

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+HEADER = "| Figure | Ratio | Target | Measured |\n| --- | --- | --- | --- |"
+
 
 @dataclass
 class Figure:
@@ -14,9 +16,10 @@ class Figure:
         return (self.most is None or self.ratio <= self.most) and (self.least is None or self.ratio >= self.least)
 
     def __str__(self):
+        """A row under `HEADER`."""
         target = f"<= {self.most:g}" if self.most is not None else f">= {self.least:g}" if self.least else ""
         verdict = ("ok" if self.holds else "MISSED") if target else ""
-        return f"{self.what:66} {self.ratio:7.2f}  {target:8} {verdict:6} {self.detail}"
+        return f"| {self.what:66} | {self.ratio:7.2f} | {target:8} {verdict:6} | {self.detail} |"
 
 
 def ms(seconds):

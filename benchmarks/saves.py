@@ -5,18 +5,21 @@ import os
 import tempfile
 import threading
 import time
+from functools import partial
 from statistics import median
 
 import psutil
 import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from benchmarks.peers import PEERS
 from benchmarks.report import Figure, ms
 from benchmarks.workload import Clock, PlainCopy, Transformer
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint
 from tests.kit import at, trainer
+from tests.optimizers import optimizer_named
 
-SAVES = 12
+SAVES = 20
 SECONDS_APART = 4
 """For 454 MB, so that one write has ended before the next save."""
 
@@ -51,12 +54,12 @@ def warm(clock):
     return median(clock.lost[1:])
 
 
-def all_three(model, device, every, *others):
+def all_three(model, device, every, saves, *others):
     """At an epoch's end: an empty validation, and then best, interval and `last.ckpt` are all due."""
     clock = Clock(every)
     with tempfile.TemporaryDirectory() as folder:
         savers = IntervalCheckpoint(folder, keep_last=1), BestCheckpoint(folder, monitor="score", mode="max")
-        made = trainer(clock, *savers, *others, accelerator=device, max_steps=6 * every + 1)
+        made = trainer(clock, *savers, *others, accelerator=device, max_steps=saves * every + 1)
         made.fit(model, range(every), range(1))
     return warm(clock)
 
@@ -90,34 +93,57 @@ def in_copies(what, seconds, copy, most=None):
     return Figure(what, seconds / copy, f"{ms(seconds)} / {ms(copy)}", most)
 
 
+class OnlyLoads(TorchCheckpointIO):
+    def load_checkpoint(self, *args, **kwargs):
+        return super().load_checkpoint(*args, **kwargs)
+
+
+class OwnAdamW(torch.optim.AdamW):
+    pass
+
+
 def figures(device):
-    threads, model = torch.get_num_threads(), Transformer()
-    torch.set_num_threads(1 if device == "cpu" else threads)  # Where a device trains, the writer finds a free core.
-    copy, size, every = measure(model, device)
+    """On a GPU there are fewer, since that check has to end within ten minutes."""
+    is_cpu, threads, model = device == "cpu", torch.get_num_threads(), Transformer()
+    torch.set_num_threads(1 if is_cpu else threads)  # Where a device trains, the writer finds a free core.
+    (copy, size, every), saves = measure(model, device), SAVES if is_cpu else 5
     for name, saver in {"ours": ours(), **PEERS}.items():
-        clock, is_ours = run(saver, model, device, every, SAVES if name == "ours" else 6), name == "ours"
-        yield in_copies(f"Lost to a warm save / plain copy: {name}", warm(clock), copy, 0.5 if is_ours else None)
+        is_ours = name == "ours"
+        clock = run(saver, model, device, every, saves if is_ours else 6 if is_cpu else 3)
+        yield in_copies(f"Lost to a warm save / plain copy: {name}", warm(clock), copy, 0.45 if is_ours else None)
         yield in_copies(f"Lost to the first save / plain copy: {name}", clock.lost[0], copy, 2 if is_ours else None)
     yield in_copies(
-        "Lost to an epoch's end: validation, best, interval and last", all_three(model, device, every), copy
+        "Lost to an epoch's end: best, interval and last", all_three(model, device, every, saves), copy, 0.7
     )
-    if device == "cuda":  # The GPU check has to end within ten minutes.
+    yield from many_tensors(device, saves)
+    if not is_cpu:
         return
     hook = at("on_train_epoch_end", lambda trainer: None)
-    yield in_copies("The same, with an on_train_epoch_end hook", all_three(model, device, every, hook), copy)
-
+    yield in_copies("An epoch's end, with a hook", all_three(model, device, every, saves, hook), copy, 1)
+    clock = run(lambda *where: (ours()(*where)[0], [OnlyLoads()]), model, device, every)
+    yield in_copies("Lost to a warm save, beside a CheckpointIO that only loads", warm(clock), copy, 0.45)
+    yield from other_optimizers()
     peak, kept = extra_memory(ours(), model, size)
     yield Figure("Extra peak memory / checkpoint", peak, "", 1.15)
     yield Figure("Memory kept after fit / checkpoint", kept, "", 0.05)
-    yield Figure(
-        "Extra peak memory / checkpoint, background=False",
-        extra_memory(ours(background=False), model, size)[0],
-        "",
-        0.15,
-    )
-    yield from other_shapes()
+    peak, _ = extra_memory(ours(background=False), model, size)
+    yield Figure("Extra peak memory / checkpoint, background=False", peak, "", 0.15)
+    yield from large_model()
     torch.set_num_threads(threads)
     yield from both_cores_busy()
+
+
+def other_optimizers():
+    makers = {"a subclass of AdamW": partial(OwnAdamW, lr=1e-5, fused=True)}
+    for name in "timm.optim.lamb.Lamb", "schedulefree.AdamWScheduleFree":
+        try:
+            makers[name] = optimizer_named(name)
+        except (ImportError, AttributeError):
+            print(f"{name} is not installed, so it is left out.")
+    for name, make in makers.items():
+        model = Transformer(optimizer=make)
+        copy, _, every = measure(model, "cpu")
+        yield in_copies(f"Lost to a warm save, {name}", warm(run(ours(), model, "cpu", every)), copy, 0.6)
 
 
 def both_cores_busy():
@@ -128,10 +154,15 @@ def both_cores_busy():
         yield in_copies(f"Both cores busy, lost by the next step: {name}", warm(clock), copy)
 
 
-def other_shapes():
-    for name, shape, seconds in ("9,216 tensors", (192, 128), 2 * SECONDS_APART), ("4.5 GB", (120, 512), 30):
-        model = Transformer(*shape)
-        copy, _, every = measure(model, "cpu", seconds)
-        clock = run(ours(), model, "cpu", every, saves=4)
-        yield in_copies(f"Lost to a warm save / plain copy, {name}", warm(clock), copy)
-        yield in_copies(f"Lost to the first save / plain copy, {name}", clock.lost[0], copy)
+def many_tensors(device, saves):
+    model = Transformer(192, 128, tokens=64)
+    copy, _, every = measure(model, device)
+    clock = run(ours(), model, device, every, saves)
+    yield in_copies("Lost to a warm save / plain copy, 9,216 tensors", warm(clock), copy, 1.5)
+    yield in_copies("Lost to the first save / plain copy, 9,216 tensors", clock.lost[0], copy, 3)
+
+
+def large_model():
+    model = Transformer(120, 512)
+    copy, _, every = measure(model, "cpu", 30)
+    yield in_copies("Lost to a warm save / plain copy, 4.5 GB", warm(run(ours(), model, "cpu", every, saves=4)), copy)

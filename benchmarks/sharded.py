@@ -21,7 +21,7 @@ from benchmarks.workload import Clock, Transformer, tensors_of
 from tests.kit import at, trainer
 from tests.ranks import on_ranks
 
-SIZES = ("454 MB", 12, 16, 6), ("4.5 GB", 120, 40, 3)
+SIZES = ("454 MB", 12, 16, 10), ("4.5 GB", 120, 40, 3)
 """With the layers, the steps in which a write ends, and the number of saves."""
 
 
@@ -90,7 +90,7 @@ def stall(by_rank):
 def figures(device):
     peers = {
         "Lightning default": (PEERS["Lightning default"], 0.25),
-        "dcp.async_save": (lambda folder, every: ([ShardedAsyncSave(folder, every)], None), 1),
+        "dcp.async_save": (lambda folder, every: ([ShardedAsyncSave(folder, every)], None), 0.2),
     }
     for size, *shape in SIZES[: 2 if device == "cpu" else 1]:
         own = run(ours(), device, *shape)

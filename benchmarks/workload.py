@@ -1,6 +1,7 @@
 """A transformer that trains under AdamW, and the clock that says what a save costs it."""
 
 import time
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -18,7 +19,7 @@ class Transformer(L.LightningModule):
     gradients of the first. The optimizer's step is always real.
     """
 
-    def __init__(self, layers=12, width=512, stand_in=True):
+    def __init__(self, layers=12, width=512, stand_in=True, optimizer=None, tokens=512):
         super().__init__()
         torch.manual_seed(0)
         self.layers = nn.Sequential(
@@ -28,12 +29,14 @@ class Transformer(L.LightningModule):
             )
         )
         self.width, self.stand_in, self.gradients = width, stand_in, None
+        self.tokens = tokens
+        self.make_optimizer = optimizer or partial(torch.optim.AdamW, lr=1e-5, fused=True)
 
     def training_step(self, batch, batch_idx):
         if self.gradients:
             time.sleep(STAND_IN_SECONDS)
             return torch.zeros((), requires_grad=True)
-        shape = (1, 96) if self.device.type == "cpu" else (64, 512)
+        shape = (1, 96) if self.device.type == "cpu" else (64, self.tokens)
         return self.layers(torch.randn(*shape, self.width, device=self.device)).square().mean()
 
     def backward(self, loss):
@@ -49,11 +52,11 @@ class Transformer(L.LightningModule):
         self.log("score", float(self.global_step), batch_size=1)
 
     def configure_optimizers(self):
-        return torch.optim.AdamW([each for each in self.parameters() if each.requires_grad], 1e-5, fused=True)
+        return self.make_optimizer([each for each in self.parameters() if each.requires_grad])
 
 
 def tensors_of(trainer):
-    state = [each for own in trainer.optimizers[0].state.values() for each in own.values()]
+    state = [each for own in trainer.optimizers[0].state.values() for each in own.values() if torch.is_tensor(each)]
     return [*trainer.lightning_module.state_dict().values(), *state]
 
 

@@ -24,8 +24,9 @@ OFFLINE = {
     "DO_NOT_TRACK": "true",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 }
+if sys.platform != "win32":
+    OFFLINE["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 
 def _answers(port):

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ckpt_hooks.bridge.compat import lightning_classes, require
+from lightning_ckpt_hooks.torch_state.attributes import is_users
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -94,6 +95,17 @@ def may_edit_checkpoints(trainer: Trainer) -> bool:
     known = [*own_callbacks(trainer), *builtin_callbacks(trainer, "WeightAveraging")]
     others = [each for each in callbacks_of(trainer) if each not in known]
     return any(overrides(each, "on_save_checkpoint") for each in (trainer.lightning_module, *others))
+
+
+def may_change_weights_in_dump(trainer: Trainer) -> bool:
+    """Whether code from outside torch and Lightning runs in a checkpoint's dump, after that of the weights."""
+    schedulers = (each.scheduler for each in trainer.lr_scheduler_configs)
+    owners = trainer.datamodule, trainer.precision_plugin, *callbacks_of(trainer), *trainer.optimizers, *schedulers  # type: ignore[attr-defined]
+    methods = [getattr(each, "state_dict", None) for each in owners]
+    methods += [type(trainer.strategy).optimizer_state, trainer.precision_plugin.on_save_checkpoint]
+    names = "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
+    has_hooks = any(vars(each).get(name) for each in trainer.optimizers for name in names)
+    return has_hooks or may_edit_checkpoints(trainer) or any(is_users(each) for each in methods if each)
 
 
 def may_save_state(trainer: Trainer) -> bool:

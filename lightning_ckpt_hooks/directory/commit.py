@@ -16,9 +16,10 @@ from lightning_ckpt_hooks.directory.recovery import RESCUED
 from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.directory.series import Kind
 from lightning_ckpt_hooks.filesystems import subfolders
-from lightning_ckpt_hooks.filesystems.base import SizedFill, Store
+from lightning_ckpt_hooks.filesystems.base import Fill, SizedFill, Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.held_open import HeldOpen
+from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.formats import shards
 from lightning_ckpt_hooks.formats.examine import claim_of, description
 from lightning_ckpt_hooks.formats.left_out import note_in
@@ -191,7 +192,7 @@ class Commit:
         if output.write_parts:
             folder.retrying(partial(subfolders.put, folder.store, name, partial(_fill_folder, output, own)))
         elif output.content is not None:
-            folder.retrying(partial(folder.store.write, name, self._fill(name, output.content, own)))
+            folder.retrying(partial(folder.store.write, name, self._fill(folder.store, name, output.content, own)))
 
     def _rescue(self, output: Output, file: NamedFile) -> str:
         """A score cannot be earned again once a resume has passed its step. Returns a sentence for the error."""
@@ -207,8 +208,11 @@ class Commit:
         self._has_lost_a_score = True
         return ""
 
-    def _fill(self, name: str, content: Any, own: dict[str, Any]) -> SizedFill:
-        fill, tensors = partial(serialize, name=name, content=content, description=own), tensors_in(content)
+    def _fill(self, store: Store, name: str, content: Any, own: dict[str, Any]) -> Fill:
+        fill = partial(serialize, name=name, content=content, description=own)
+        if isinstance(store, LocalStore) and not self._pipelined:  # Nobody asks for the size.
+            return fill
+        tensors = tensors_in(content)
         size = sum(each.numel() * each.element_size() for each in tensors)
         # safetensors makes the whole file in one piece.
         is_pipelined = self._pipelined and size > _LARGE_BYTES and not writes_safetensors(name)

@@ -26,8 +26,6 @@ class Share:
     plan: SavePlan
     values: list[Any]
     """For each item of the plan, a local tensor or a plain value."""
-    origins: list[Any]
-    """For each item, the state dict value that it is a shard of."""
     paths: dict[str, tuple[Any, ...]]
     """For each flat name, the keys that lead to it."""
 
@@ -62,7 +60,7 @@ class Shares:
         plan = self._known[1]
         with torch.no_grad():
             values = [planner.lookup_object(item.index) for item in plan.items]
-        return Share(plan, values, [planner.state_dict[item.index.fqn] for item in plan.items], planner.mappings)
+        return Share(plan, values, planner.mappings)
 
 
 def _layout(value: Any) -> tuple[Any, ...]:

@@ -73,11 +73,16 @@ class _WithoutTensors(pickle.Pickler):
         return (complex, ()) if isinstance(value, torch.Tensor) else NotImplemented
 
 
+_PLAIN = {str, int, float, bool, type(None), torch.Tensor}
+
+
 def _pruned(node: Any, depth: int = 5) -> Any:
     """Drop the tensors and dicts of tensors. They are most of a checkpoint, and the unpickler is slow."""
     if depth and type(node) is list:
         return [_pruned(each, depth - 1) for each in node if type(each) is not int]
     if depth and type(node) in (dict, collections.OrderedDict):
+        if {*map(type, node), *map(type, node.values())} <= _PLAIN:
+            return {}
         items = (
             (k, _pruned(v, depth - 1))
             for k, v in node.items()

@@ -7,6 +7,7 @@ import torch
 
 from lightning_ckpt_hooks.formats import left_out, metadata
 from lightning_ckpt_hooks.formats.footer import ChecksumWriter
+from lightning_ckpt_hooks.formats.quick_pickle import quick_pickle
 
 
 def writes_safetensors(name: str) -> bool:
@@ -23,7 +24,7 @@ def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str,
         return
     writer = ChecksumWriter(stream)
     try:
-        torch.save(content, writer)  # type: ignore[arg-type]
+        torch.save(content, writer, quick_pickle)  # type: ignore[arg-type]
     finally:
         if writer.error:
             raise writer.error from None

@@ -89,7 +89,8 @@ class Preemption:
         stopping = self._run.progress.stopping
         if self._points.here().stepped and not (stopping or delegates_writing(self._trainer)):
             self._may_leave_validation = True
-            self._swaps.watch()
+            if self._swaps.are_possible:
+                self._swaps.watch()
             self._rounds.call_each_round(self._leave_validation_if_stopped)
 
     def _leave_validation_if_stopped(self) -> None:

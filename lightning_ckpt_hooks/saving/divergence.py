@@ -1,6 +1,6 @@
 """Mark the files whose weights or optimizer state have diverged, and say so once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.events import Event
@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.loading.resolver import Resolver
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.divergence_check import DivergenceCheck, first_nan_in
+from lightning_ckpt_hooks.staging.collector import without_collections
 
 
 class Divergence:
@@ -41,9 +42,10 @@ class Divergence:
         """The name of a tensor that has diverged. Any thread may call this."""
         return self._check.first_in(weights) if self._check and isinstance(weights, Mapping) else None
 
+    @without_collections()
     def in_checkpoint(self, checkpoint: Mapping[str, Any]) -> str | None:
         in_weights = next(filter(None, (self.in_weights(checkpoint.get(key)) for key in WEIGHTS)), None)
-        return in_weights or first_nan_in(dict(_optimizer_state(checkpoint)))
+        return in_weights or first_nan_in(_optimizer_state(checkpoint))
 
     def warn_once(self, tensor: str, step: int) -> None:
         if not self._warned:
@@ -54,10 +56,12 @@ class Divergence:
             )
 
 
-def _optimizer_state(checkpoint: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _optimizer_state(checkpoint: Mapping[str, Any]) -> dict[tuple[Any, ...], Any]:
     """Wrappers and hooks may store an optimizer in a form of their own, which is passed over."""
+    found = {}
     for number, optimizer in enumerate(checkpoint.get("optimizer_states") or ()):
-        state = optimizer.get("state") if isinstance(optimizer, Mapping) else None
+        state, start = optimizer.get("state") if isinstance(optimizer, Mapping) else None, f"optimizer_{number}.state"
         for parameter, own in state.items() if isinstance(state, Mapping) else ():
-            if isinstance(own, Mapping):
-                yield from ((f"optimizer_{number}.state.{parameter}.{key}", each) for key, each in own.items())
+            for key, each in own.items() if isinstance(own, dict) else ():
+                found[start, parameter, key] = each
+    return found

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from lightning_ckpt_hooks.torch_state.shards import local
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
+
+K = TypeVar("K")
 
 
 class DivergenceCheck:
@@ -49,9 +52,10 @@ class DivergenceCheck:
         return is_trained or (name in self._of_layers and (has_nan or name in self._parameters))
 
 
-def first_nan_in(optimizer_state: Mapping[str, Any]) -> str | None:
-    """An infinite second moment only freezes its element, so infinities do not count."""
-    return next((key for key in _not_finite(optimizer_state) if optimizer_state[key].isnan().any()), None)
+def first_nan_in(optimizer_state: Mapping[tuple[Any, ...], Any]) -> str | None:
+    """The keys are paths. An infinite second moment only freezes its element, so infinities do not count."""
+    paths = (path for path in _not_finite(optimizer_state) if optimizer_state[path].isnan().any())
+    return next((".".join(map(str, path)) for path in paths), None)
 
 
 def _tensors_of_layers(module: nn.Module) -> Iterator[str]:
@@ -66,17 +70,21 @@ def _is_among(key: str, names: Collection[str]) -> bool:
     return key in names or any(name.endswith(f".{key}") or key.endswith(f".{name}") for name in names)
 
 
-def _not_finite(weights: Mapping[str, Any]) -> list[str]:
-    groups: dict[object, dict[str, torch.Tensor]] = defaultdict(dict)
+_KIND = attrgetter("dtype", "device", "layout", "is_nested")
+
+
+def _not_finite(weights: Mapping[K, Any]) -> list[K]:
+    groups: dict[Any, dict[K, torch.Tensor]] = defaultdict(dict)
     for key, value in weights.items():
-        if type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta:
-            is_float = (value.is_floating_point() and value.element_size() > 1) or value.is_complex()
-            if is_float and value.numel() and not value.is_nested:
-                groups[value.device, value.dtype][key] = value.detach()
+        if type(value) is torch.Tensor or type(value) is nn.Parameter:
+            groups[_KIND(value)][key] = value
     found = set()
-    for group in groups.values():
-        # One call, since each would have to win the GIL back. A norm may overflow, so it only names suspects.
-        finite = torch.stack(torch._foreach_norm(list(group.values()))).isfinite().tolist()
-        suspects = (key for key, is_finite in zip(group, finite, strict=True) if not is_finite)
-        found |= {key for key in suspects if not group[key].isfinite().all()}
-    return [key for key in weights if key in found]
+    for (dtype, device, layout, is_nested), group in groups.items():
+        is_float = (dtype.is_floating_point and dtype.itemsize > 1) or dtype.is_complex
+        if is_float and layout == torch.strided and device.type != "meta" and not is_nested:
+            with torch.no_grad():
+                # One call, since each would have to win the GIL back. A norm may overflow, so it only names suspects.
+                finite = torch.stack(torch._foreach_norm(list(group.values()))).isfinite().tolist()
+            suspects = (key for key, is_finite in zip(group, finite, strict=True) if not is_finite)
+            found |= {key for key in suspects if not group[key].isfinite().all()}
+    return [key for key in weights if key in found] if found else []

@@ -65,8 +65,9 @@ class SaveDriver:
         try:
             with cost.stalling():
                 self._divergence.prepare()
-                dump = self._dumper.dump(plan, kept)  # On all ranks, since hooks may gather.
-                write = self._backend.stage(plan, dump, self._ranks, cost)  # Copy the tensors, or let a plugin write.
+                with self._snapshots.taking(plan, kept):
+                    dump = self._dumper.dump(plan, kept)  # On all ranks, since hooks may gather.
+                    write = self._backend.stage(plan, dump, self._ranks, cost)  # Copy, or let a plugin write.
                 self._pending.start(plan, write, cost)  # Rank 0 runs a `Commit`: name, write, record, prune.
         finally:
             self._is_staging = False

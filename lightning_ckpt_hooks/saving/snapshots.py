@@ -1,12 +1,13 @@
 """The snapshots of one `fit`: buffers that are ready for the first, and copies that overlap with training."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from lightning_ckpt_hooks.bridge.callbacks import may_change_weights_in_dump
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, is_strategy
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
@@ -17,8 +18,10 @@ from lightning_ckpt_hooks.saving.expected_size import expected_size
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.savers.base import Saver
 from lightning_ckpt_hooks.saving.validated.kept import KeptWeights
+from lightning_ckpt_hooks.staging.collector import without_collections
+from lightning_ckpt_hooks.staging.copies import Copies
 from lightning_ckpt_hooks.staging.deferred import Deferred, Part
-from lightning_ckpt_hooks.staging.optimizer_guard import Guard, is_known, unshared_state
+from lightning_ckpt_hooks.staging.optimizer_guard import Guard, can_be_guarded, unshared_state
 from lightning_ckpt_hooks.staging.stager import SnapshotPart, Stager
 
 
@@ -30,6 +33,10 @@ class Snapshots:
         self._stager = Stager()
         self._savers: list[Saver] = []
         self._batches = 0
+        self._beside_dump: ExitStack | None = None
+        self._weights: tuple[dict[int, Any], Copies] | None = None
+        """The copy of the weights that has begun in the dump, by the id of its source."""
+        self._fence: Callable[[], None] | None = None
         self._next_look: int | None = 0
         """The batch after which to size the buffers again. None once a checkpoint has done so."""
 
@@ -40,18 +47,36 @@ class Snapshots:
         )
         if stages and not self._savers:
             self._run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
+            self._run.on(Event.STEP_BEGINS, self._begin_step, Order.TRACK)
+            if not is_sharded(self._trainer):
+                self._run.on(Event.DUMP_WEIGHTS, self._start_on_weights, Order.EXIT)
         self._savers.append(saver)
 
     def release(self) -> None:
         self._stager.release()
+        self._fence = None
 
     def keep(self, weights: dict[str, Any], *, swapped: bool) -> KeptWeights:
         needs_frozen = any(saver.options.with_frozen for saver in self._savers)
         left_out = {} if needs_frozen else self._run.use(FrozenWeights).unchanged(weights, {})
         return KeptWeights(weights, self._stager, left_out, swapped=swapped)
 
+    @contextmanager
+    def taking(self, plan: SavePlan, kept: KeptWeights | None) -> Iterator[None]:
+        """Around a save's dump and `stage`. Where it is safe, the weights are copied beside the rest of those."""
+        with ExitStack() as stack:
+            if plan.in_background:
+                stack.enter_context(without_collections())
+                is_whole = all(saver.options.with_frozen for saver, _ in plan.checkpoints)
+                if is_whole and kept is None and not may_change_weights_in_dump(self._trainer):
+                    self._beside_dump = stack
+            try:
+                yield
+            finally:
+                self._beside_dump = self._weights = None
+
     def stage(
-        self, plan: SavePlan, dump: Dump, contents: list[Any], cost: SaveCost
+        self, plan: SavePlan, dump: Dump, contents: list[Any], cost: SaveCost, copies_already: Iterable[Any] = ()
     ) -> tuple[list[Any], Callable[[], None]]:
         """Copies of `contents`, and a function to call before their tensors are read.
 
@@ -60,16 +85,20 @@ class Snapshots:
         """
         if any(saver.options.with_optimizer for saver, _ in plan.files):
             self._next_look = None
-        optimizers = list(filter(is_known, self._trainer.optimizers)) if self._batches and not plan.is_last else []
+        may_defer = self._batches and not plan.is_last
+        optimizers = list(filter(can_be_guarded, self._trainer.optimizers)) if may_defer else []
         states = _optimizer_states_in(contents) if optimizers else {}
         targets = {key: dict.fromkeys(state) for key, state in states.items()}
+        instead, waits = {**targets, **{id(each): each for each in copies_already}}, []
         part: SnapshotPart = "rest of unchanged" if dump.weights_are_staged else "rest" if dump.kept else "whole"
-        snapshot, copies = self._stager.lay_out(contents, part=part, instead=targets)
-        copies.start()
-        parts = [(targets[key], state.copy()) for key, state in states.items()]
-        contents.clear()
-        states.clear()
-        waits = [copies.wait, *self._stage_optimizers(optimizers, parts, cost)]
+        if self._weights:
+            instead, waits, part = instead | self._weights[0], [self._weights[1].wait], "rest of unchanged"
+        snapshot, copies = self._stager.lay_out(contents, part=part, instead=instead)
+        with copies.under_way():
+            parts = [(targets[key], state.copy()) for key, state in states.items()]
+            contents.clear()
+            states.clear()
+            waits += [copies.wait, *self._stage_optimizers(optimizers, parts, cost)]
 
         def wait() -> None:
             with ExitStack() as stack:  # All of them, whatever fails.
@@ -78,11 +107,15 @@ class Snapshots:
 
         return snapshot, wait
 
-    def stage_at_once(self, data: Any) -> tuple[Any, Callable[[], None]]:
-        """Like `stage`, for any data, and with nothing deferred."""
-        snapshot, copies = self._stager.lay_out(data)
-        copies.start()
-        return snapshot, copies.wait
+    def _start_on_weights(self, dump_weights: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        weights = dump_weights()
+        stack, self._beside_dump = self._beside_dump, None
+        if stack:
+            with suppress(Exception):  # `stage` meets the fault again, and reports it to all ranks.
+                staged, copies = self._stager.lay_out(weights, part="first")
+                stack.enter_context(copies.under_way())
+                self._weights = {id(weights): staged}, copies
+        return weights
 
     def _stage_optimizers(
         self, optimizers: list[Optimizer], parts: list[Part], cost: SaveCost
@@ -98,10 +131,15 @@ class Snapshots:
             target.update(items)
         if not any(state for _, state in parts):
             return [copies.wait]
-        gpus = {each.get_device() for _, state in parts for own in state.values() for each in own.values()} - {-1}
-        deferred = Deferred(self._stager, parts, [torch.device("cuda", index) for index in gpus])
-        fence = cost.stalling()(deferred.fence)
+        deferred = Deferred(self._stager, parts, _gpus_in(parts))
+        fence = self._fence = cost.stalling()(deferred.fence)
         return [copies.wait, deferred.wait, *[Guard(optimizer, fence).lift for optimizer in unshared]]
+
+    def _begin_step(self) -> None:
+        """Native code may have kept the state's addresses, and need not read `optimizer.state` first."""
+        fence, self._fence = self._fence, None
+        if fence:
+            fence()
 
     def _end_batch(self) -> None:
         """An optimizer makes its state at its first step, and a layer may be unfrozen later."""
@@ -116,3 +154,10 @@ def _optimizer_states_in(contents: list[Any]) -> dict[int, dict[Any, Any]]:
     dumps = [each.get("optimizer_states") for each in contents]
     states = [each.get("state") for dump in dumps if type(dump) is list for each in dump if type(each) is dict]
     return {id(state): state for state in states if type(state) is dict}
+
+
+def _gpus_in(parts: list[Part]) -> set[torch.device]:
+    if not torch.cuda.is_initialized():
+        return set()
+    values = (each for _, state in parts for own in state.values() for each in own.values())
+    return {each.device for each in values if isinstance(each, torch.Tensor) and each.is_cuda}

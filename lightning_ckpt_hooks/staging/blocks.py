@@ -12,6 +12,8 @@ from lightning_ckpt_hooks.staging.memory import map_memory
 
 _ALIGNMENT = 64
 _TOUCH_BYTES = 16 << 20
+Key = tuple[int, int]
+"""A storage's address and size. The host and all GPUs share one address space."""
 
 
 def aligned(size: int) -> int:
@@ -28,8 +30,8 @@ class Buffer:
         self._layout: tuple[object, ...] = ()
 
     @property
-    def key(self) -> int:
-        return int(self.storage._cdata)
+    def key(self) -> Key:
+        return self.storage.data_ptr(), self.storage.nbytes()
 
     def as_tensor(self, like: Tensor) -> Tensor:
         layout = (like.dtype, like.storage_offset(), like.shape, like.stride())
@@ -48,8 +50,12 @@ class Block:
         self._count = self._most = 0
         self._pin_tried = False
 
+    @property
+    def most_buffers(self) -> int:
+        return max(self._most, self._count)
+
     def take_back(self, *, keep: int) -> None:
-        self._most = max(self._most, self._count)
+        self._most = self.most_buffers
         if len(self._buffers) > 4 * self._most:  # Sizes keep changing.
             self._buffers.clear()
         self.used, self._count = keep, 0
@@ -63,6 +69,14 @@ class Block:
         self.used += aligned(size)
         self._count += 1
         return buffer
+
+    def carve_again(self, start: int, end: int) -> bool:
+        """Whether this range is the next one, which is then taken."""
+        if self.used != start:
+            return False
+        self.used = end
+        self._count += 1
+        return True
 
     def touch(self, stop: threading.Event) -> None:
         """Take the page faults now. This overwrites the content."""

@@ -1,8 +1,12 @@
 """The copies that fill the buffers of a snapshot. From a GPU they are only started, and the host goes on."""
 
+import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,6 +18,7 @@ Pair = tuple[Tensor, Tensor]
 """A target on the host, and its source."""
 _PARALLEL_ELEMENTS = 32768
 """torch copies a smaller tensor on one core."""
+_WORTH_A_THREAD = 4 << 20
 Events = dict[torch.device, Any]
 """For each GPU, an event on its training stream."""
 
@@ -42,6 +47,27 @@ class Copies:
                     _copy_on_all_cores(pairs)
                 else:
                     _copy(pairs)
+
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """`start`, beside a block that changes no source. A GPU copies by itself, and for the CPU a thread does."""
+        sizes = accumulate(source.nbytes for _, source in self._pairs)
+        if torch.cuda.is_initialized() or not any(size > _WORTH_A_THREAD for size in sizes):
+            self.start()
+            yield
+            return
+        has_begun, pairs, self._pairs = threading.Event(), self._pairs, []
+
+        def copy() -> None:
+            with torch.no_grad():
+                has_begun.set()
+                _copy_on_all_cores(pairs)
+
+        with ThreadPoolExecutor(1) as pool:
+            copying = pool.submit(copy)
+            has_begun.wait()  # Or the block would keep the GIL from it.
+            yield
+        copying.result()
 
     def wait(self) -> None:
         """Call this before the snapshot's tensors are read."""
@@ -77,7 +103,7 @@ def _copy(pairs: list[Pair]) -> None:
 
 
 def _copy_on_all_cores(pairs: list[Pair]) -> None:
-    small = [pair for pair in pairs if pair[1].numel() < _PARALLEL_ELEMENTS]
+    small = [pair for pair in pairs if pair[1].numel() < _PARALLEL_ELEMENTS] if torch.get_num_threads() > 1 else []
     threads = min(torch.get_num_threads(), 1 + len(small) // 512, 8)
     if threads == 1:
         return _copy(pairs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_ckpt_hooks.staging.collector import without_collections
 from lightning_ckpt_hooks.staging.copies import Copies
 from lightning_ckpt_hooks.staging.stager import Stager
 
@@ -50,7 +51,7 @@ class Deferred:
         self._copies.wait()
 
     def _take(self) -> None:
-        with self._lock:
+        with self._lock, without_collections():
             if self._taken.is_set():
                 return
             try:

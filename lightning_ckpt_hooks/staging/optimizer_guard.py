@@ -5,53 +5,79 @@ under way, the attribute is taken off the optimizer, and whoever reads it first 
 Mostly that is the optimizer's own step, after the next backward pass.
 """
 
-import sys
-import weakref
 from collections.abc import Callable, Iterator
+from functools import lru_cache
+from operator import attrgetter
+from sys import getrefcount
 from types import SimpleNamespace
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ckpt_hooks.torch_state.attributes import ATOMS
+from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
+from lightning_ckpt_hooks.torch_state.shards import is_shard
+
+_WAYS_AROUND = {"__dict__", "vars", "data_ptr", "ctypes", "Stream", "CUDAGraph", "make_graphed_callables"}
+"""Code that names one of these may get at the state without reading the attribute, or on another stream."""
+_storage_holders = torch._C._storage_Use_Count
 _guards: dict[int, "Guard"] = {}
 """By the id of the optimizer."""
 
 
-def is_known(optimizer: Optimizer) -> bool:
-    """Whether the optimizer uses its state only through `optimizer.state`. Others may write through raw pointers."""
-    if not (type(optimizer).__module__.startswith("torch.optim.") and "state" in vars(optimizer)):
+def can_be_guarded(optimizer: Optimizer) -> bool:
+    """Whether its code can reach its state only through `optimizer.state`."""
+    kind: type = type(optimizer)
+    if not (issubclass(kind, Optimizer) and "state" in vars(optimizer) and _has_plain_code(kind)):  # type: ignore[arg-type]
         return False
     # A CUDA graph steps without Python.
     return not any(group.get("capturable") or group.get("differentiable") for group in optimizer.param_groups)
 
 
+@lru_cache(64)
+def _has_plain_code(kind: type) -> bool:
+    others = [each for each in kind.__mro__ if not each.__module__.startswith(("torch.optim.", "builtins"))]
+    if any(vars(each).keys() & {"state", "__getattribute__", "__delattr__"} for each in others):
+        return False
+    methods = [member for each in others for member in vars(each).values()]
+    return not CodeSearch(methods, (), forwards=False).names & _WAYS_AROUND
+
+
 def unshared_state(optimizer: Optimizer) -> set[int]:
     """The ids of the per-parameter states that only the optimizer holds, apart from one reference by the caller."""
     probe = {"": torch.empty(1, device="cpu")}  # Baseline reference counts differ between versions.
-    ((_, unshared),) = _holders(SimpleNamespace(state={0: probe}))
-    return {key for key, holders in _holders(optimizer) if holders == unshared}
+    ((_, of_dicts, (of_tensor,)),) = _holders(SimpleNamespace(state={0: probe}))
+    alone = {None, of_tensor}
+    return {key for key, dicts, values in _holders(optimizer) if dicts == of_dicts and values <= alone}
 
 
-def _holders(owner: Any) -> Iterator[tuple[int, object]]:
-    """For each weight's state, how many references there are to the dicts, to its tensors, and to their memory."""
+def _holders(owner: Any) -> Iterator[tuple[int, object, set[object]]]:
+    """For each weight's state, how many references there are to the dicts, and to its tensors and their memory."""
     state = owner.state
-    of_state = sys.getrefcount(state)
+    of_state = getrefcount(state)
     for own in state.values():
         if type(own) is dict:
-            yield id(own), (of_state, sys.getrefcount(own), set(map(_holders_of, own.values())))
+            yield id(own), (of_state, getrefcount(own)), set(map(_holders_of, own.values()))
 
 
 def _holders_of(value: Any) -> tuple[int, ...] | None:
+    """None for a value that cannot change, and () for one whose holders cannot be counted."""
+    if type(value) is not Tensor:
+        if not is_shard(value, "DTensor"):
+            return None if type(value) in ATOMS else ()
+        own = getrefcount(value), getweakrefcount(value)
+        (of_local,) = map(_holders_of, map(attrgetter("_local_tensor"), [value]))  # So that it is counted alike.
+        return of_local if of_local and of_local[:2] == own else ()
     # `torch.compile` leaves attributes on the state of a step that it has compiled.
-    if type(value) is not Tensor or value.__dict__ or value.layout is not torch.strided:
-        return None
+    if value.__dict__ or value.layout is not torch.strided:
+        return ()
     storage = value.untyped_storage()
     if not (value.is_cuda or (value.is_cpu and not storage.is_shared())):
-        return None
-    of_memory = sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
-    return sys.getrefcount(value), weakref.getweakrefcount(value), *of_memory
+        return ()
+    return getrefcount(value), getweakrefcount(value), getrefcount(storage), _storage_holders(storage._cdata)
 
 
 class Guard:

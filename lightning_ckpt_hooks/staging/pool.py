@@ -2,17 +2,29 @@
 
 import threading
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_ckpt_hooks.messages import as_size, warn
-from lightning_ckpt_hooks.staging.blocks import Block, Buffer, aligned
+from lightning_ckpt_hooks.staging.blocks import Block, Buffer, Key, aligned
 
 _SLACK = 0.02
 """The fraction of the snapshot's size added to a new block, so that slight growth needs no further block."""
 _LEAST_SLACK = 1 << 20
 _WASTE = 0.08
 """With more than this in gaps, the blocks are replaced by one."""
+
+
+class Place(NamedTuple):
+    """Where a tensor has been copied to."""
+
+    block: Block
+    start: int
+    end: int
+    key: Key
+    buffer: Buffer
+    view: torch.Tensor
 
 
 class Pool:
@@ -22,6 +34,8 @@ class Pool:
         self.blocks: list[Block] = []
         self.lacking = 0
         """The bytes that `lend` has refused since `rewind`."""
+        self.places: dict[Any, Place] = {}
+        """What earlier snapshots have learnt, by a tensor's address and layout."""
         self._largest = 0
         self._kept: list[int] = []
         self._warming: threading.Thread | None = None
@@ -50,6 +64,8 @@ class Pool:
     def begin(self, *, take_back: bool) -> None:
         """Start a new snapshot, or without `take_back`, add to the last one."""
         self.stop_warming()
+        if take_back and len(self.places) > 4 * sum(block.most_buffers for block in self.blocks):
+            self.places.clear()  # Addresses keep changing.
         self._kept = [] if take_back else [block.used for block in self.blocks]
 
     def rewind(self) -> None:
@@ -63,12 +79,20 @@ class Pool:
             return Buffer(torch.empty(0, dtype=torch.uint8, device="cpu"))
         for block in self.blocks:
             if block.used + size <= block.size:
+                self._lender = block
                 return block.carve(size)
         self.lacking += aligned(size)
         return None
 
+    def remember(self, signature: Any, key: Key, buffer: Buffer, view: torch.Tensor) -> None:
+        """For the buffer that was lent last."""
+        block = self._lender
+        self.places[signature] = Place(block, block.used - aligned(key[1]), block.used, key, buffer, view)
+
     def grow(self) -> None:
         """Make room for what was refused. All that was lent since `begin` must be asked for again."""
+        self.places.clear()
+        vars(self).pop("_lender", None)
         needed = self.lacking + sum(block.used for block in self.blocks)
         self._largest = max(self._largest, needed)
         if self._size + self.lacking <= self._largest * (1 + _WASTE) + _LEAST_SLACK:

@@ -11,9 +11,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_ckpt_hooks.staging.blocks import Buffer
+from lightning_ckpt_hooks.staging.blocks import Buffer, Key
+from lightning_ckpt_hooks.staging.collector import without_collections
 from lightning_ckpt_hooks.staging.copies import Copies, Pair
 from lightning_ckpt_hooks.staging.pool import Pool
+from lightning_ckpt_hooks.torch_state.shards import is_shard
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 _COMMON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64})
@@ -27,7 +29,7 @@ class Stager:
 
     def __init__(self) -> None:
         self._pool = Pool()
-        self._first: tuple[Any, dict[int, Buffer]] | None = None
+        self._first: tuple[Any, dict[Key, Buffer]] | None = None
         """The source of a "first" part, kept alive so that its storage keys stay valid, and its buffers by key."""
 
     def warm_up(self, size: int, gpu: torch.device | None) -> None:
@@ -39,12 +41,13 @@ class Stager:
         self._pool.stop_warming()
         self._pool, self._first = Pool(), None
 
+    @without_collections()
     def lay_out(
         self, data: Any, *, part: SnapshotPart = "whole", instead: Mapping[int, Any] | None = None
     ) -> tuple[Any, Copies]:
         """A snapshot whose tensors are yet to be filled, and the copies that will do so.
 
-        `instead` has, by the id of a dict in `data`, what the snapshot is to hold in its place.
+        `instead` has, by the id of an object in `data`, what the snapshot is to hold in its place.
         """
         pool, first, self._first = self._pool, self._first, None
         staged = {}
@@ -81,9 +84,9 @@ def on_host(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Walk:
-    def __init__(self, pool: Pool, staged: dict[int, Buffer], memo: dict[int, Any]) -> None:
+    def __init__(self, pool: Pool, staged: dict[Key, Buffer], memo: dict[int, Any]) -> None:
         self.pool, self.staged, self.memo = pool, staged, memo
-        self.refused: set[int] = set()
+        self.refused: set[Key] = set()
         self.pairs: list[Pair] = []
         self.found: list[Tensor] = []
         """Kept alive, or their ids in the memo could come to mean other objects."""
@@ -99,8 +102,12 @@ class _Walk:
         result: Any
         if kind is dict or kind is OrderedDict:
             result = self.memo[id(node)] = kind()
+            stage, copy_any = self._stage, self.copy
             for key, value in node.items():
-                result[key] = value if type(value) in _ATOMS else self.copy(value)
+                if (own := type(value)) is Tensor and not value.requires_grad and not value.__dict__:
+                    result[key] = stage(value)
+                else:
+                    result[key] = value if own in _ATOMS else copy_any(value)
             if kind is OrderedDict:  # A state dict keeps its `_metadata` here.
                 result.__dict__.update({key: self.copy(value) for key, value in vars(node).items()})
         elif kind is list:
@@ -119,14 +126,27 @@ class _Walk:
         return result
 
     def _stage(self, tensor: Tensor) -> Tensor:
+        """Nearly every tensor is where it was at the last snapshot, and goes where it went then."""
+        try:
+            signature = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        except RuntimeError:  # It is sparse or nested.
+            return self._stage_anew(tensor, None)
+        if (place := self.pool.places.get(signature)) is not None:
+            block, start, end, key, buffer, view = place
+            if key not in self.staged and block.carve_again(start, end):
+                self.staged[key] = buffer
+                self.pairs.append((view, tensor))
+                return view
+        return self._stage_anew(tensor, signature)
+
+    def _stage_anew(self, tensor: Tensor, signature: Any) -> Tensor:
         special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
         if special or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             return tensor.clone() if tensor.is_meta else tensor.to("cpu", copy=True)
         source = tensor.untyped_storage()
-        key = source._cdata  # The key by which `torch.save` detects shared storages.
-        if (buffer := self.staged.get(key)) is not None:
+        key = source.data_ptr(), (size := source.nbytes())
+        if size and (buffer := self.staged.get(key)) is not None:
             return buffer.as_tensor(tensor)
-        size = source.nbytes()
         if key in self.refused or (buffer := self.pool.lend(size)) is None:
             self.refused.add(key)
             return tensor  # The pool is full, so this walk only measures the size needed.
@@ -134,6 +154,8 @@ class _Walk:
         view = buffer.as_tensor(tensor)
         if tensor.nbytes == size and tensor.dtype in _COMMON_DTYPES and _has_no_gaps(tensor):
             self.pairs.append((view, tensor))
+            if size:
+                self.pool.remember(signature, key, buffer, view)
         else:
             self.pairs.append((_as_bytes(buffer.storage), _as_bytes(source)))
         return view
@@ -143,6 +165,9 @@ class _Walk:
         kind = type(tensor)
         if nn.parameter.is_lazy(tensor):
             return copy.deepcopy(tensor)
+        if is_shard(tensor, "DTensor"):
+            shard: Any = tensor
+            return type(shard)(self.copy(shard._local_tensor), shard._spec, requires_grad=False)  # type: ignore[no-any-return]
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:  # It wraps other tensors.
             return copy.deepcopy(tensor.detach()) if tensor.is_cpu else tensor.detach().cpu()
         with torch._C.DisableTorchFunctionSubclass():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,15 +10,24 @@ from torch import nn
 from torchmetrics import Metric, MetricTracker
 from torchmetrics.utilities.data import dim_zero_cat
 
+from lightning_ckpt_hooks.torch_state.submodules import modules_where
+
 _COUNTERS = "_update_count", "_num_vals_seen", "_update_called"
 
 
 def metric_objects(module: nn.Module) -> dict[str, Metric]:
-    return {name: each for name, each in module.named_modules() if isinstance(each, Metric)}
+    return metrics_and_trackers(module)[0]
 
 
-def trackers(module: nn.Module) -> dict[str, MetricTracker]:
-    return {name: each for name, each in module.named_modules() if isinstance(each, MetricTracker)}
+def metrics_and_trackers(module: nn.Module) -> tuple[dict[str, Metric], dict[str, MetricTracker]]:
+    found = modules_where(module, lambda each: _is_metric_or_tracker(type(each))).items()  # type: ignore[arg-type]
+    metrics = {name: each for name, each in found if isinstance(each, Metric)}
+    return metrics, {name: each for name, each in found if isinstance(each, MetricTracker)}
+
+
+@lru_cache(1024)
+def _is_metric_or_tracker(kind: type) -> bool:
+    return issubclass(kind, Metric | MetricTracker)  # Slow, since `Metric` is an abstract class.
 
 
 def set_length(tracker: MetricTracker, length: int) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +19,13 @@ _KINDS = {
 
 
 def is_shard(value: Any, kind: str | None = None) -> bool:
-    if type(value) in (Tensor, nn.Parameter) or not isinstance(value, Tensor):
-        return False
+    return isinstance(value, Tensor) and _is_shard_type(type(value), kind)
+
+
+@lru_cache(256)
+def _is_shard_type(own: type, kind: str | None) -> bool:
     names = ((module, name) for module, name in _KINDS.items() if kind in (None, name))
-    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for module, name in names))
+    return issubclass(own, tuple(getattr(sys.modules.get(module), name, ()) for module, name in names))
 
 
 def local(value: Any) -> Any:
@@ -117,10 +120,12 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def holds_shards(node: Any, depth: int = 6) -> bool:
+def shards_in(node: Any, kind: str | None = None, depth: int = 6) -> Iterator[Any]:
     if depth and isinstance(node, dict | list | tuple):
-        return any(holds_shards(each, depth - 1) for each in (node.values() if isinstance(node, dict) else node))
-    return is_shard(node)
+        for each in node.values() if isinstance(node, dict) else node:
+            yield from shards_in(each, kind, depth - 1)
+    elif is_shard(node, kind):
+        yield node
 
 
 def whole_digests(weights: Mapping[str, Any], dtypes: Mapping[str, torch.dtype | None] | None = None) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The part of a module that a dotted path names, and its keys without wrappers."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -59,6 +59,23 @@ def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, 
     # Some layers refuse a state dict without their version.
     part._metadata = {plain_key(module, key): value for key, value in getattr(own, "_metadata", {}).items()}
     return part  # type: ignore[no-any-return]
+
+
+def modules_where(root: nn.Module, test: Callable[[nn.Module], object]) -> dict[str, nn.Module]:
+    """Some of `named_modules`, in a third of its time. Each save looks for a few among what may be thousands."""
+    found, seen = {"": root} if test(root) else {}, {id(root), id(None)}
+
+    def visit(prefix: str, children: dict[str, Any]) -> None:
+        for name, child in children.items():
+            if id(child) not in seen:
+                seen.add(id(child))
+                if test(child):
+                    found[prefix + name] = child
+                if child._modules:
+                    visit(f"{prefix}{name}.", child._modules)
+
+    visit("", root._modules)
+    return found
 
 
 def uncompiled(name: str) -> str:

@@ -1,13 +1,17 @@
 """Files that 0.1.0 stored, with format version 1, and the sharded folders of each release."""
 
+import io
 import json
 import shutil
+from collections import OrderedDict
 
 import pytest
+import torch
 from torchmetrics import SumMetric
 
 from lightning_ckpt_hooks import IntervalCheckpoint
 from lightning_ckpt_hooks.cli import main
+from lightning_ckpt_hooks.formats.serialize import serialize
 from tests.formats.jobs import exact_job, sharded_job, shared_folder_job, store
 from tests.kit import ROOT, load, names, our_warnings
 from tests.ranks import on_ranks
@@ -85,3 +89,17 @@ def test_sharded_folders_resume_and_are_pruned(release):
     assert (
         names() == names("straight") == ["best-epoch=1-step=8-score=3.0000.ckpt", "epoch=2-step=12.ckpt", "last.ckpt"]
     )
+
+
+def test_our_pickler_writes_what_torchs_would():
+    whole, tagged = torch.arange(12.0).view(3, 4), torch.ones(3, 4)
+    tagged.unit = "m"
+    tensors = [whole, whole + 1, whole.t(), whole[1:], whole.bfloat16(), whole.to(torch.float8_e5m2), tagged]
+    tensors += [(whole * 1j).conj(), whole.to_sparse(), (whole + 2).requires_grad_(), torch.empty(0), torch.empty(0)]
+    ours, theirs = io.BytesIO(), io.BytesIO()
+    serialize(ours, "a.ckpt", [*tensors, OrderedDict()], {})
+    torch.save([*tensors, OrderedDict()], theirs)
+    found, expected = (torch.load(io.BytesIO(each.getvalue()), weights_only=True) for each in (ours, theirs))
+    assert repr(found) == repr(expected)
+    assert (found[2].stride(), found[2].data_ptr(), found[6].unit) == ((1, 4), found[0].data_ptr(), "m")
+    assert found[0]._backward_hooks is not found[1]._backward_hooks

@@ -73,20 +73,27 @@ def test_a_long_uneven_validation_is_left_at_once_and_runs_again():
     assert run(val=1) == 4
 
 
-def test_weights_that_validation_has_swapped_are_not_saved():
+@pytest.mark.parametrize("where", ["in hooks", "in the step"])
+def test_weights_that_validation_has_swapped_are_not_saved(where):
     class Swaps(Model):
-        def on_validation_start(self):
-            self.count.data += 100
+        if where == "in hooks":
 
-        def on_validation_end(self):
-            self.count.data -= 100
+            def on_validation_start(self):
+                self.count.data += 100
 
-    assert (
-        exit_codes(
-            lambda _: fit(saver(), at("on_validation_batch_end", send(), rank=1), model=Swaps(), val=3, max_epochs=9)
-        )
-        == [143] * 2
-    )
+            def on_validation_end(self):
+                self.count.data -= 100
+
+        else:
+
+            def validation_step(self, batch, batch_idx):
+                self.count.data += (100, 0, -100)[batch_idx]
+                if batch_idx == 0 and self.global_rank and not self.trainer.sanity_checking:
+                    signal.raise_signal(signal.SIGTERM)
+
+    signals = [at("on_validation_batch_end", send(), rank=1)] if where == "in hooks" else []
+    options = {"val": 3, "max_epochs": 9, "num_sanity_val_steps": 0}
+    assert exit_codes(lambda _: fit(saver(), *signals, model=Swaps(), **options)) == [143] * 2
     assert saved() == [4]
 
 

@@ -1,8 +1,10 @@
 """A file holds the state of its step, although a part of it is copied beside the next step."""
 
 import copy
+import ctypes
 import gc
 import pickle
+import tempfile
 import threading
 import weakref
 from collections import defaultdict
@@ -17,8 +19,10 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, list_checkp
 from lightning_ckpt_hooks.saving.snapshots import Snapshots
 from lightning_ckpt_hooks.staging import copies
 from lightning_ckpt_hooks.staging.deferred import Deferred
-from tests.kit import at, fit, load
+from tests.kit import Model, at, fit, load
+from tests.optimizers import optimizer_named
 from tests.ranks import HANG_SECONDS, on_ranks
+from tests.sharded import kit as sharded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 STEPS = 4
@@ -130,10 +134,94 @@ def test_other_optimizers_of_torch(held, name):
     assert len(check(held, model)) == STEPS
 
 
-def test_an_optimizer_that_we_do_not_know_is_copied_at_once(held):
+class Counts(torch.optim.Optimizer):
+    """As most libraries write theirs, with a plain number among the state."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+
+    def step(self, closure):
+        closure()
+        self.update()
+
+    @torch.no_grad()
+    def update(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            state["step"] = state.get("step", 0) + 1
+            weight -= 0.1 * state.setdefault("mean", torch.zeros_like(weight)).lerp_(weight.grad, 0.5)
+
+
+class ReadsItsDict(Counts):
+    def step(self, closure):
+        for state in vars(self)["state"].values():
+            state["mean"] *= 2
+        super().step(closure)
+
+
+class KeepsAddresses(Counts):
+    """It writes as native code would, which no search of its code can see."""
+
+    def update(self):
+        for address in getattr(self, "addresses", ()):
+            NATIVE["fill"](address, 0, 4)
+        super().update()
+        self.addresses = [NATIVE["address"](each["mean"]) for each in self.state.values()]
+
+
+NATIVE = {"fill": ctypes.memset, "address": torch.Tensor.data_ptr}
+
+
+@pytest.mark.parametrize(
+    ("kind", "deferred"),
+    [(type("Mine", (torch.optim.AdamW,), {}), 15), (Counts, 10), (KeepsAddresses, 10), (ReadsItsDict, 0)],
+)
+def test_optimizers_from_elsewhere(held, kind, deferred):
     model = Net()
-    model.optimizer = type("Mine", (torch.optim.AdamW,), {})
-    assert check(held, model) == STEPS * [0]
+    model.optimizer = kind
+    assert check(held, model) == STEPS * [deferred]
+
+
+@pytest.mark.data
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("timm.optim.lamb.Lamb", "timm.optim.lion.Lion", "timm.optim.adan.Adan", "timm.optim.adamp.AdamP"),
+        *("transformers.optimization.Adafactor", "schedulefree.AdamWScheduleFree", "schedulefree.RAdamScheduleFree"),
+    ],
+)
+def test_the_optimizers_of_other_libraries_are_deferred(held, name):
+    model = Net()
+    model.optimizer = optimizer_named(name)
+    assert all(check(held, model))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_are_copied_beside_the_dump_unless_a_hook_may_change_them(device):
+    class Large(Model):
+        def on_train_batch_start(self, *args):
+            self.ballast += 1
+
+    class Edits(Large):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"]["ballast"].neg_()
+
+    class EditsState(L.Callback):
+        def state_dict(self):
+            model.ballast.neg_()
+            return {}
+
+    for kind, others, expected in (
+        (Large, [], [2, 3, 4]),
+        (Edits, [], [-2, 1, -2]),
+        (Large, [EditsState()], [-2, 1, -2]),
+    ):
+        model, saver = (
+            kind(ballast=2_000_000),
+            IntervalCheckpoint(folder := tempfile.mkdtemp(dir="."), every_n_train_steps=1),
+        )
+        fit(saver, *others, model=model, max_steps=3, accelerator=device)
+        assert [load(each)["state_dict"]["ballast"].unique().item() for each in list_checkpoints(folder)] == expected
 
 
 def test_under_ddp_with_lightnings_defaults(monkeypatch):
@@ -327,3 +415,28 @@ def test_the_optimizer_is_as_it_was_after_the_fit(held):
     del model, optimizer
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize(("holds", "deferred"), [(None, 24), ("a shard", 21), ("its local tensor", 21)])
+def test_a_sharded_optimizers_state_is_deferred_unless_it_is_held(monkeypatch, holds, deferred):
+    def work(rank):
+        held, truth, kept = HeldBack(monkeypatch), {}, []
+
+        def note(trainer):
+            truth[trainer.global_step] = sharded.whole(trainer)
+            moment = next(iter(trainer.optimizers[0].state.values()))["exp_avg"]
+            kept[:] = {None: [], "a shard": [moment], "its local tensor": [moment._local_tensor]}[holds]
+            if trainer.global_step == STEPS:
+                held.go.clear = lambda: None
+
+        edit = at("on_train_batch_start", lambda trainer: [each.zero_() for each in kept])
+        saver = IntervalCheckpoint("ckpts", every_n_train_steps=1, save_final=False)
+        sharded.train("fsdp2", saver, held, at("on_train_batch_end", note), edit, samples=48, max_steps=STEPS)
+        return held.deferred, truth
+
+    (counts, truth), (other_counts, _) = on_ranks(work)
+    assert counts == other_counts == STEPS * [deferred]
+    for file in list_checkpoints("ckpts"):
+        found = sharded.as_lists(sharded.stored(file.path))
+        assert found["optimizer_0"]["state"] == truth[file.step]["optimizer"]["state"]
+        assert found["state_dict"] == truth[file.step]["weights"]

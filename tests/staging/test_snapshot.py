@@ -1,6 +1,7 @@
 import argparse
 import collections
 import dataclasses
+import gc
 import io
 import threading
 import weakref
@@ -14,8 +15,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.staging import blocks
+from lightning_ckpt_hooks.staging.collector import without_collections
 from lightning_ckpt_hooks.staging.stager import Stager, on_host
 from tests.kit import Model, at, fit, load
+from tests.ranks import on_ranks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -285,3 +288,24 @@ def test_memory_holds_one_copy_at_most_and_is_given_back(background, limit):
     extra()
     assert max(used) <= limit
     assert used[-1] < 0.1
+
+
+def test_a_tensor_that_takes_anothers_address_is_copied_as_itself():
+    snapshots, memory = Stager(), torch.arange(6.0)
+    for view in memory, memory.view(2, 3), memory.view(3, 2).t(), memory.view(torch.int32), memory[:4], memory:
+        memory.add_(1)
+        first, tied = snapshots.take([view, view.detach()])
+        assert (first.tolist(), first.dtype, first.data_ptr()) == (view.tolist(), view.dtype, tied.data_ptr())
+
+
+@pytest.mark.parametrize("threshold", [0, 700])
+def test_the_garbage_collector_is_left_as_it_was(threshold):
+    before = gc.get_threshold()
+    gc.set_threshold(threshold)
+    try:
+        fit(IntervalCheckpoint("ckpts", every_n_train_steps=1), max_epochs=1)
+        with without_collections():
+            assert (gc.get_threshold()[0], on_ranks(lambda _: gc.get_threshold()[0], 1)) == (0, [threshold])
+        assert gc.get_threshold() == (threshold, *before[1:])
+    finally:
+        gc.set_threshold(*before)

@@ -6,6 +6,7 @@ State that training only accumulates for the epoch-end hook cannot affect traini
 
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,7 +141,11 @@ class PlainAttributes(ResumePart):
         """Warn ahead only of containers and iterators. A number may be a mere counter for printing."""
         changed = ((path, mark) for path, mark in stored["attributes"]["prints"].items() if path in self._read)
         lost = [path for path, mark in changed if mark is None or isinstance(self._read[path].value, _CONTAINERS)]
-        return [_LOST.format(listed(lost, limit=3))] if lost and not may_save_state(self._run.trainer) else []
+        return [_LOST.format(listed(lost, limit=3))] if lost and not self._may_be_saved else []
+
+    @cached_property
+    def _may_be_saved(self) -> bool:
+        return may_save_state(self._run.trainer)
 
     def restore(self, saved: SavedState) -> None:
         self._start()
@@ -152,8 +157,7 @@ class PlainAttributes(ResumePart):
                     attribute.value.extend(value.unbind() if is_stacked else value)
                 else:
                     object.__setattr__(attribute.holder, attribute.name, value)
-        may_be_saved = may_save_state(self._run.trainer)
-        prints = [(path, then) for path, then in stored["prints"].items() if then is not None or not may_be_saved]
+        prints = [(path, then) for path, then in stored["prints"].items() if then is not None or not self._may_be_saved]
         if lost := [path for path, then in prints if path in watched and fingerprint(watched[path].value) != then]:
             saved.inexact(_LOST.format(listed(lost, limit=3)))
 

@@ -18,7 +18,13 @@ from lightning_ckpt_hooks.metrics.training import TrainingValues
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attributes import is_users
 from lightning_ckpt_hooks.torch_state.copies import copied_to
-from lightning_ckpt_hooks.torch_state.metric_objects import metric_objects, set_length, set_state, state_of, trackers
+from lightning_ckpt_hooks.torch_state.metric_objects import (
+    metric_objects,
+    metrics_and_trackers,
+    set_length,
+    set_state,
+    state_of,
+)
 from lightning_ckpt_hooks.torch_state.submodules import uncompiled
 
 
@@ -54,8 +60,7 @@ class RunningMetrics(ResumePart):
             entry = training.recorder.entries.get(key) if training else None
             result["line"] = entry.stored() if entry else {}
         validated = set(map(id, self._restart.validated_objects()))
-        holder = self._holder()
-        objects = metric_objects(holder)
+        objects, trackers = metrics_and_trackers(self._holder())
         states = self._storable(
             {n: state_of(each) for n, each in objects.items() if id(each) not in validated}, reasons
         )
@@ -63,7 +68,7 @@ class RunningMetrics(ResumePart):
         dtypes = {
             uncompiled(name): vars(metric)["_dtype"] for name, metric in objects.items() if "_dtype" in vars(metric)
         }
-        lengths = {uncompiled(name): len(each) for name, each in trackers(holder).items()}
+        lengths = {uncompiled(name): len(each) for name, each in trackers.items()}
         own = {
             "results": results,
             "objects": states,
@@ -87,7 +92,7 @@ class RunningMetrics(ResumePart):
         if metrics := self._run.find(GlobalMetrics):
             metrics.direct.pass_over({each.name for _, each in metrics.monitors} - set(state["unjudged"]))
         holder = self._holder()
-        for name, tracker in trackers(holder).items():
+        for name, tracker in metrics_and_trackers(holder)[1].items():
             set_length(tracker, state["trackers"].get(uncompiled(name), len(tracker)))
         objects, training = metric_objects(holder), self._run.find(TrainingValues)
         names = {uncompiled(name): name for name in objects}

@@ -1,6 +1,7 @@
 """Buffers with `persistent=False` that training changes, such as a memory bank. No state dict holds them."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attributes import own_fields
 from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
-from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
+from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, modules_where
 
 
 class UnsavedBuffers(ResumePart):
@@ -36,13 +37,14 @@ class UnsavedBuffers(ResumePart):
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
         """The changed buffers, and their modules' int attributes, such as a queue's position or a cache's length."""
-        buffers = unsaved_buffers_of(self._module) if self._run.is_global_zero else {}
+        owners = _owners(self._module)
+        buffers = _buffers_of(owners) if self._run.is_global_zero else {}
         changed = {
             name: buffers[name].detach() for name, now in digests(buffers).items() if now != self._first.get(name)
         }
         is_kept = sum(each.nbytes for each in changed.values()) <= MAX_BYTES
         numbers, settings = {}, {}
-        for path, module in _owners(self._module):
+        for path, module in owners:
             now, first = own_fields(module), (self._first_fields or {}).get(path, {})
             new = {name: each for name, each in now.items() if each is not first.get(name)}
             # Do not save a cache's length if part of that cache is a plain tensor, which is not saved.
@@ -77,13 +79,17 @@ class UnsavedBuffers(ResumePart):
 
 
 def _owners(root: nn.Module) -> Iterable[tuple[str, nn.Module]]:
-    return by_uncompiled_name(each for each in root.named_modules() if each[1]._non_persistent_buffers_set).items()
+    return by_uncompiled_name(modules_where(root, attrgetter("_non_persistent_buffers_set")).items()).items()
 
 
 def unsaved_buffers_of(root: nn.Module) -> dict[str, torch.Tensor]:
+    return _buffers_of(_owners(root))
+
+
+def _buffers_of(owners: Iterable[tuple[str, nn.Module]]) -> dict[str, torch.Tensor]:
     return {
         f"{path}.{name}": buffer
-        for path, module in _owners(root)
+        for path, module in owners
         for name, buffer in module._buffers.items()
         if name in module._non_persistent_buffers_set and buffer is not None and has_digest(buffer)
     }

@@ -2,14 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_optimizer_state_dict
-
-from lightning_ckpt_hooks.bridge.compat import lightning_classes
-from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.bridge.strategies import (
     collective_timeout,
     dumps_through_host,
@@ -32,12 +28,15 @@ from lightning_ckpt_hooks.saving.contents import outputs_of
 from lightning_ckpt_hooks.saving.cost import SaveCost
 from lightning_ckpt_hooks.saving.divergence import Divergence
 from lightning_ckpt_hooks.saving.divergence_check import first_nan_in
-from lightning_ckpt_hooks.saving.dumper import Dump, Dumper
+from lightning_ckpt_hooks.saving.dumper import Dump
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import SavePlan
+from lightning_ckpt_hooks.saving.sharded.dumps import DeviceDumps
 from lightning_ckpt_hooks.saving.snapshots import Snapshots
 from lightning_ckpt_hooks.saving.writer import Write, start_thread
-from lightning_ckpt_hooks.torch_state.shards import holds_shards, is_shard
+from lightning_ckpt_hooks.torch_state.shards import shards_in
+
+_SHARDED_KEYS = "state_dict", "optimizer_states"
 
 
 class _Variant(NamedTuple):
@@ -49,21 +48,31 @@ class _Variant(NamedTuple):
 class _Snapshot:
     """What one rank's writer works from."""
 
-    share: Share
-    head: dict[str, Any]
+    checkpoint: dict[str, Any]
     weights_key: str
     frozen: dict[str, str]
     wait: Callable[[], None]
+    shares: Shares
     divergence: Divergence
+
+    @property
+    def head(self) -> dict[str, Any]:
+        return _head(self.checkpoint)
+
+    @cached_property
+    def share(self) -> Share:
+        self.wait()
+        optimizers = enumerate(self.checkpoint.get("optimizer_states", []))
+        state = {f"optimizer_{index}": each for index, each in optimizers}
+        return self.shares.of({self.weights_key: self.checkpoint["state_dict"], **state})
 
     def do(self, task: tuple[Any, ...]) -> Any:
         return getattr(self, task[0])(*task[1:])
 
     def diverged(self) -> str | None:
-        self.wait()
         values = list(self.share.local_values())
         weights = {path[1]: each for path, each in values if path[0] == self.weights_key}
-        state = {".".join(map(str, path)): each for path, each in values if path[0] != self.weights_key}
+        state = {tuple(path): each for path, each in values if path[0] != self.weights_key}
         return self.divergence.in_weights(weights) or first_nan_in(state)
 
     def plan(self, variant: _Variant) -> Any:
@@ -81,18 +90,17 @@ class _Snapshot:
 class ShardedBackend:
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._weights_key = run, run.trainer, str(sharded_weights_key(run.trainer))
-        self._snapshots, self._divergence, self._dumper = run.use(Snapshots), run.use(Divergence), run.use(Dumper)
+        self._snapshots, self._divergence = run.use(Snapshots), run.use(Divergence)
         self._workers = Workers(run.ranks.size, "writes", collective_timeout(run.trainer))
         self._shares = Shares()
         self._warned_of: set[str] = set()
         self._serving: threading.Thread | None = None
         run.on_close(self._join)
         if dumps_through_host(run.trainer):
-            run.on(Event.DUMP_WEIGHTS, self._weights_on_device)
-            run.on(Event.DUMP_OPTIMIZER, self._optimizer_on_device)
+            run.use(DeviceDumps)
 
     def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
-        commit, checkpoint, background = Commit(), dump.checkpoint, plan.in_background
+        commit, checkpoint = Commit(), dump.checkpoint
         exports = outputs_of(self._run, plan, plan.exports, dump) if ranks.is_global_zero else []
         if not checkpoint:
             return Write(commit, partial(commit_outputs, commit, exports, plan, self._divergence)) if exports else None
@@ -101,12 +109,12 @@ class ShardedBackend:
         frozen = {} if has_all else self._run.use(FrozenWeights).unchanged(checkpoint["state_dict"], {})
         own: list[_Snapshot] = []
         try:
-            ranks.on_each(lambda: own.append(self._snapshot(checkpoint, frozen, background=background)))
+            ranks.on_each(lambda: own.append(self._snapshot(plan, dump, frozen, cost)))
         except Exception as error:
             raise with_context(error, f"Could not save step {self._trainer.global_step}") from error
         if ranks.is_global_zero:
             return Write(commit, partial(self._coordinate, commit, plan, own[0], exports), self._workers.dismiss)
-        if background:
+        if plan.in_background:
             self._serving = start_thread(partial(self._workers.serve, own[0].do))
         else:
             self._workers.serve(own[0].do)
@@ -118,24 +126,19 @@ class ShardedBackend:
             self._serving.join()
             self._serving = None
 
-    def _snapshot(self, checkpoint: dict[str, Any], frozen: dict[str, str], *, background: bool) -> _Snapshot:
-        state = {self._weights_key: checkpoint.pop("state_dict")}
-        state |= {f"optimizer_{index}": each for index, each in enumerate(checkpoint.pop("optimizer_states", []))}
-        share, head = self._shares.of(state), dict(checkpoint) if self._run.is_global_zero else {}
-        self._warn_of_shards_in(head)
-        if not background:
-            return _Snapshot(
-                replace(share, origins=[]), head, self._weights_key, frozen, lambda: None, self._divergence
-            )
-        are_copies = is_strategy(self._trainer, "FSDPStrategy")  # It cuts each shard out of a gathered tensor.
-        values = enumerate(zip(share.values, share.origins, strict=True))
-        live = {at: each for at, (each, origin) in values if not (are_copies and is_shard(origin, "ShardedTensor"))}
-        (staged, head), wait = self._snapshots.stage_at_once((live, head))
-        share = replace(share, values=[staged.get(at, each) for at, each in enumerate(share.values)], origins=[])
-        return _Snapshot(share, head, self._weights_key, frozen, wait, self._divergence)
+    def _snapshot(self, plan: SavePlan, dump: Dump, frozen: dict[str, str], cost: SaveCost) -> _Snapshot:
+        is_zero, wait = self._run.is_global_zero, lambda: None
+        contents = [{key: each for key, each in dump.checkpoint.items() if is_zero or key in _SHARDED_KEYS}]
+        self._warn_of_shards_in(_head(contents[0]))
+        if plan.in_background:
+            dump.release()
+            # FSDPStrategy cuts each of its shards out of a gathered tensor.
+            cut_out = list(shards_in(contents, "ShardedTensor")) if is_strategy(self._trainer, "FSDPStrategy") else []
+            contents, wait = self._snapshots.stage(plan, dump, contents, cost, cut_out)
+        return _Snapshot(contents[0], self._weights_key, frozen, wait, self._shares, self._divergence)
 
     def _warn_of_shards_in(self, head: dict[str, Any]) -> None:
-        if keys := [key for key, each in head.items() if key not in self._warned_of and holds_shards(each)]:
+        if keys := [key for key, each in head.items() if key not in self._warned_of and [*shards_in(each)]]:
             self._warned_of.update(keys)
             warn(
                 f"The checkpoint has sharded tensors under {listed(keys)}. As in Lightning, only rank 0's part of them "
@@ -163,15 +166,6 @@ class ShardedBackend:
         whole = GlobalPlan(each([("plan", variant)] * self._workers.size))
         return whole.finish(folder.url, each([("write", folder.url, own) for own in whole.plans]))
 
-    @property
-    def _model(self) -> Any:
-        return self._trainer.strategy.model
 
-    def _weights_on_device(self, stock: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Staging copies them to pinned buffers, and does not wait."""
-        return get_model_state_dict(self._model) if self._dumper.is_dumping else stock()
-
-    def _optimizer_on_device(self, stock: Callable[[], dict[str, Any]], optimizer: Any) -> dict[str, Any]:
-        if not self._dumper.is_dumping or isinstance(optimizer, lightning_classes("core.optimizer.LightningOptimizer")):
-            return stock()
-        return get_optimizer_state_dict(self._model, optimizer)
+def _head(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in checkpoint.items() if key not in _SHARDED_KEYS}

@@ -31,21 +31,22 @@ class Fingerprint:
         places = ((index, place) for index, place in enumerate(self._places) if place < len(names))
         return {names[place]: repr(values[2 * index : 2 * index + 2]) for index, place in places}
 
-    @staticmethod
-    def all_match(parts: Iterable["Fingerprint"], whole: "Fingerprint") -> bool:
-        """Whether the parts, one after the other, are the whole."""
-        marks = [mark for part in parts for mark in part._marks]
-        return repr(floats(marks)) == repr(floats(whole._marks))  # As text, NaN equals NaN.
+    def has(self, places: Iterable[int], other: "Fingerprint") -> bool:
+        """Whether the weights at these places, one after the other, are those of `other`."""
+        starts = {place: 2 * index for index, place in enumerate(self._places)}
+        own = [each for at in places if at in starts for each in self._marks[starts[at] : starts[at] + 2]]
+        return repr(floats(own)) == repr(floats(other._marks))  # As text, NaN equals NaN.
 
     def matches(self, other: "Fingerprint") -> bool:
-        return self.all_match([self], other)
+        return self.has(self._places, other)
 
 
 def _marks(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     wide, size = torch.promote_types(tensor.dtype, torch.float32), tensor.element_size()
     in_words = tensor.is_contiguous() and tensor.storage_offset() * size % 8 == 0
-    if tensor.numel() <= _TAIL or not in_words:
+    if (count := tensor.numel()) <= _TAIL or not in_words:
         return tensor.sum(dtype=wide), torch.linalg.vector_norm(tensor, dtype=wide)
     # One exact pass over the bits. Flipped signs can cancel in it, and then show in the sum of the last values.
     flat = tensor.view(-1)
-    return flat[: len(flat) // 4 * 4].view(torch.int64).sum(), flat[-_TAIL:].sum(dtype=wide)
+    words = (flat[: count // 4 * 4] if count % 4 else flat).view(torch.int64)
+    return words.sum(), flat[-_TAIL:].sum(dtype=wide)

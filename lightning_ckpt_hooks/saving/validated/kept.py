@@ -28,15 +28,19 @@ class KeptWeights:
         self.scores: tuple[EarnedBy, ...] = ("validation",) if swapped else ("validation", "step")
         """The kinds of score that these weights have earned."""
         self.snapshot = copy.copy(weights)
-        self.snapshot.update(stager.take({k: v for k, v in weights.items() if k not in left_out}, part="first"))
+        staged, copies = stager.lay_out({k: v for k, v in weights.items() if k not in left_out}, part="first")
+        with copies.under_way():
+            self._fingerprint = Fingerprint(weights.values())
+            self._places = {key: place for place, key in enumerate(weights)}
+        copies.wait()
+        self.snapshot.update(staged)
         self.digests: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
-        self._fingerprints = {key: Fingerprint([value]) for key, value in weights.items()}
 
     def equal(self, weights: Mapping[str, Any]) -> bool:
         """Whether `weights` holds these, or a part of them. False if it has keys of its own."""
-        if not weights.keys() <= self._fingerprints.keys():
+        if not weights.keys() <= self._places.keys():
             return False
-        return Fingerprint.all_match((self._fingerprints[key] for key in weights), Fingerprint(weights.values()))
+        return self._fingerprint.has(map(self._places.__getitem__, weights), Fingerprint(weights.values()))
 
     def in_place_of_live(self, node: Any, trainer: Trainer) -> Any:
         """A copy of a state dict, in which what a hook has taken from a module, or a cast of it, is the kept tensor."""

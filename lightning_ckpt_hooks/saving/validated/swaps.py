@@ -3,14 +3,24 @@
 There is one way to tell: compare the weights with a fingerprint that was taken as the validation began.
 """
 
+from functools import cached_property
+
 from lightning_ckpt_hooks.bridge.callbacks import has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, shards_with_torch, stable_parameters
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.validated.exchange import exchanged_keys, trained_names
 from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
+from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
+from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
 
 _BEFORE_STEP = "on_validation_model_eval on_validation_start on_validation_epoch_start on_validation_batch_start train"
+_AFTER_STEP = "on_validation_batch_end on_validation_epoch_end on_validation_end on_validation_model_train"
+_IN_STEP = "validation_step forward on_before_batch_transfer on_after_batch_transfer"
+_REACHES_WEIGHTS = {
+    *("parameters", "named_parameters", "state_dict", "load_state_dict", "optimizers", "param_groups"),
+    *("data", "weight", "bias", "setattr", "getattr", "swap_tensors", "apply"),
+}
 
 
 class Swaps:
@@ -34,6 +44,16 @@ class Swaps:
     def watch(self) -> None:
         """Call this at `BEFORE_VALIDATION`, to ask `have_changed` during it. It costs one pass over the weights."""
         self._parameters = self._parameters or self._parameters_now()
+
+    @cached_property
+    def are_possible(self) -> bool:
+        """Whether a validation has code that could leave other weights in place between its batches."""
+        if has_code_for(self._trainer, f"{_BEFORE_STEP} {_AFTER_STEP}"):
+            return True
+        module = self._trainer.lightning_module
+        code = CodeSearch([getattr(module, name) for name in _IN_STEP.split()], (), forwards=True)
+        writes = (name for name in code.names if name in _REACHES_WEIGHTS or name.endswith("_"))
+        return any(writes) or bool(AttributeUse(code.functions).assigned)
 
     def have_changed(self) -> bool:
         """Whether the parameters are others than this validation began with. False outside one that is watched."""
