@@ -1,12 +1,16 @@
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.callbacks.exact_resume import bring_exact_resume
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.callbacks.saver_base import CheckpointCallback
 from lightning_ckpt_hooks.control.control import Control
 from lightning_ckpt_hooks.directory.retention import KeepBest
+from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.loading.restore_best import restore_best_at_end
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
@@ -36,9 +40,10 @@ class BestCheckpoint(CheckpointCallback):
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
         auto_insert_metric_name: False gives `3` for `{epoch}` in a file's name, and not `epoch=3`.
         verbose: Print a line for each save, with its size and its cost.
+        restore_best: Leave the best weights in the module when `fit` returns. `last.ckpt` keeps the last ones.
     """
 
-    _restores_best = False
+    _restored_at: int | None = None
 
     def __init__(
         self,
@@ -56,12 +61,16 @@ class BestCheckpoint(CheckpointCallback):
         save_frozen: bool = True,
         auto_insert_metric_name: bool = True,
         verbose: bool = False,
+        restore_best: bool = False,
     ) -> None:
         super().__init__(dirpath, filename, save_optimizer, save_frozen, background, auto_insert_metric_name, verbose)
         steps = arguments.optional_count("every_n_train_steps", every_n_train_steps)
         self._monitor = Monitor(monitor, mode, min_delta, ties, Every(steps) if steps else None)
         self.monitor, self.mode = monitor, mode
         self.save_top_k = arguments.count("save_top_k", save_top_k, least=-1)
+        self._restore_best = arguments.flag("restore_best", restore_best)
+        if restore_best and not save_top_k:
+            raise ValueError("`restore_best=True` needs a file to restore, and `save_top_k=0` keeps none.")
         self._stored_arguments = self._stored(save_top_k, min_delta, ties, steps, filename, save_optimizer)
         self._show_only("save_last", "save_on_exception")
         self._wrap_classes()
@@ -75,6 +84,7 @@ class BestCheckpoint(CheckpointCallback):
             "min_delta": float(self._monitor.min_delta),
             "ties": self._monitor.ties,
             "every_n_train_steps": self._monitor.every and self._monitor.every.steps,
+            "restore_best": self._restore_best,
         }
 
     def _attach(self, run: Run) -> None:
@@ -82,6 +92,7 @@ class BestCheckpoint(CheckpointCallback):
         bring_exact_validation(run)
         if not run.writes:
             return
+        self._restored_at = None
         self._monitor = replace(self._monitor, name=str(self.monitor), mode=self.mode)  # The user may have set these.
         run.use(GlobalMetrics).add_monitor(self, self._monitor)
         options = self._options(run, f"best {self.mode} {self.monitor}", self._stored_arguments)
@@ -89,12 +100,16 @@ class BestCheckpoint(CheckpointCallback):
         self._start_saving(run, BestSaver(run, options, self._files, keep=keep, template=self._template()))
         run.use(Control)
         bring_exact_resume(run)
-        if self._restores_best:
-            restore_best_at_end(run, lambda: self.best_model_path)
+        if self._restore_best:
+            restore_best_at_end(run, lambda: self.best_model_path, partial(self._note_restored, run.trainer))
 
-    def _restore_best_at_end(self) -> None:
-        """ModelScope's hook has this option."""
-        self._restores_best = True
+    def _note_restored(self, trainer: Trainer) -> None:
+        self._restored_at = trainer.global_step
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        if self._restored_at == trainer.global_step and KEY in checkpoint:  # So that "last" does not go on from it.
+            checkpoint[KEY] = {**checkpoint[KEY], "swapped": True}
 
     def _template(self, filename: str | None = None) -> Template:
         if filename or self.filename:

@@ -3,25 +3,28 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, require_torch_shards
 from lightning_ckpt_hooks.callbacks.exact_validation import bring_exact_validation
 from lightning_ckpt_hooks.callbacks.saver_base import FolderCallback
 from lightning_ckpt_hooks.directory.retention import KeepLatest
+from lightning_ckpt_hooks.formats.casting import cast
 from lightning_ckpt_hooks.formats.serialize import require_dense_tensors
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.policy import arguments
 from lightning_ckpt_hooks.policy.schedule import Every
 from lightning_ckpt_hooks.policy.scores import Monitor
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.pretrained import require_save_pretrained
 from lightning_ckpt_hooks.saving.savers.base import SaverOptions
 from lightning_ckpt_hooks.saving.savers.exports import ExportSaver
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule
 
 
 class SubmoduleSaver(FolderCallback):
-    """Export parts of the model as plain state dicts, which load without Lightning.
+    """Export parts of the model as plain state dicts or Hugging Face folders, which load without Lightning.
 
     >>> saver = SubmoduleSaver("ckpts", submodule="vision_module.encoder", keep_last=1)
 
@@ -33,8 +36,9 @@ class SubmoduleSaver(FolderCallback):
         save_final: Write `<path>-final` at the end of training.
         monitor: Write `<path>-best` whenever this logged value improves.
         mode: "max" or "min". Needed with `monitor`.
-        format: "pt" or "safetensors".
+        format: "pt", "safetensors", or "pretrained" for a folder that the submodule's `save_pretrained` fills.
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
+        dtype: Cast the floating tensors, as to "bfloat16" or `torch.float16`. One that overflows is an error.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class SubmoduleSaver(FolderCallback):
         mode: str | None = None,
         format: str = "pt",
         save_frozen: bool = True,
+        dtype: str | torch.dtype | None = None,
     ) -> None:
         super().__init__(dirpath, save_frozen)
         self._paths = arguments.texts("submodule", submodule)
@@ -60,7 +65,8 @@ class SubmoduleSaver(FolderCallback):
         self._retention = KeepLatest(arguments.optional_count("keep_last", keep_last, least=1))
         self._save_final = arguments.flag("save_final", save_final)
         self._monitor = None if monitor is None else Monitor(monitor, mode)  # type: ignore[arg-type]
-        self._suffix = "." + arguments.choice("format", format, "pt", "safetensors")
+        self._format = arguments.choice("format", format, "pt", "safetensors", "pretrained")
+        self._dtype = arguments.dtype("dtype", dtype)
         self._stored_arguments = self._stored(self._paths, every_n_epochs, keep_last, monitor, mode)
 
     def _arguments(self) -> dict[str, Any]:
@@ -72,7 +78,8 @@ class SubmoduleSaver(FolderCallback):
             "save_final": self._save_final,
             "monitor": self._monitor and self._monitor.name,
             "mode": self._monitor and self._monitor.mode,
-            "format": self._suffix.removeprefix("."),
+            "format": self._format,
+            "dtype": self._dtype,
         }
 
     def _attach(self, run: Run) -> None:
@@ -91,12 +98,14 @@ class SubmoduleSaver(FolderCallback):
             SaverOptions(
                 dirpath=dirpath,
                 move_aside=partial(self._move_aside, run.trainer),
-                kind=f"export {self._suffix}",
+                kind=f"export .{self._format}",
                 arguments=self._stored_arguments,
                 with_frozen=self._save_frozen,
+                dtype=self._dtype,
+                as_pretrained=self._format == "pretrained",
             ),
             submodules=self._paths,
-            suffix=self._suffix,
+            suffix="" if self._format == "pretrained" else f".{self._format}",
             every=self._every,
             keep_last=self._retention.last,
             final=self._save_final,
@@ -107,5 +116,11 @@ class SubmoduleSaver(FolderCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for path in self._paths:  # Not at set-up: the module may build its parts after that.
             _, module = find_submodule(pl_module, path)
-            if self._suffix == ".safetensors" and not is_sharded(trainer):  # Sharded `state_dict` is a collective.
+            if self._format == "pretrained":
+                require_save_pretrained(module, path, with_frozen=self._save_frozen, is_sharded=is_sharded(trainer))
+            if is_sharded(trainer):  # There, `state_dict` is a collective.
+                continue
+            if self._format == "safetensors":
                 require_dense_tensors(module.state_dict())
+            for name, buffer in module.state_dict().items() if self._dtype else ():
+                cast({f"{path}.{name}": buffer}, self._dtype)  # A mask may overflow from the start.

@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.cli.listing import run_ls, run_verify
 from lightning_ckpt_hooks.cli.running import run_save, run_status, run_stop
 from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
+from lightning_ckpt_hooks.policy.arguments import DTYPES
 
 _EXIT_CODES = "Exit codes: 0 success, 1 a file is damaged or the work failed, 2 bad arguments or nothing to work on."
 
@@ -43,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="a .pt or .safetensors file")
     export.add_argument("--submodule", metavar="PATH", help="only this part, such as vision_module.encoder")
     export.add_argument("--entry", metavar="NAME", help="which state dict, if the file has several")
+    export.add_argument("--dtype", choices=DTYPES, help="cast the floating tensors, and fail if one overflows")
     export.add_argument("--latest", action="store_true", help="take the latest even if there is a best")
     average = command("average", run_average, "DIR", "Write a checkpoint with the mean weights of the newest run's.")
     average.add_argument("out", metavar="OUT", help="a .ckpt file")

@@ -22,7 +22,7 @@ def run_export(options: argparse.Namespace) -> int:
     _require_free(options, ".pt", ".pth", ".safetensors")
     source = options.source if is_one_model(options.source) else _checkpoint_to_export(options)
 
-    from lightning_ckpt_hooks.formats import state_dicts
+    from lightning_ckpt_hooks.formats import casting, state_dicts
 
     state, origin = _read_weights(source, options)
     state = state_dicts.without_compile(state)
@@ -34,7 +34,7 @@ def run_export(options: argparse.Namespace) -> int:
             )
     if note := left_out.stand_ins(state):
         warn(f"{source} was saved with `save_frozen=False`, so the export too lacks {listed(note, limit=3)}.")
-    _write(options.out, left_out.weights_without(state, note), FileMetadata(""))
+    _write(options.out, casting.cast(left_out.weights_without(state, note), options.dtype), FileMetadata(""))
     show(f"Wrote {options.out} from {origin}")
     return 0
 

@@ -1,7 +1,6 @@
 """Commit the files of one save: name, write, record, and only then prune."""
 
 import errno
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,11 +15,12 @@ from lightning_ckpt_hooks.directory.recovery import RESCUED
 from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.directory.series import Kind
 from lightning_ckpt_hooks.filesystems import subfolders
-from lightning_ckpt_hooks.filesystems.base import Fill, SizedFill, Store
+from lightning_ckpt_hooks.filesystems.base import Fill, SizedFill, Store, stem_and_suffix
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.held_open import HeldOpen
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.formats import shards
+from lightning_ckpt_hooks.formats.casting import cast
 from lightning_ckpt_hooks.formats.examine import claim_of, description
 from lightning_ckpt_hooks.formats.left_out import note_in
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
@@ -75,6 +75,10 @@ class Output:
     """The name of a tensor in it that is not finite."""
     write_parts: Callable[[Store], shards.Checksums] | None = None
     """Makes the ranks write their shards into a folder. `content` is then that folder's head."""
+    dtype: str | None = None
+    """What an export is cast to as it is written."""
+    save_pretrained: Callable[[Any, Store], shards.Checksums] | None = None
+    """Writes an export's `content` into a folder."""
 
 
 class Commit:
@@ -140,7 +144,7 @@ class Commit:
             is_reserved = name in taken or folder.is_reserved(replace(entry, name=name))
             return not is_reserved and folder.is_free(name, replaceable)
 
-        entry = replace(entry, name=folder.retrying(partial(free_name, *os.path.splitext(entry.name), is_free)))
+        entry = replace(entry, name=folder.retrying(partial(free_name, *stem_and_suffix(entry.name), is_free)))
         return NamedFile(folder, entry, obsolete, None if diverged else new.last, new.without_frozen)
 
     def _writes_for(self, outputs: list[Output]) -> Iterator[tuple[Output, list[NamedFile]]]:
@@ -184,20 +188,21 @@ class Commit:
         folder = file.folder
         if folder.store.stat(file.entry.name) is None:
             raise HeldOpen(errno.EACCES, "A new file there cannot be renamed")
-        name = free_name(*os.path.splitext(file.entry.name), partial(folder.is_free, replaceable=()))
+        name = free_name(*stem_and_suffix(file.entry.name), partial(folder.is_free, replaceable=()))
         beside = replace(file, entry=replace(file.entry, name=name))
         self._write(output, [beside], [beside if each is file else each for each in noted])
 
     def _put(self, output: Output, folder: Folder, name: str, own: dict[str, Any]) -> None:
-        if output.write_parts:
+        if output.write_parts or output.save_pretrained:
             folder.retrying(partial(subfolders.put, folder.store, name, partial(_fill_folder, output, own)))
         elif output.content is not None:
-            folder.retrying(partial(folder.store.write, name, self._fill(folder.store, name, output.content, own)))
+            content = cast(output.content, output.dtype)
+            folder.retrying(partial(folder.store.write, name, self._fill(folder.store, name, content, own)))
 
     def _rescue(self, output: Output, file: NamedFile) -> str:
         """A score cannot be earned again once a resume has passed its step. Returns a sentence for the error."""
         own = {**description([file.entry]), "save": [file.note()]}
-        stem, suffix = os.path.splitext(RESCUED + file.entry.name)
+        stem, suffix = stem_and_suffix(RESCUED + file.entry.name)
         for folder in file.folder, *file.folder.neighbours:
             folder.note_rescue(file.entry.order)
         for folder in file.folder.neighbours:
@@ -229,6 +234,10 @@ class Commit:
 
 
 def _fill_folder(output: Output, own: dict[str, Any], folder: Store) -> None:
-    assert output.write_parts is not None
-    head = shards.with_checksums(output.content, output.write_parts(folder))
-    folder.write(shards.HEAD, partial(serialize, name=shards.HEAD, content=head, description=own))
+    if output.save_pretrained:
+        checksums = output.save_pretrained(cast(output.content, output.dtype), folder)
+        name, head = shards.EXPORT_HEAD, shards.with_checksums({}, checksums)
+    else:
+        assert output.write_parts is not None
+        name, head = shards.HEAD, shards.with_checksums(output.content, output.write_parts(folder))
+    folder.write(name, partial(serialize, name=name, content=head, description=own))

@@ -8,7 +8,7 @@ from functools import partial
 
 from lightning_ckpt_hooks.directory import manifest
 from lightning_ckpt_hooks.directory.lineage import age
-from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Stat, Store
+from lightning_ckpt_hooks.filesystems.base import SUFFIXES, Stat, Store, may_be_saved
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.retry import is_transient, retrying
 from lightning_ckpt_hooks.formats import shards
@@ -35,7 +35,7 @@ def survey(store: Store, give_up: threading.Event | None = None) -> Survey:
         found = [
             retrying(store, partial(entry_for, store, name, stat, recorded.entries.get(name)), give_up)
             for name, stat in listing.items()
-            if name.endswith(SUFFIXES) and not name.startswith(".")
+            if (may_be_saved(name) if stat.is_folder else name.endswith(SUFFIXES)) and not name.startswith(".")
         ]
     except NewerFormat:
         raise

@@ -1,5 +1,7 @@
 """What every kind of folder can do."""
 
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
@@ -20,8 +22,9 @@ class SizedFill:
 
 
 SUFFIXES = (".ckpt", ".pt", ".pth", ".safetensors")
-ASIDE = ".ckpt-hooks-old.ckpt"
-"""Folders cannot be swapped atomically, so the old one gets this suffix meanwhile. Readers still find it."""
+ASIDE = ".ckpt-hooks-old"
+"""Folders cannot be swapped atomically, so the old one's stem gets this ending meanwhile. Readers still find it."""
+_EXPORTED_FOLDER = re.compile(rf".+-(best|final|epoch=\d+)(-v?\d+)*({re.escape(ASIDE)})?")
 TEMPORARY = ".ckpt-hooks.tmp"
 PARTIAL = ".ckpt-hooks.partial"
 COPY_BYTES = 4 << 20
@@ -89,6 +92,16 @@ class Store(Protocol):
 
     def clear_leftovers(self) -> None:
         """Remove what the writes of a killed run left."""
+
+
+def may_be_saved(name: str) -> bool:
+    """Whether a name could be that of a checkpoint or an export. Only a `save_pretrained` folder has no suffix."""
+    return name.endswith(SUFFIXES) or _EXPORTED_FOLDER.fullmatch(name) is not None
+
+
+def stem_and_suffix(name: str) -> tuple[str, str]:
+    """Unlike `splitext`, this takes the dots of a submodule's path for a part of the stem."""
+    return (name, "") if _EXPORTED_FOLDER.fullmatch(name) else os.path.splitext(name)
 
 
 def temporary_name(name: str) -> str:

@@ -11,11 +11,11 @@ from typing import IO
 
 from lightning_ckpt_hooks.filesystems.base import (
     PARTIAL,
-    SUFFIXES,
     TEMPORARY,
     Fill,
     Stat,
     Store,
+    may_be_saved,
     partial_marker,
     temporary_name,
 )
@@ -49,7 +49,7 @@ class LocalStore:
             names = set(os.listdir(self.url))
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        whole = (name for name in names if name.endswith(SUFFIXES) and partial_marker(name) not in names)
+        whole = (name for name in names if may_be_saved(name) and partial_marker(name) not in names)
         return {name: found for name in whole if (found := self.stat(name))}
 
     def inner(self, name: str) -> "LocalStore":

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from lightning_ckpt_hooks.filesystems.base import ASIDE, TEMPORARY, Store, partial_marker
+from lightning_ckpt_hooks.filesystems.base import ASIDE, TEMPORARY, Store, partial_marker, stem_and_suffix
 from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, give_access, sync_folder
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 
@@ -20,7 +20,7 @@ _known_to_rename: "weakref.WeakKeyDictionary[LocalStore, bool]" = weakref.WeakKe
 
 def put(store: Store, name: str, fill: FillFolder, *, may_delete_first: bool = False) -> None:
     """Write a folder. With `may_delete_first`, the folder that it replaces may be deleted first."""
-    aside = name.removesuffix(".ckpt") + ASIDE
+    aside = ASIDE.join(stem_and_suffix(name))
     if isinstance(store, LocalStore) and _renames_folders(store):
         with scratch(store) as new:
             if store.inner(name).files():
@@ -113,8 +113,8 @@ def is_partial(store: Store, name: str) -> bool:
 def finish_replacing(store: Store) -> None:
     """After a kill: an old folder gets its name back, unless its successor has arrived."""
     names = store.list()
-    for aside in (each for each in names if each.endswith(ASIDE)):
-        if (name := aside.removesuffix(ASIDE) + ".ckpt") in names:
+    for aside in (each for each in names if stem_and_suffix(each)[0].endswith(ASIDE)):
+        if (name := aside.replace(ASIDE, "")) in names:
             remove(store, aside)
         else:
             rename(store, aside, name)

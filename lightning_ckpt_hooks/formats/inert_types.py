@@ -34,10 +34,14 @@ _OF_LOADED_MODULES = {
 
 
 def _inert_types() -> list[Any]:
-    # NumPy's functions for rebuilding an array and a scalar have moved between private modules.
-    rebuilders = np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
+    # NumPy 1 and 2 pickle the functions that rebuild an array and a scalar under different modules.
+    functions: Any = np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
+    rebuilders = [
+        (each, f"numpy.{core}.multiarray.{each.__name__}") for each in functions for core in ("core", "_core")
+    ]
     dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
     found = [*_STANDARD, (range, "builtins.range"), np.ndarray, np.dtype, *rebuilders, *dtypes]
+    found += [torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer]  # Of a lazy layer that has not run.
     if "omegaconf" in sys.modules:  # Its nodes name these as their types, and have an empty defaultdict.
         found += [Any, dict, list, int, str, float, bool, collections.defaultdict]
         for module, names in _OF_LOADED_MODULES.items():

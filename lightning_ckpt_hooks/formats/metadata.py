@@ -1,12 +1,11 @@
 """What we know of one file, and its stored form. See docs/format.md."""
 
 import json
-import os
 import zlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lightning_ckpt_hooks.filesystems.base import ASIDE
+from lightning_ckpt_hooks.filesystems.base import ASIDE, stem_and_suffix
 
 FORMAT = 1
 KEY = "lightning_ckpt_hooks"
@@ -80,13 +79,14 @@ class FileMetadata:
     @property
     def marked_name(self) -> str:
         """For a copy in a folder where another file has its name. No user would give it this one by chance."""
-        stem, suffix = os.path.splitext(self.given_name)
+        stem, suffix = stem_and_suffix(self.given_name)
         return f"{stem}-{self.order}{suffix}"
 
     @property
     def given_name(self) -> str:
         """The name that its saver gave it, which is the one in its description."""
-        return self.name.replace(ASIDE, ".ckpt").replace(f"-{self.order}.", ".") if self.order else self.name
+        stem, suffix = stem_and_suffix(self.name)
+        return stem.removesuffix(ASIDE).removesuffix(f"-{self.order}") + suffix if self.order else self.name
 
     @property
     def is_good(self) -> bool:

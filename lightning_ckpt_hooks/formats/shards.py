@@ -1,6 +1,7 @@
 """What a sharded checkpoint's folder holds, and whether that is intact. It needs no torch. See docs/format.md.
 
 The *head* is the file with the step and all else that is not sharded. It is written last. The rest are *parts*.
+A folder that `save_pretrained` has filled is verified in the same way, and its head has nothing but their checksums.
 """
 
 import io
@@ -17,6 +18,8 @@ from lightning_ckpt_hooks.formats.metadata import KEY, FileMetadata
 from lightning_ckpt_hooks.formats.skim import skim, skim_pickle
 
 HEAD, INDEX = "meta.pt", ".metadata"
+EXPORT_HEAD = ".ckpt-hooks.head"
+_HIDDEN = INDEX, EXPORT_HEAD
 _DATA = ".distcp"
 _NOTE = "shards"
 Checksums = dict[str, list[int]]
@@ -36,8 +39,8 @@ def is_folder(store: Store, name: str) -> bool:
 
 
 def head_of(folder: Store) -> str | None:
-    if folder.stat(HEAD):
-        return HEAD
+    if head := next(filter(folder.stat, (HEAD, EXPORT_HEAD)), None):
+        return head
     names = sorted(folder.files()) if folder.stat("latest") else []  # DeepSpeed.
     return next((name for name in names if name.endswith("model_states.pt")), None)
 
@@ -49,20 +52,24 @@ def require_head(folder: Store) -> str:
 
 
 def in_order_of_writing(folder: Store) -> list[str]:
-    return sorted(folder.files(), key=lambda name: (name in (HEAD, "latest"), name))
+    return sorted(folder.files(), key=lambda name: (name in (HEAD, EXPORT_HEAD, "latest"), name))
 
 
 def with_content(store: Store, name: str, stat: Stat) -> Stat:
     """A file's `stat` unchanged. For a folder, the total size, and a version that changes with its content."""
     if not stat.is_folder:
         return stat
-    files = {key: each for key, each in store.inner(name).files().items() if key == INDEX or key[0] != "."}
-    size, head = sum(each.size for each in files.values()), files.get(HEAD) or files.get("latest") or stat
+    files = {key: each for key, each in store.inner(name).files().items() if key in _HIDDEN or key[0] != "."}
+    size = sum(each.size for each in files.values())
+    head = files.get(HEAD) or files.get(EXPORT_HEAD) or files.get("latest") or stat
     return Stat(size, f"{size}:{head.version}", True, head.modified)
 
 
 def has_other_files(folder: Store) -> bool:
     """Whether someone has put files of their own beside the shards."""
+    if folder.stat(EXPORT_HEAD):
+        own = skim_head(folder)[KEY][_NOTE]
+        return any(name not in own and name[0] != "." for name in folder.files())
     return any(not (name == HEAD or name.endswith(_DATA) or name[0] == ".") for name in folder.files())
 
 
@@ -95,9 +102,9 @@ def parts_of(store: Store, entry: FileMetadata, progress: Progress = unwatched) 
     is_plugins = entry.delegated and not entry.damaged and not head_of(folder)
     if is_plugins and stat and with_content(store, entry.name, stat).size == entry.size:
         return []  # A plugin's own format, of which we know only the size.
-    if require_head(folder) != HEAD:
+    if (head := require_head(folder)) not in (HEAD, EXPORT_HEAD):
         return _deepspeed_parts(folder)
-    with _reading(folder, HEAD) as stream:
+    with _reading(folder, head) as stream:
         (check_zip if footer.read(stream) is None else footer.check)(stream, progress)
         checksums = skim(stream).get(KEY, {}).get(_NOTE)
     if checksums is not None:

@@ -1,11 +1,13 @@
 """Where in a file's content the weights are."""
 
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_ckpt_hooks.formats import left_out
+from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.formats.unread import Unread
 from lightning_ckpt_hooks.messages import did_you_mean, listed
 
@@ -35,12 +37,13 @@ def find_weights(content: Any, source: str, entry: str | None = None) -> Found:
     elif entry not in entries:
         raise ValueError(f"{source} has no entry {entry!r}.{did_you_mean(entry, entries)} It has {listed(entries)}.")
     if entry is None:
-        if not (lacking or _size(content) or (content and all(map(_is_tensor, content.values())))):
+        is_state_dict = hasattr(content, "_metadata") or all(map(_is_tensor, content.values()))
+        if not (lacking or _size(content) or (content and is_state_dict)):
             raise ValueError(f"{source} holds the keys {listed(content)}. Expected a state dict, alone or in a dict.")
-        return Found({**lacking, **content}, source)
+        return Found(with_values(content, {**lacking, **content}), source)
     others = [] if is_lightnings else [name for name in entries if name != entry]
     origin = f"the entry {entry!r} of {source} (which also has {listed(others)})" if others else source
-    return Found({**lacking, **entries[entry]}, origin)
+    return Found(with_values(entries[entry], {**lacking, **entries[entry]}), origin)
 
 
 def _choose(content: Mapping[Any, Any], entries: dict[str, Any], source: str) -> str | None:
@@ -92,9 +95,28 @@ def _size(node: Mapping[Any, Any]) -> int:
     return sum(count for each in tensors if each.dtype != torch.uint8 and (count := each.shape.numel()) > 1)
 
 
+def with_values(weights: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, with the `_metadata` of `weights`. It has each layer's version, without which some refuse to load."""
+    versions = getattr(weights, "_metadata", None)
+    if not isinstance(versions, Mapping):
+        return dict(values)
+    result: Any = OrderedDict(values)
+    result._metadata = {path: each for path, each in versions.items() if path != KEY}
+    return result  # type: ignore[no-any-return]
+
+
+def renamed(weights: Mapping[str, Any], rename: Callable[[str], str | None]) -> dict[str, Any]:
+    """The state dict and its `_metadata` under other keys. `rename` gives None for one that is left out."""
+    result = with_values(weights, {new: each for key, each in weights.items() if (new := rename(str(key)))})
+    if versions := getattr(result, "_metadata", None):
+        paths = ((rename(f"{path}.?".lstrip(".")), each) for path, each in versions.items())
+        vars(result)["_metadata"] = {new.rpartition(".")[0]: each for new, each in paths if new}
+    return result
+
+
 def without_compile(weights: Mapping[str, Any]) -> dict[str, Any]:
-    return {".".join(p for p in str(key).split(".") if p != "_orig_mod"): value for key, value in weights.items()}
+    return renamed(weights, lambda key: ".".join(part for part in key.split(".") if part != "_orig_mod"))
 
 
 def under(weights: Mapping[str, Any], path: str) -> dict[str, Any]:
-    return {key[len(path) + 1 :]: value for key, value in weights.items() if key.startswith(f"{path}.")}
+    return renamed(weights, lambda key: key[len(path) + 1 :] if key.startswith(f"{path}.") else None)

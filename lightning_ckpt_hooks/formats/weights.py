@@ -58,9 +58,9 @@ def is_read_in_place(path: str) -> bool:
 def is_sharded_folder(path: str | os.PathLike[str]) -> bool:
     store, name = split(path)
     head = retrying(store, lambda: shards.is_folder(store, name) and shards.head_of(store.inner(name)))
-    if head and head != shards.HEAD:
+    if head and head not in (shards.HEAD, shards.EXPORT_HEAD):
         raise ValueError(f"{path} is a DeepSpeed checkpoint. Get its weights out with the zero_to_fp32.py in it.")
-    return bool(head)
+    return head == shards.HEAD
 
 
 def open_sharded(path: str | os.PathLike[str], *, unpickle: bool) -> dict[str, Any]:

@@ -10,11 +10,9 @@ from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
 from lightning_ckpt_hooks.formats.state_dicts import find_weights
 from lightning_ckpt_hooks.frozen.loading import FrozenLoading
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
-from lightning_ckpt_hooks.loading import warm_start
-from lightning_ckpt_hooks.loading.delivery import load_on_all
+from lightning_ckpt_hooks.loading import any_module, training_state, warm_start
 from lightning_ckpt_hooks.loading.resolver import Resolver
 from lightning_ckpt_hooks.loading.resume_from_loader import ResumeFromLoader
-from lightning_ckpt_hooks.loading.sharded.warm_start import load_shards, open_on_all
 from lightning_ckpt_hooks.loading.verifier import Verifier
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.run.run import Run
@@ -60,9 +58,7 @@ class Loader(Transient):
         if verifier := run.find(Verifier):
             verifier.note_intact(self._path)
         try:
-            if is_sharded(run.trainer):
-                return open_on_all(run, self._path, unpickle=unpickle)
-            return load_on_all(run.ranks, self._path, unpickle=unpickle)
+            return any_module.read(run, self._path, unpickle=unpickle)
         except NeedsUnpickling as error:
             advice = (
                 "If you trust the file, pass `weights_only=False`. `ckpt-hooks export` takes out its weights alone."
@@ -75,16 +71,16 @@ class Loader(Transient):
         content = resuming.take_content() if resuming else None
         if resuming and resuming.is_lightnings:
             if content is not None:
-                warm_start.require_training_state(trainer, content, self._path)
+                training_state.require_training_state(trainer, content, self._path)
             return self._path, resuming.mismatch
         require_torch_shards(trainer, "Loading only weights with CheckpointLoader")
         if options.resume:
             refuse_sharded(trainer, "CheckpointLoader with both `submodule` and `resume=True`")
         content = self._read() if content is None else content
         origin = find_weights(content, self._path).origin  # Report missing weights before other problems.
-        resume = options.resume and not (options.weights_suffice and warm_start.step_in(content) is None)
+        resume = options.resume and not (options.weights_suffice and training_state.step_in(content) is None)
         if resume:
-            warm_start.require_training_state(trainer, content, self._path)
+            training_state.require_training_state(trainer, content, self._path)
         mismatch = self._load_weights(content)
         if resume:
             self._run.ranks.on_each(partial(self._load_training_state, content))
@@ -92,14 +88,11 @@ class Loader(Transient):
 
     def _load_weights(self, content: Any) -> str:
         run, path, submodule, strict = self._run, self._path, self._options.submodule, self._options.strict
-        weights, frozen = find_weights(content, path).weights, run.find(FrozenWeights)
-        if is_sharded(run.trainer):
-            if frozen:
-                frozen.note_as_built()  # Sharded strategies load their checkpoint only after this.
-            mismatch, keys = load_shards(run, submodule, weights, path, strict=strict)
-        else:
-            load = partial(warm_start.load_weights, run.trainer.lightning_module, submodule, weights, path)
-            mismatch, keys = run.ranks.on_each(partial(load, strict=strict, check_frozen=run.is_global_zero))[0]
+        frozen = run.find(FrozenWeights)
+        if frozen and is_sharded(run.trainer):
+            frozen.note_as_built()  # Sharded strategies load their checkpoint only after this.
+        mismatch, keys = any_module.load(run, submodule, content, path, strict=strict)
+        if not is_sharded(run.trainer):
             warm_start.refresh_averages(run.trainer)
         if frozen and not self._resuming:
             frozen.count_as_built(keys, path)
@@ -107,4 +100,4 @@ class Loader(Transient):
 
     def _load_training_state(self, content: Any) -> None:
         self._run.restore_state(content, self._path)
-        warm_start.load_training_state(self._run.trainer, content, self._path)
+        training_state.load_training_state(self._run.trainer, content, self._path)

@@ -1,23 +1,31 @@
-"""End training with the best weights in the module, as ModelScope's `restore_best` does."""
+"""End training with the best weights in the module."""
 
 from collections.abc import Callable
-from functools import partial
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.strategies import refuse_sharded
-from lightning_ckpt_hooks.formats.state_dicts import find_weights
-from lightning_ckpt_hooks.loading.delivery import load_on_all
-from lightning_ckpt_hooks.loading.warm_start import load_weights
+from lightning_ckpt_hooks.bridge.strategies import delegates_writing, is_sharded, require_torch_shards
+from lightning_ckpt_hooks.loading import any_module
+from lightning_ckpt_hooks.loading.verifier import Verifier
+from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.run.run import Run
 
 
-def restore_best_at_end(run: Run, best_path: Callable[[], str]) -> None:
-    refuse_sharded(run.trainer, "`restore_best`")
-    run.on(Event.FIT_LOOP_DONE, partial(_restore, run, best_path), Order.EXIT)
+def restore_best_at_end(run: Run, best_path: Callable[[], str], on_restored: Callable[[], None]) -> None:
+    require_torch_shards(run.trainer, "`restore_best=True`")
+    run.use(Verifier)
 
+    def restore() -> None:
+        trainer, path = run.trainer, best_path()
+        if path:
+            if delegates_writing(trainer) and not is_sharded(trainer):
+                content = trainer.strategy.load_checkpoint(path)
+            else:
+                content = any_module.read(run, path, unpickle=True)  # It is this run's own file.
+            any_module.load(run, None, content, path, strict=trainer.lightning_module.strict_loading)
+            on_restored()
+        if run.is_global_zero and path:
+            log.info(f"The module now has the weights of {path}.")
+        elif run.is_global_zero:
+            warn("There is no best checkpoint, so `restore_best=True` leaves the last weights in the module.")
 
-def _restore(run: Run, best_path: Callable[[], str]) -> None:
-    if path := best_path():
-        module = run.trainer.lightning_module
-        weights = find_weights(load_on_all(run.ranks, path, unpickle=True), path).weights  # It is this run's own file.
-        run.ranks.on_each(partial(load_weights, module, None, weights, path, strict=module.strict_loading))
+    run.on(Event.FIT_LOOP_DONE, restore, Order.EXIT)

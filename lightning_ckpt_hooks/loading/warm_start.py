@@ -1,24 +1,27 @@
-"""Put the content of another run's file into a Trainer that is about to start."""
+"""Put the weights of another run's file into a module, whatever wrappers and prefixes either has."""
 
+import copy
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
-from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
-from lightning_ckpt_hooks.bridge.restart import set_global_step
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, overrides
 from lightning_ckpt_hooks.formats.left_out import stand_ins
-from lightning_ckpt_hooks.formats.state_dicts import under, without_compile
+from lightning_ckpt_hooks.formats.state_dicts import find_weights, renamed, under, with_values, without_compile
 from lightning_ckpt_hooks.formats.unread import Unread
 from lightning_ckpt_hooks.frozen.loading import differing, other_frozen_weights
-from lightning_ckpt_hooks.loading.optimizer_states import pair_up
 from lightning_ckpt_hooks.loading.ties import tied_keys
+from lightning_ckpt_hooks.loading.trial import Backup, Faults, faults_of
 from lightning_ckpt_hooks.messages import listed, warn
-from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key
+from lightning_ckpt_hooks.torch_state.digests import has_digest
+from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key, wrapped_key
 
 
 class Loaded(NamedTuple):
@@ -30,9 +33,32 @@ class Loaded(NamedTuple):
 class Match(NamedTuple):
     mismatch: str
     usable: dict[str, Any]
-    """What is to be loaded, by plain key."""
+    """What is to be loaded, by plain key. It may have keys that only the module's hooks know."""
     lacking: list[str]
     """The frozen weights that the file leaves out."""
+
+
+def load_content(
+    root: LightningModule, path: str | None, content: Any, source: str, *, strict: bool, check_frozen: bool = False
+) -> Loaded:
+    """`load_weights` for a file's content. `on_load_checkpoint` runs if it makes a checkpoint's weights fit better."""
+    load = partial(load_weights, root, path, source=source, strict=strict, check_frozen=check_frozen)
+    weights = find_weights(content, source).weights
+    is_checkpoint = isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping)
+    if not (is_checkpoint and overrides(root, "on_load_checkpoint") and (misfits := _misfits(root, path, weights))):
+        return load(weights)
+    backup, checkpoint, edited = Backup(root.modules()), {**content, "state_dict": copy.copy(weights)}, None
+    with suppress(Exception):  # The hook may count on what only its own checkpoints have.
+        root.on_load_checkpoint(checkpoint)
+        edited = checkpoint["state_dict"] if _misfits(root, path, checkpoint["state_dict"]) < misfits else None
+    try:
+        if edited is not None:
+            return load(edited)
+    except Exception:
+        backup.restore()
+        raise
+    backup.restore()
+    return load(weights)
 
 
 def load_weights(
@@ -40,13 +66,24 @@ def load_weights(
 ) -> Loaded:
     """Nothing is loaded if a mismatch is an error."""
     prefix, module = find_submodule(root, path) if path else ("", root)
-    raw = module.state_dict()
-    keys = {plain_key(module, key): key for key in raw}
+    raw, plain, wrapped = module.state_dict(), partial(plain_key, module), partial(wrapped_key, module)
+    keys = {plain(key): key for key in raw}
+
+    def for_module(found: dict[str, Any]) -> dict[str, Any]:
+        """A file that has all the keys and no `_metadata` is taken to have the module's versions."""
+        result = renamed(found, lambda key: keys.get(key) or wrapped(key))
+        result.update({key: raw[key] for key in stand_ins(result) if key in raw})
+        return result if hasattr(result, "_metadata") or result.keys() != raw.keys() else with_values(raw, result)
+
+    def ask_module(found: dict[str, Any], apparent: Faults) -> Faults:
+        faults = faults_of(module, for_module(found), raw, Faults(*([keys.get(k, k) for k in e] for e in apparent)))
+        return Faults(*(list(map(plain, each)) for each in faults))
+
     own, check = {key: raw[keys[key]] for key in keys}, differing if check_frozen else lambda note, own: []
-    mismatch, usable, lacking = match(own, weights, root, path, source, check, strict=strict)
-    loading = {**usable, **{key: own[key] for key in lacking}}
-    module.load_state_dict({keys[key]: value for key, value in loading.items()}, strict=False)
-    return Loaded(mismatch, [prefix + keys[key] for key in usable])
+    mismatch, usable, lacking = match(own, weights, root, path, source, check, ask_module, strict=strict)
+    module.load_state_dict(for_module(with_values(usable, usable | {k: own[k] for k in lacking})), strict=not mismatch)
+    loaded = (key for key in (usable if mismatch else own) if key in keys and key not in lacking)
+    return Loaded(mismatch, [prefix + keys[key] for key in loaded])
 
 
 def match(
@@ -56,31 +93,29 @@ def match(
     path: str | None,
     source: str,
     find_differing: Callable[[dict[str, str], dict[str, Any]], list[str]],
+    ask_module: Callable[[dict[str, Any], Faults], Faults] = lambda found, apparent: apparent,
     *,
     strict: bool,
 ) -> Match:
     """Match a file's `weights` to `own`, the state dict of the submodule at `path`. Raises if they do not fit."""
-    # "module." may be DDP's prefix or a real child, and the file may hold the whole model or just the part.
-    readings = [without_compile(weights)]
-    readings.append({key.removeprefix("module."): value for key, value in readings[0].items()})
-    readings += [under(each, path) for each in readings if path]
-    readings += [_as_default_adapter(each) for each in readings if any(".lora_" in key for key in each)]
-    found = max(readings, key=lambda each: len(own.keys() & each.keys()))
     module = find_submodule(root, path)[1] if path else root
-    found = _with_ties(_without_spare(found, own, module), own, module, source)
-    reshaped = [key for key in found if key in own and _shapes_differ(own[key], found[key])]
+    found = _reading(weights, own, path)
+    found = with_values(found, _with_ties(_without_spare(found, own, module), own, module, source))
+    if any(faults := _apparent_faults(own, found)):
+        faults = ask_module(found, faults)
     lacking = {key: digest for key, digest in stand_ins(found).items() if key in own}
     other_frozen = find_differing(lacking, own)
     if other_frozen and strict:
         raise other_frozen_weights(source, other_frozen)
-    faults = {
+    words = {
         "Frozen weights that the file leaves out, and that differ here": other_frozen,
-        "Missing keys": [key for key in own if key not in found],
-        "Unexpected keys": [key for key in found if key not in own],
-        "Other shapes": [f"{key}: {list(found[key].shape)} for {list(own[key].shape)}" for key in reshaped],
+        "Missing keys": faults.missing,
+        "Unexpected keys": faults.unexpected,
+        "Other shapes": [f"{key}: {list(found[key].shape)} for {list(own[key].shape)}" for key in faults.reshaped],
     }
-    mismatch = " ".join(f"{what}: {listed(names)}." for what, names in faults.items() if names)
-    usable = {key: value for key, value in found.items() if key in own and key not in reshaped and key not in lacking}
+    mismatch = " ".join(f"{what}: {listed(names)}." for what, names in words.items() if names)
+    left = {*faults.unexpected, *faults.reshaped, *lacking}
+    usable = with_values(found, {key: value for key, value in found.items() if key not in left})
     if mismatch and (strict or not (usable or lacking)):
         raise ValueError(
             f"{source} does not fit {path or type(root).__name__}. {mismatch}{_better_place(own, found, path)}"
@@ -88,9 +123,36 @@ def match(
     return Match(mismatch, usable, list(lacking))
 
 
-def _as_default_adapter(weights: dict[str, Any]) -> dict[str, Any]:
+def _reading(weights: dict[str, Any], own: dict[str, Any], path: str | None) -> dict[str, Any]:
+    """The prefix "module." may be DDP's or a real child's, and the file may hold the whole model or the part."""
+    readings = [without_compile(weights)]
+    readings.append(renamed(readings[0], lambda key: key.removeprefix("module.")))
+    readings += [under(each, path) for each in readings if path]
+    readings += [renamed(each, _as_default_adapter) for each in readings if any(".lora_" in key for key in each)]
+    firsts = {key.partition(".")[0] for key in own}
+
+    def likeness(reading: dict[str, Any]) -> tuple[int, int, int]:
+        """The module's hooks may rename every key. The fewest prefixes are then the best guess."""
+        alike = sum(key.partition(".")[0] in firsts for key in reading)
+        return len(own.keys() & reading.keys()), alike, -sum(key.count(".") for key in reading)
+
+    return max(filter(None, readings), key=likeness, default=readings[0])
+
+
+def _apparent_faults(own: dict[str, Any], found: dict[str, Any]) -> Faults:
+    reshaped = [key for key in found if key in own and _shapes_differ(own[key], found[key])]
+    return Faults([key for key in own if key not in found], [key for key in found if key not in own], reshaped)
+
+
+def _misfits(root: nn.Module, path: str | None, weights: dict[str, Any]) -> int:
+    module = find_submodule(root, path)[1] if path else root
+    own = renamed(module.state_dict(), partial(plain_key, module))
+    return sum(map(len, _apparent_faults(own, _reading(weights, own, path))))
+
+
+def _as_default_adapter(key: str) -> str:
     """peft leaves the adapter's name out of its files."""
-    return {re.sub(r"(\.lora_\w+)(\.weight)?$", r"\1.default\2", key): value for key, value in weights.items()}
+    return re.sub(r"(\.lora_\w+)(\.weight)?$", r"\1.default\2", key)
 
 
 def _without_spare(found: dict[str, Any], own: dict[str, Any], module: nn.Module) -> dict[str, Any]:
@@ -105,7 +167,7 @@ def _with_ties(found: dict[str, Any], own: dict[str, Any], module: nn.Module, so
     """safetensors stores a tied weight under one of its keys."""
     for tied in tied_keys(module):
         if stored := [found[key] for key in tied if key in found]:
-            if all(map(torch.is_tensor, stored)) and not all(each.equal(stored[0]) for each in stored[1:]):
+            if all(map(has_digest, stored)) and not all(each.equal(stored[0]) for each in stored[1:]):
                 warn(f"{source} has different tensors for {listed(tied)}, which are one here. The last is loaded.")
             found = {**{key: stored[0] for key in tied if key in own}, **found}
     return found
@@ -128,35 +190,6 @@ def refresh_averages(trainer: Trainer) -> None:
 
 def _shapes_differ(own: Any, other: Any) -> bool:
     are_tensors = torch.is_tensor(own) and isinstance(other, torch.Tensor | Unread)
-    return are_tensors and not nn.parameter.is_lazy(own) and own.shape != other.shape
-
-
-def step_in(content: dict[str, Any]) -> Any:
-    return content.get("global_step", content.get("last_iter"))
-
-
-def require_training_state(trainer: Trainer, content: dict[str, Any], source: str) -> None:
-    if step_in(content) is None:
-        raise ValueError(f"{source} has no step count (`global_step` or `last_iter`). Pass `resume=False`.")
-    pair_up(trainer.optimizers, content, source)
-
-
-def load_training_state(trainer: Trainer, content: dict[str, Any], source: str) -> None:
-    states, unused = pair_up(trainer.optimizers, content, source)
-    trainer.strategy.load_optimizer_state_dict({"optimizer_states": states})
-    if unused and trainer.is_global_zero:
-        warn(
-            f"{source} has optimizer state that was not restored: {listed(unused)}. A named state goes to the "
-            "optimizer whose parameters have its shapes, and only where no other state or optimizer has them too."
-        )
-    for config, state in zip(trainer.lr_scheduler_configs, content.get("lr_schedulers", ()), strict=False):
-        config.scheduler.load_state_dict(state)
-    if (precision := type(trainer.precision_plugin).__qualname__) in content:
-        trainer.precision_plugin.load_state_dict(content[precision])
-    if "current_model_state" in content:
-        for averaging in builtin_callbacks(trainer, "WeightAveraging"):
-            averaging.on_load_checkpoint(trainer, trainer.lightning_module, content)
-    if "loops" in content:
-        trainer.fit_loop.load_state_dict(content["loops"]["fit_loop"])
-    else:
-        set_global_step(trainer, int(step_in(content)))
+    if not are_tensors or nn.parameter.is_lazy(own):
+        return False
+    return not nn.parameter.is_lazy(other) and own.shape != other.shape and (own.shape, other.shape) != ((), (1,))

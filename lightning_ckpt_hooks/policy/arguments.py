@@ -14,6 +14,8 @@ from typing import Any
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*(days?|d|hours?|h|minutes?|min|m|seconds?|sec|s)"
 
+DTYPES = "bfloat16", "float16", "float32", "float64"
+
 
 def count(name: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -61,6 +63,11 @@ def choice(name: str, value: Any, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"`{name}` must be {' or '.join(map(repr, choices))}, not {value!r}.")
     return str(value)
+
+
+def dtype(name: str, value: Any) -> str | None:
+    """The name of a torch dtype, from the dtype or from that name."""
+    return None if value is None else choice(name, str(value).removeprefix("torch."), *DTYPES)
 
 
 def function(name: str, value: Any) -> Any:

@@ -132,11 +132,11 @@ def _unstaged(run: Run, plan: SavePlan, dump: Dump) -> list[Output]:
 def _copies(run: Run, plan: SavePlan, dump: Dump, cost: SaveCost) -> tuple[list[Output], Callable[[], None]]:
     """What to write, and a function to call before its tensors are read."""
     outputs = outputs_of(run, plan, plan.files, dump)
-    contents, files = [copy.copy(each.content) for each in outputs], [each.files for each in outputs]
-    outputs.clear()
+    contents = [copy.copy(each.content) for each in outputs]
+    outputs = [replace(each, content=None) for each in outputs]
     dump.release()
     staged, wait = run.use(Snapshots).stage(plan, dump, contents, cost)
-    return list(map(Output, staged, files)), wait
+    return [replace(output, content=each) for output, each in zip(outputs, staged, strict=True)], wait
 
 
 def _raise(error: Exception) -> None:

@@ -1,5 +1,6 @@
 """What each file of a plan holds, and the fewest writes that serve them all."""
 
+from dataclasses import replace
 from typing import Any
 
 from lightning_ckpt_hooks.directory.commit import NewFile, Output
@@ -8,9 +9,10 @@ from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.dumper import Dump
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.plan import PlannedFile, SavePlan
+from lightning_ckpt_hooks.saving.pretrained import StandIn
 from lightning_ckpt_hooks.saving.validated.kept import validated_weights
 from lightning_ckpt_hooks.torch_state.digests import Known
-from lightning_ckpt_hooks.torch_state.submodules import select
+from lightning_ckpt_hooks.torch_state.submodules import find_submodule, select
 
 
 def outputs_of(run: Run, plan: SavePlan, files: list[PlannedFile], dump: Dump) -> list[Output]:
@@ -39,7 +41,13 @@ def outputs_of(run: Run, plan: SavePlan, files: list[PlannedFile], dump: Dump) -
             whole = dump.kept_checkpoint if has_own_dump else dump.checkpoint
             whole = whole if options.with_optimizer else without_optimizer(whole)
             contents[key] = whole if options.with_frozen else run.use(FrozenWeights).strip_checkpoint(whole, digests)
-    return [Output(content, names[key]) for key, content in contents.items()]
+    outputs = {key: Output(content, names[key]) for key, content in contents.items()}
+    return [_as_export(run, key, each) if isinstance(key, PlannedFile) else each for key, each in outputs.items()]
+
+
+def _as_export(run: Run, file: PlannedFile, output: Output) -> Output:
+    options, (_, module) = file.saver.options, find_submodule(run.trainer.lightning_module, str(file.request.submodule))
+    return replace(output, dtype=options.dtype, save_pretrained=StandIn(module).save if options.as_pretrained else None)
 
 
 def without_optimizer(checkpoint: dict[str, Any]) -> dict[str, Any]:

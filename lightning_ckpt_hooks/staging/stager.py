@@ -164,7 +164,7 @@ class _Walk:
         """A parameter, a subclass, or a tensor with attributes or a gradient."""
         kind = type(tensor)
         if nn.parameter.is_lazy(tensor):
-            return copy.deepcopy(tensor)
+            return kind(tensor.requires_grad)  # `deepcopy` refuses a lazy buffer.
         if is_shard(tensor, "DTensor"):
             shard: Any = tensor
             return type(shard)(self.copy(shard._local_tensor), shard._spec, requires_grad=False)  # type: ignore[no-any-return]

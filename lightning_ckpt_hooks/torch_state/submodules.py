@@ -21,6 +21,10 @@ def _inner_name(module: nn.Module) -> str | None:
     return next((name for name in _WRAPPED if name in module._modules), None)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    return unwrapped(module.get_submodule(inner)) if (inner := _inner_name(module)) else module
+
+
 def find_submodule(root: nn.Module, path: str) -> tuple[str, nn.Module]:
     """The prefix of a submodule's keys, and the submodule. The path need not name wrappers."""
     prefix, module = "", root
@@ -48,6 +52,18 @@ def plain_key(module: nn.Module, key: str) -> str:
         child = node._modules.get(part)
         node = node if child is None else child
     return ".".join(kept)
+
+
+def wrapped_key(module: nn.Module, key: str) -> str:
+    """The inverse of `plain_key`, also for a key that the module does not have."""
+    parts, node = [], module
+    for part in key.split("."):
+        while node is not None and (inner := _inner_name(node)):
+            parts.append(inner)
+            node = node.get_submodule(inner)
+        parts.append(part)
+        node = None if node is None else node._modules.get(part)  # type: ignore[assignment]
+    return ".".join(parts)
 
 
 def select(root: nn.Module, path: str, weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,9 +103,8 @@ def best_ckpt_saver_hook(
         every_n_train_steps=steps if unit == "by_step" else None,
         save_optimizer=arguments.flag("save_trainer_state", save_trainer_state) and save_optimizer,
         filename=save_file_name and arguments.text("save_file_name", save_file_name).removesuffix(".pth"),
+        restore_best=restore_best,
     )
-    if arguments.flag("restore_best", restore_best):
-        saver._restore_best_at_end()
     return [saver, *notes]
 
 

@@ -24,6 +24,9 @@ class SaverOptions:
     background: bool = True
     with_optimizer: bool = False
     with_frozen: bool = True
+    dtype: str | None = None
+    as_pretrained: bool = False
+    """An export is a folder that the submodule's `save_pretrained` fills."""
     on_exception: bool = False
     verbose: bool = False
     model_checkpoint: Any = None
