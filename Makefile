@@ -8,7 +8,7 @@ WORKERS ?= 3
 QUICK := not install and not data and not trial and not sharded
 BIN := .venv/bin
 
-.PHONY: demo test test-versions test-data test-sharded test-floors test-newest test-simulated-gpu test-trials test-install campaign lint format bench kill-trial gpu
+.PHONY: demo test test-versions test-data test-sharded test-floors test-newest test-simulated-gpu test-trials test-install campaign lint docs picture format bench kill-trial gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -115,6 +115,13 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/has-dev
+	$(BIN)/python docs/make_reference.py
+	$(BIN)/mkdocs build
+
+picture: .venv/has-dev
+	$(BIN)/python -m benchmarks.picture docs/killed.png
 
 format: .venv/has-dev
 	$(BIN)/ruff format .

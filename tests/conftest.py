@@ -30,6 +30,8 @@ gc.set_threshold(20_000)  # A fit makes many objects, and little garbage.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
 retry.PAUSES = 0.01, 0.02, 0.04
 tqdm.tqdm.set_lock(threading.RLock())  # Forked ranks would share its own, which a killed one leaves locked.
+if not torch.cuda.is_available():  # A CUDA build would refuse `ddp_fork` in our forked ranks, though it has no device.
+    torch.cuda._is_in_bad_fork = lambda: False
 if hasattr(registry, "entry_points"):  # Each new Trainer would read the metadata of every installed package.
     registry.entry_points = cache(registry.entry_points)
 

@@ -1,9 +1,11 @@
 """A tiny model and the few verbs that most tests need."""
 
+import io
 import os
+import pickle
 import signal
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -18,6 +20,17 @@ ROOT = Path(__file__).parent.parent
 STATUS_FILE = ".ckpt-hooks.status"
 OWN_FILES = [".ckpt-hooks.jsonl", STATUS_FILE]
 LIGHTNING = tuple(map(int, lightning.__version__.split(".")[:2]))
+
+
+def _loads_legacy_files():
+    torch.save({}, stream := io.BytesIO(), _use_new_zipfile_serialization=False)
+    with suppress(pickle.UnpicklingError):
+        return torch.load(io.BytesIO(stream.getvalue()), weights_only=True) == {}
+    return False
+
+
+SAFE_FOR_LEGACY = _loads_legacy_files()
+"""Whether `weights_only=True` takes torch's legacy format. Its newest releases do not."""
 EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
 """`make test-trials` sets it. Without it, a test takes one of each kind where it has many cases."""
 

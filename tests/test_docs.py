@@ -6,7 +6,6 @@ import runpy
 import shlex
 from pathlib import Path
 
-import lightning.pytorch as L
 import pytest
 
 import lightning_ckpt_hooks as hooks
@@ -27,8 +26,6 @@ def samples(language):
 
 @samples("python")
 def test_python(code, request):
-    if "WeightAveraging" in code and not hasattr(L.callbacks, "WeightAveraging"):
-        pytest.skip("This Lightning has no WeightAveraging")
     if "s3://" in code:
         code = re.sub(r"s3://[\w/-]+", request.getfixturevalue("s3"), code)
 
@@ -58,11 +55,21 @@ def test_command_lines():
     assert {main(shlex.split(line, comments=True)) for line in lines} == {0}
 
 
-@pytest.mark.parametrize("name", hooks.__all__)
-def test_the_reference_has_every_name_and_argument(name):
-    manual = "".join(page.read_text() for page in PAGES)
-    signature = re.search(rf"^{name}\((.*?)\)$", manual, re.M | re.S)[1]
-    assert re.findall(r"(?:^|, |,\n +)\*?(\w+)", signature) == list(inspect.signature(getattr(hooks, name)).parameters)
+def test_the_reference_is_what_the_docstrings_say():
+    assert (ROOT / "docs/reference.md").read_text() == runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+
+
+@pytest.mark.parametrize("name", [each for each in hooks.__all__ if each[0].isupper()])
+def test_a_docstring_has_every_argument(name):
+    kind = getattr(hooks, name)
+    described = re.findall(r"^    (\w+): ", inspect.getdoc(kind), re.M)
+    assert sorted(described) == sorted(inspect.signature(kind).parameters)
+
+
+def test_the_examples_that_are_named_exist():
+    paths = {path for page in PAGES for path in re.findall(r"examples/\w+\.\w+", page.read_text())}
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_links_lead_somewhere():

@@ -17,6 +17,7 @@ jobs:
       matrix:
         include:
           - { target: lint, python: "3.11" }
+          - { target: docs, python: "3.11" }
           - { target: test-lightning-2.5, python: "3.10" }
           - { target: test, python: "3.12" }
           - { target: test-newest, python: "3.13" }

@@ -16,7 +16,7 @@ class Order(IntEnum):
 
 class Event(Enum):
     # Training.
-    OPTIMIZERS_MADE = auto()  # A finder may have run. A checkpoint's state for them comes later.
+    OPTIMIZERS_MADE = auto()  # They are as configured. A checkpoint's state for them comes later.
     RESTORED = auto()  # All is loaded. Training starts next, unless it is finished.
     BEFORE_TRAIN_ITERATOR = auto()
     TRAIN_LOADERS_RESTORED = auto()  # Loader states are loaded, and there is no iterator yet.

@@ -42,6 +42,8 @@ HOOKS = {
     Event.EXCEPTION: ("before", "on_exception"),
 }
 """{eval} is "validation" or "test"."""
+BEFORE_ALL_CALLBACKS = {Event.OPTIMIZERS_MADE}
+"""These are heard on the Trainer's first callback. In that hook, a finder sets the rate and SWA removes a scheduler."""
 
 OWNERS: dict[str, Callable[[Any], list[Any]]] = {
     "trainer": lambda trainer: [trainer],

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning_ckpt_hooks.bridge.callbacks import callbacks_of, overrides
 from lightning_ckpt_hooks.bridge.compat import require
 from lightning_ckpt_hooks.bridge.events import Event, Order
-from lightning_ckpt_hooks.bridge.loops import HOOKS, OWNER_NAMES, OWNERS, SEAMS, Seam
+from lightning_ckpt_hooks.bridge.loops import BEFORE_ALL_CALLBACKS, HOOKS, OWNER_NAMES, OWNERS, SEAMS, Seam
 from lightning_ckpt_hooks.bridge.patches import Patches
 
 _STEP_HOOKS = """
@@ -74,7 +74,8 @@ class Seams:
             self._subscribers[event] = []
             if event in HOOKS:
                 when, hook = HOOKS[event]
-                self._wrapper(self._listener, hook.format(eval=self._eval)).attach(when, lambda *_: self.emit(event))
+                owner = callbacks_of(self._trainer)[0] if event in BEFORE_ALL_CALLBACKS else self._listener
+                self._wrapper(owner, hook.format(eval=self._eval)).attach(when, lambda *_: self.emit(event))
             elif event in SEAMS:
                 self._install(event, SEAMS[event])
         insort(self._subscribers[event], (order, subscriber), key=lambda each: each[0])

@@ -24,6 +24,9 @@ from lightning_ckpt_hooks.saving.savers.best import BestSaver
 class BestCheckpoint(CheckpointCallback):
     """Keep the checkpoints with the best value of a metric, taken over all ranks.
 
+    `best_model_path`, `best_model_score` and `best_k_models` are the same on every rank. A path names a whole file:
+    whoever reads one waits for a pending write.
+
     >>> saver = BestCheckpoint("ckpts", monitor="val/acc", mode="max", save_top_k=2)
 
     Args:
@@ -35,7 +38,7 @@ class BestCheckpoint(CheckpointCallback):
         ties: Whether the "first" or the "last" of equal values wins.
         every_n_train_steps: Judge a value of `training_step` every so many optimizer steps.
         save_optimizer: False leaves out the optimizer state. Such a file cannot be resumed.
-        filename: A template in Lightning's syntax.
+        filename: A template in Lightning's syntax. A fixed name is replaced in place.
         background: Write while training goes on.
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
         auto_insert_metric_name: False gives `3` for `{epoch}` in a file's name, and not `epoch=3`.

@@ -12,14 +12,19 @@ from lightning_ckpt_hooks.run.run import Run
 class CheckpointLoader(RunCallback):
     """Load weights before training starts, unless the Trainer is itself resuming.
 
+    The content tells the format. In a dict, the weights are the entry `state_dict` or `model`, or the only one that
+    looks like them. All ranks must see a folder or a safetensors file.
+
     >>> loader = CheckpointLoader("encoder-final.pt", submodule="vision_module.encoder")
 
     Args:
         path: A Lightning checkpoint, a file with a state dict, or a Hugging Face folder, local or by URL.
-        submodule: The dotted path of the part to load into. The default is the whole module.
+        submodule: The dotted path of the part to load into. The file may hold that part or the whole model.
         strict: False loads the keys that match, and warns of the others.
         resume: Also restore all that `ckpt_path` would: optimizers, schedulers, the step count and callbacks.
+            From another trainer's file, or with `submodule`, callbacks are left out.
         weights_only: False loads any object, which can run code. Pass it only for a file that you trust.
+            torch 2.16 also needs it for its legacy format, which is no zip.
     """
 
     _weights_suffice = False

@@ -16,6 +16,8 @@ from lightning_ckpt_hooks.run.state import Part
 class EarlyStopper(RunCallback):
     """Stop training when a metric, taken over all ranks, has stopped improving.
 
+    Patience that runs out during `min_epochs` is forgotten if the metric recovers.
+
     >>> stopper = EarlyStopper(monitor="val/loss", mode="min", patience=5)
 
     Args:

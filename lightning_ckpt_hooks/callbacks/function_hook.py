@@ -21,6 +21,9 @@ POSITIONS = "before_run", "before_iter", "after_iter", "after_run"
 class FunctionHook(RunCallback):
     """Call `fn(trainer, pl_module)` on every rank, at one position in training.
 
+    "after_iter" follows all `on_train_batch_end` hooks and precedes our saves. The others come in list order.
+    To end the run, set `trainer.should_stop` on all ranks.
+
     >>> hook = FunctionHook(lambda trainer, module: None, position="after_iter", every=100)
 
     Args:

@@ -26,6 +26,10 @@ from lightning_ckpt_hooks.saving.savers.interval import IntervalSaver, Triggers
 class IntervalCheckpoint(CheckpointCallback):
     """Save every so many epochs, optimizer steps or minutes, at the end, and when the job is pre-empted.
 
+    A file is written once a batch or an epoch is wholly over, after all hooks and any validation that names or ranks
+    it, so that one step is written once. `last_model_path` waits for a pending write. `fast_dev_run` and the Tuner
+    write nothing.
+
     >>> saver = IntervalCheckpoint("ckpts", every_n_train_steps=500, train_time_interval="30m", keep_last=3)
 
     Args:
@@ -38,9 +42,9 @@ class IntervalCheckpoint(CheckpointCallback):
         save_final: Also save the end of training, unless that step is saved.
         save_last: True keeps `last.ckpt` as a copy of the newest file, "link" as a symbolic link, and False not at all.
         save_optimizer: False leaves out the optimizer state. Such a file cannot be resumed.
-        filename: A template in Lightning's syntax.
+        filename: A template in Lightning's syntax, by default `{epoch}-{step}`. A metric is 0 until it has a value.
         background: Write while training goes on.
-        signals: On one of these, all ranks save and exit with 128 plus its number.
+        signals: On one of these, all ranks save and exit with 128 plus its number. `()` leaves them to Lightning.
         stop_after: Save and exit with status 75 within this time from the start of `fit`, such as "3h50m".
         save_on_exception: Save the last whole optimizer step after an exception or Ctrl-C.
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.

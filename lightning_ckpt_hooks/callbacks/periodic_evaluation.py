@@ -26,6 +26,9 @@ from lightning_ckpt_hooks.torch_state.metric_objects import without_sync
 class PeriodicEvaluation(RunCallback):
     """Run your own evaluation every so many epochs, and log its result for monitors and loggers.
 
+    The modules' modes and the random state are restored afterwards. On rank 0 alone, `fn` must start no collective, so
+    give its own torchmetrics `sync_on_compute=False`.
+
     >>> evaluation = PeriodicEvaluation(lambda module: 0.5, name="probe_acc", every_n_epochs=2)
 
     Args:

@@ -13,6 +13,8 @@ from lightning_ckpt_hooks.torch_state.loader_parts import has_persistent_workers
 class SamplerEpochSetter(RunCallback):
     """Call `set_epoch` on every sampler, dataset and loader that has it, before its iterator starts.
 
+    It looks inside wrappers, in the train and validation loaders. It warns where persistent workers miss the call.
+
     >>> setter = SamplerEpochSetter()
     """
 

@@ -26,6 +26,9 @@ from lightning_ckpt_hooks.torch_state.submodules import find_submodule
 class SubmoduleSaver(FolderCallback):
     """Export parts of the model as plain state dicts or Hugging Face folders, which load without Lightning.
 
+    They hold CPU tensors, without the prefixes of DDP and `torch.compile`, and the average under `WeightAveraging`.
+    safetensors repeats tied weights, and is built in memory.
+
     >>> saver = SubmoduleSaver("ckpts", submodule="vision_module.encoder", keep_last=1)
 
     Args:

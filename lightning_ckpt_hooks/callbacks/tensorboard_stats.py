@@ -26,6 +26,7 @@ class TensorBoardStats(RunCallback):
     Args:
         every_n_train_steps: How often to write the means since the last time, as `mean/<name>`.
         axis: A logged counter. The same figures are also written against it, as `by_<axis>/<name>`.
+            Log it with `reduce_fx="sum"` to add up the ranks.
         histograms: Also write a histogram of each weight, as `weights/<name>`.
         log_dir: Where to write. The default is the Trainer's TensorBoard logger.
     """

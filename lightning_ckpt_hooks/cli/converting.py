@@ -47,7 +47,7 @@ def _checkpoint_to_export(options: argparse.Namespace) -> str:
     if not choice.found:
         choice = catalog.first_intact(catalog.furthest_first(located, resumable=False))
         if choice.found and not options.latest:
-            warn(f"No checkpoint in {options.source} has a score of ours, so this takes the latest.")
+            warn(f"No checkpoint in {options.source} was ranked by BestCheckpoint, so this takes the latest.")
     choice.warn()
     if choice.path is None:
         raise FileNotFoundError(f"There is no checkpoint in {options.source}.")

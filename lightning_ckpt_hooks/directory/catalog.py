@@ -201,6 +201,8 @@ class CheckpointInfo:
 def list_checkpoints(dirpath: str | os.PathLike[str]) -> list[CheckpointInfo]:
     """The checkpoints in a folder, oldest first. Their checksums are not read.
 
+    Each has `path`, `epoch`, `step`, `monitor`, `score`, `size` and `resumable`. Stock Lightning's files have no score.
+
     >>> list_checkpoints("no/such/folder")
     []
     """

@@ -129,7 +129,9 @@ class Commit:
             except HeldOpen:
                 folder.prune_later(entry)
             except Exception as error:
-                self.warnings.append(f"Could not delete {folder.store.path(entry.name)}: {error}")
+                self.warnings.append(
+                    f"Could not delete {folder.store.path(entry.name)}: {error}. The next run tries again."
+                )
 
     def _name(self, new: NewFile, diverged: str | None) -> NamedFile:
         folder, entry = new.folder, replace(new.entry, diverged=diverged)

@@ -59,4 +59,4 @@ class InexactWarning:
             self._draws = []
         if reasons and self._ranks.is_global_zero:
             self._has_warned_ahead = True
-            warn(f"ExactResume cannot go on bit for bit: {'; '.join(reasons)}.")
+            warn(f"This resume works, but cannot go on bit for bit: {'; '.join(reasons)}.")

@@ -132,7 +132,11 @@ class Resumer:
             loops["state_dict"].pop("combined_loader", None)  # It has only rank 0's loader state.
             self._run.state.replace_fit_loop(loops)
         elif not (shared and shared["phase"] == "unstarted"):
-            why = "was saved in the middle of a batch" if shared else "holds no ExactResume state"
+            why = (
+                "was saved in the middle of a batch"
+                if shared
+                else "holds no ExactResume state (random state and place in the data)"
+            )
             self._inexact.start_as_stock(f"{self._run.state.source} {why}")
 
     def _end_finished_job(self) -> None:

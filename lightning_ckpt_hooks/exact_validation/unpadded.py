@@ -239,7 +239,9 @@ class UnpaddedEvaluation:
         if "keeps" not in self._warned and (self._is_asked_for or padding.repeats > _NOTICEABLE * padding.samples):
             self._warned.add("keeps")
             adds = f"adds {padding.repeats} to {padding.samples} samples"
-            self._warn(f"ExactValidation keeps the sampler's padding, which {adds}: {reason}.")
+            self._warn(
+                f"Scores count some samples twice. ExactValidation keeps the sampler's padding, which {adds}: {reason}."
+            )
 
     def _warn(self, message: str) -> None:
         if self._run.is_global_zero and message not in self._warned:

@@ -51,7 +51,7 @@ class Loader(Transient):
         if run.is_global_zero:
             log.info(f"Loaded {origin} into {self._options.submodule or type(run.trainer.lightning_module).__name__}.")
             if mismatch:
-                warn(f"{self._path} was loaded in part. {mismatch}")
+                warn(f"{self._path} was loaded in part, as `strict=False` allows. {mismatch}")
 
     def _read(self) -> Any:
         run, unpickle = self._run, not self._options.weights_only

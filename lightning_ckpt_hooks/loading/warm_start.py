@@ -168,7 +168,7 @@ def _with_ties(found: dict[str, Any], own: dict[str, Any], module: nn.Module, so
     for tied in tied_keys(module):
         if stored := [found[key] for key in tied if key in found]:
             if all(map(has_digest, stored)) and not all(each.equal(stored[0]) for each in stored[1:]):
-                warn(f"{source} has different tensors for {listed(tied)}, which are one here. The last is loaded.")
+                warn(f"{source} has different tensors for {listed(tied)}, which this model ties. The last is loaded.")
             found = {**{key: stored[0] for key in tied if key in own}, **found}
     return found
 

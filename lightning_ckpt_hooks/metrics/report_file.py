@@ -33,7 +33,7 @@ class ReportFile:
             name = next(name for name, content in self._versions() if content in ("", line, *earlier))
             self._put(name, f"{line}\n")
         if name != self._name and not earlier:
-            warn(f"{self._path} holds other results, so these are in {name}.")
+            warn(f"{self._path} holds other results, so this run's are in {name}.")
 
     def _versions(self) -> Iterator[tuple[str, str]]:
         """Each name with its content, up to the first that is free."""

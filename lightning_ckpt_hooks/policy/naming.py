@@ -57,7 +57,7 @@ class Template:
         if any(re.search(r"[/\\]", literal) for literal, *_ in self._parts):
             raise ValueError(f"`filename` {template!r} names a folder. Put that in `dirpath`.")
         if example in ("", "last"):
-            raise ValueError(f"`filename` cannot be {template!r}: that name is not free.")
+            raise ValueError(f"`filename` cannot be {template!r}: a file needs a name, and last.ckpt is taken.")
         self.metrics = {name for _, name, _, _ in self._parts if name} - {"epoch", "step"}
         if score is not None:
             self._parts.append(("-", score, ".4f", None))

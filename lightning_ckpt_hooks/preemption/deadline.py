@@ -45,6 +45,9 @@ class Deadline:
         if is_near and self._run.trainer.global_step == self._first_step:  # Each launch would stop at this step.
             if self._run.is_global_zero and self._run.state.source and not self._warned:
                 self._warned = True
-                warn("The time of `stop_after` is up before this launch has trained a step. It goes on until it has.")
+                warn(
+                    "The time of `stop_after` is up before this launch has trained a step. It trains one, and so "
+                    "overruns the limit. Allow more time."
+                )
             return False
         return is_near

@@ -31,17 +31,10 @@ class Changes:
         run.keep("settings", Part(self._capture, self._restore))
         run.on(Event.OPTIMIZERS_MADE, self._note_optimizers)
         run.on(Event.STATE_LOADED, self._note_checkpoint)
-        run.on(Event.FINDER_SEARCH, self._before_search, Order.EXIT)
         run.on(Event.LOAD_CHECKPOINT, self._hold_schedulers_back, Order.EXIT)
         run.on(Event.RESTORED, self._load_schedulers, Order.TRACK)
 
-    def _before_search(self, search: Callable[[], None], finder: Any) -> None:
-        self._note_optimizers()
-        search()
-
     def _note_optimizers(self) -> None:
-        if self._configured:
-            return
         self._configured = Configured(self._trainer)
         trainer, launch = self._trainer, self._launch
         self._asked = {

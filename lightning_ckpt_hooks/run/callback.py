@@ -58,7 +58,9 @@ class RunCallback(CopiedAsArguments, OwnCallback):
 
     def _require_setup(self) -> None:
         if self._run is None:
-            raise RuntimeError(f"`{type(self).__name__}.setup` has not run, so the callback would do nothing.")
+            raise RuntimeError(
+                f"`{type(self).__name__}.setup` has not run, so the callback would do nothing. Add it before `fit`."
+            )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # One key of our own, not `state_dict`: Lightning warns of callback state that it cannot place.

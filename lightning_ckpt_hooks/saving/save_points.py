@@ -122,5 +122,8 @@ class SavePoints:
             try:
                 run_final_hooks(self._run.trainer, self._loaded_epoch)
             except (AttributeError, LookupError, TypeError, ValueError) as error:  # A hook misses what training left.
-                warn(f"The final exports lack what `on_train_end` does: without training, it failed with {error!r}.")
+                warn(
+                    "A kill came before the final exports. They were written now, but lack what `on_train_end` does "
+                    f"to the weights: in this launch, which has trained nothing, it failed with {error!r}."
+                )
         self._driver.end(finished=True)

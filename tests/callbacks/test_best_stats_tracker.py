@@ -58,7 +58,7 @@ def test_what_another_run_has_written_stays_and_a_run_replaces_its_own():
         return messages
 
     assert run("a", [1]) == []
-    assert "these are in stats-v1.json" in run("b", [2])[0]
+    assert "this run's are in stats-v1.json" in run("b", [2])[0]
     assert run("b", [2, 3, 4], crash_after(9)) == run("b", [2, 3, 4]) == run("b", [2, 3, 4]) == run("a", [1, 1.5]) == []
     scores = {path.name: json.loads(path.read_text())["best"]["score"] for path in Path().glob("stats*")}
     assert scores == {"stats.json": 1.5, "stats-v1.json": 4}

@@ -603,7 +603,7 @@ def test_the_file_is_an_ordinary_checkpoint():
 def test_other_data_is_named_once_and_the_same_share_is_left(second, words, read):
     with our_warnings() as messages:
         assert read_after(4, lambda: DataLoader(range(8)), second) == read
-    assert messages == [f"ExactResume cannot go on bit for bit: {words}."]
+    assert messages == [f"This resume works, but cannot go on bit for bit: {words}."]
 
 
 @pytest.mark.parametrize(("before", "after", "rest"), [(1, 2, [[4, 6], [5, 7]]), (2, 1, [[4, 5, 6, 7]])])
@@ -629,7 +629,7 @@ def test_another_world_size_is_named_once(before, after, rest):
     reads, messages = zip(*on_ranks(lambda rank: run(), size=after), strict=True)
     assert list(reads) == rest
     assert [each for own in messages for each in own] == [
-        f"ExactResume cannot go on bit for bit: the world size was {before} and is {after}."
+        f"This resume works, but cannot go on bit for bit: the world size was {before} and is {after}."
     ]
 
 

@@ -26,7 +26,7 @@ from tests.kit import Model, batches, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
 ONE_IN_FIVE = torch.tensor([1.0, 0, 0, 0, 0])
-KEEPS = "ExactValidation keeps the sampler's padding, which adds 1 to 5 samples: "
+KEEPS = "Scores count some samples twice. ExactValidation keeps the sampler's padding, which adds 1 to 5 samples: "
 
 
 class Means(Model):

@@ -14,7 +14,7 @@ from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, best_checkp
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.filesystems import durable, local, retry
 from lightning_ckpt_hooks.formats import metadata
-from tests.kit import OWN_FILES, STATUS_FILE, Model, at, count_in, fit, names, our_warnings
+from tests.kit import OWN_FILES, Model, at, count_in, fit, names, our_warnings
 from tests.ranks import HANG_SECONDS, wait_for
 from tests.saving.test_faults import fault_at
 
@@ -114,9 +114,9 @@ def test_which_answers_of_s3_are_transient(code, status, is_transient):
 
 def test_touch_changes_nothing():
     def touch(trainer):
-        trainer.checkpoint_callback.best_model_path  # noqa: B018  Waits for the write.
+        [each.last_model_path for each in trainer.checkpoint_callbacks]  # Waits for the write and its copy.
         for path in Path("ckpts").iterdir():
-            with suppress(FileNotFoundError) if STATUS_FILE in path.name else nullcontext():  # The poller is at work.
+            with suppress(FileNotFoundError) if path.suffix == ".tmp" else nullcontext():  # Our threads are at work.
                 os.utime(path, (trainer.global_step, trainer.global_step))
 
     job([1, 2, 3], at("on_train_batch_start", touch))

@@ -18,7 +18,7 @@ from torch import nn
 from lightning_ckpt_hooks import CheckpointLoader, IntervalCheckpoint, latest_checkpoint
 from lightning_ckpt_hooks.cli import main
 from tests.directory.test_folder import Trap
-from tests.kit import Model, at, fit, flip_bit, load, our_warnings, truncate
+from tests.kit import SAFE_FOR_LEGACY, Model, at, batches, fit, flip_bit, load, our_warnings, trainer, truncate
 from tests.loading.test_checkpoint_loader import loaded, source
 from tests.ranks import on_ranks
 
@@ -31,8 +31,8 @@ def exported(path, *options):
     return load("out.pt")
 
 
-def is_taken(path, capsys):
-    assert loaded(path).count == 54
+def is_taken(path, capsys, **options):
+    assert loaded(path, **options).count == 54
     torch.testing.assert_close(exported(path), source())
     assert main(["verify", str(path)]) == 0
     return " 0 damaged" in capsys.readouterr().out
@@ -54,7 +54,10 @@ def hub_folder(suffix="safetensors", sharded=True):
 def test_the_content_tells_the_format(kind, name, capsys):
     SAVERS[kind](source(), "plain")
     os.rename("plain", name)
-    assert is_taken(name, capsys)
+    if needs_trust := kind == "legacy" and not SAFE_FOR_LEGACY:
+        with pytest.raises(RuntimeError, match=r"not in the zipfile format.*pass `weights_only=False`"):
+            loaded(name)
+    assert is_taken(name, capsys, weights_only=not needs_trust)
     os.truncate(name, os.path.getsize(name) - 3)
     assert main(["verify", name]) == 1
     with pytest.raises(RuntimeError, match="is damaged"):
@@ -184,8 +187,9 @@ def test_last_goes_on_from_a_legacy_file(protocol):
     if protocol == 2:  # `weights_only=True` knows no other.
         steps = []
         watch = at("on_train_start", lambda trainer: steps.append(trainer.global_step))
-        assert fit(IntervalCheckpoint("ckpts"), watch, max_epochs=3, ckpt_path="last").lightning_module.count == 12
-        assert steps == [8]
+        model, trust = Model(), {} if SAFE_FOR_LEGACY else {"weights_only": False}
+        trainer(IntervalCheckpoint("ckpts"), watch, max_epochs=3).fit(model, batches(4), ckpt_path="last", **trust)
+        assert (model.count, steps) == (12, [8])
 
 
 def test_last_finds_a_stock_file_with_another_suffix():

@@ -16,7 +16,7 @@ import torch
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.saving.sharded import exports
-from tests.kit import ROOT, at, load, names, trainer
+from tests.kit import ROOT, SAFE_FOR_LEGACY, at, load, names, trainer
 from tests.ranks import HANG_SECONDS, launch, on_ranks
 from tests.sharded.kit import BOTH, FSDP1, Net, as_lists, data, train, weights_in, whole
 
@@ -84,7 +84,8 @@ def test_the_loader_fills_shards_from_each_kind_of_source(kind):
     other, trained = as_lists(other), weights_in("ckpts/last.ckpt")
 
     def work(rank):
-        assert loaded(kind, CheckpointLoader("whole.ckpt")) == loaded(kind, CheckpointLoader("old.pt")) == other
+        old = CheckpointLoader("old.pt", weights_only=SAFE_FOR_LEGACY)
+        assert loaded(kind, CheckpointLoader("whole.ckpt")) == loaded(kind, old) == other
         part = loaded(kind, CheckpointLoader("body.safetensors", submodule="body"))
         assert part == {key: (other if "body" in key else own)[key] for key in own}
         assert loaded(kind, CheckpointLoader("ckpts/last.ckpt")) == trained

@@ -49,7 +49,7 @@ class Generators(ResumePart):
         leave = saved.users_generators()
         self._held().set(random_state.decode(saved.own["module_random"]), leave)
         if not random.set(random_state.decode(saved.own["random"]), leave):
-            saved.inexact("the loaders have other generators than before")
+            saved.inexact("the loaders have other random generators than the saved run's")
 
     def _start_validation(self) -> None:
         # A validation that only the stop has forced must not change the random state saved at the epoch's end.
