@@ -43,7 +43,8 @@ class BestCheckpoint(CheckpointCallback):
         save_frozen: False leaves out the parameters that are frozen, and unchanged since the run began.
         auto_insert_metric_name: False gives `3` for `{epoch}` in a file's name, and not `epoch=3`.
         verbose: Print a line for each save, with its size and its cost.
-        restore_best: Leave the best weights in the module when `fit` returns. `last.ckpt` keeps the last ones.
+        restore_best: Load the best weights into the module between `on_train_end` and `on_fit_end`. `last.ckpt` keeps
+            the last ones.
     """
 
     _restored_at: int | None = None

@@ -21,7 +21,13 @@ def restore_best_at_end(run: Run, best_path: Callable[[], str], on_restored: Cal
                 content = trainer.strategy.load_checkpoint(path)
             else:
                 content = any_module.read(run, path, unpickle=True)  # It is this run's own file.
-            any_module.load(run, None, content, path, strict=trainer.lightning_module.strict_loading)
+            try:
+                any_module.load(run, None, content, path, strict=trainer.lightning_module.strict_loading, is_own=True)
+            except ValueError as error:
+                raise ValueError(
+                    f"Training is done and saved, but `restore_best=True` failed: {error} It runs after "
+                    "`on_train_end`. Code that changes layers, such as a merge of adapters, belongs in `on_fit_end`."
+                ) from error
             on_restored()
         if run.is_global_zero and path:
             log.info(f"The module now has the weights of {path}.")

@@ -1,24 +1,22 @@
 """Put the weights of another run's file into a module, whatever wrappers and prefixes either has."""
 
-import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, overrides
-from lightning_ckpt_hooks.formats.left_out import stand_ins
-from lightning_ckpt_hooks.formats.state_dicts import find_weights, renamed, under, with_values, without_compile
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
+from lightning_ckpt_hooks.formats.left_out import LeftOut, stand_ins
+from lightning_ckpt_hooks.formats.state_dicts import renamed, under, with_values, without_compile
 from lightning_ckpt_hooks.formats.unread import Unread
 from lightning_ckpt_hooks.frozen.loading import differing, other_frozen_weights
 from lightning_ckpt_hooks.loading.ties import tied_keys
-from lightning_ckpt_hooks.loading.trial import Backup, Faults, faults_of
+from lightning_ckpt_hooks.loading.trial import Faults, faults_of
 from lightning_ckpt_hooks.messages import listed, warn
 from lightning_ckpt_hooks.torch_state.digests import has_digest
 from lightning_ckpt_hooks.torch_state.submodules import find_submodule, plain_key, wrapped_key
@@ -36,29 +34,6 @@ class Match(NamedTuple):
     """What is to be loaded, by plain key. It may have keys that only the module's hooks know."""
     lacking: list[str]
     """The frozen weights that the file leaves out."""
-
-
-def load_content(
-    root: LightningModule, path: str | None, content: Any, source: str, *, strict: bool, check_frozen: bool = False
-) -> Loaded:
-    """`load_weights` for a file's content. `on_load_checkpoint` runs if it makes a checkpoint's weights fit better."""
-    load = partial(load_weights, root, path, source=source, strict=strict, check_frozen=check_frozen)
-    weights = find_weights(content, source).weights
-    is_checkpoint = isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping)
-    if not (is_checkpoint and overrides(root, "on_load_checkpoint") and (misfits := _misfits(root, path, weights))):
-        return load(weights)
-    backup, checkpoint, edited = Backup(root.modules()), {**content, "state_dict": copy.copy(weights)}, None
-    with suppress(Exception):  # The hook may count on what only its own checkpoints have.
-        root.on_load_checkpoint(checkpoint)
-        edited = checkpoint["state_dict"] if _misfits(root, path, checkpoint["state_dict"]) < misfits else None
-    try:
-        if edited is not None:
-            return load(edited)
-    except Exception:
-        backup.restore()
-        raise
-    backup.restore()
-    return load(weights)
 
 
 def load_weights(
@@ -101,7 +76,8 @@ def match(
     module = find_submodule(root, path)[1] if path else root
     found = _reading(weights, own, path)
     found = with_values(found, _with_ties(_without_spare(found, own, module), own, module, source))
-    if any(faults := _apparent_faults(own, found)):
+    has_objects = not all(isinstance(each, torch.Tensor | LeftOut) for each in found.values())
+    if any(faults := _apparent_faults(own, found)) or has_objects:
         faults = ask_module(found, faults)
     lacking = {key: digest for key, digest in stand_ins(found).items() if key in own}
     other_frozen = find_differing(lacking, own)
@@ -144,10 +120,11 @@ def _apparent_faults(own: dict[str, Any], found: dict[str, Any]) -> Faults:
     return Faults([key for key in own if key not in found], [key for key in found if key not in own], reshaped)
 
 
-def _misfits(root: nn.Module, path: str | None, weights: dict[str, Any]) -> int:
+def count_misfits(root: nn.Module, path: str | None, weights: dict[str, Any]) -> int:
     module = find_submodule(root, path)[1] if path else root
     own = renamed(module.state_dict(), partial(plain_key, module))
-    return sum(map(len, _apparent_faults(own, _reading(weights, own, path))))
+    found = _reading(weights, own, path)
+    return sum(map(len, _apparent_faults(own, {key: each for key, each in found.items() if each is not None})))
 
 
 def _as_default_adapter(key: str) -> str:

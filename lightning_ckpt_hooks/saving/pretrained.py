@@ -68,6 +68,8 @@ class StandIn:
             path, _, name = key.rpartition(".")
             with suppress(AttributeError):  # A hook has named the key.
                 owner = root.get_submodule(path)
+                if isinstance(owner, torch.jit.ScriptModule):
+                    continue
                 if name in owner._buffers:
                     owner._buffers[name] = value
                 elif name in owner._parameters or torch.is_tensor(vars(owner).pop(name, None)):  # FSDP keeps views.
@@ -79,6 +81,8 @@ class StandIn:
 def _skeleton(module: nn.Module, memo: dict[int, Any]) -> Any:
     """A copy of the module tree, without wrappers and hooks, that shares all else but its configs."""
     module = unwrapped(module)
+    if isinstance(module, torch.jit.ScriptModule):  # Its fields are native, and only the state dict has its weights.
+        return module
     if id(module) not in memo:
         kind = type(module)
         is_fully_sharded = kind.__bases__[0].__name__ == "FSDPModule"  # FSDP2 makes a subclass for each module.
@@ -94,6 +98,7 @@ def _skeleton(module: nn.Module, memo: dict[int, Any]) -> Any:
             elif name in ("_parameters", "_buffers"):
                 value = {key: each for key, each in value.items() if key != "_flat_param"}
             vars(own)[name] = value
+        own.training = False  # peft runs a prompt encoder, whose dropout would draw from training's generator.
     return memo[id(module)]
 
 

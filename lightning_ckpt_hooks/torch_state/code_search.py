@@ -136,7 +136,7 @@ def _members(thing: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
     kind, own = type(thing), fields_of(thing)
     if issubclass(kind, type):
         own = {}
-    for fields in own, own.get("_modules", {}) if issubclass(kind, nn.Module) else {}:
+    for fields in own, dict(own.get("_modules", {})) if issubclass(kind, nn.Module) else {}:
         yield from ((name, fields[name]) for name in sorted(names & fields.keys()))
     if not issubclass(kind, ModuleType):
         for base in thing.__mro__ if issubclass(kind, type) else kind.__mro__:

@@ -21,6 +21,10 @@ def _inner_name(module: nn.Module) -> str | None:
     return next((name for name in _WRAPPED if name in module._modules), None)
 
 
+def _child(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401 TorchScript's has no `get`.
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(module.get_submodule(inner)) if (inner := _inner_name(module)) else module
 
@@ -31,7 +35,7 @@ def find_submodule(root: nn.Module, path: str) -> tuple[str, nn.Module]:
     for part in path.split("."):
         while (inner := _inner_name(module)) and part != inner:
             prefix, module = f"{prefix}{inner}.", module.get_submodule(inner)
-        child = module._modules.get(part)
+        child = _child(module, part)
         if child is None:
             children = [name for name, each in module._modules.items() if each is not None]
             where = repr(prefix.rstrip(".")) if prefix else type(root).__name__
@@ -49,7 +53,7 @@ def plain_key(module: nn.Module, key: str) -> str:
     for part in key.split("."):
         if part != _inner_name(node):
             kept.append(part)
-        child = node._modules.get(part)
+        child = _child(node, part)
         node = node if child is None else child
     return ".".join(kept)
 
@@ -62,7 +66,7 @@ def wrapped_key(module: nn.Module, key: str) -> str:
             parts.append(inner)
             node = node.get_submodule(inner)
         parts.append(part)
-        node = None if node is None else node._modules.get(part)  # type: ignore[assignment]
+        node = None if node is None else _child(node, part)  # type: ignore[assignment]
     return ".".join(parts)
 
 

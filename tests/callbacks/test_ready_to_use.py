@@ -73,6 +73,23 @@ def test_restore_best_of_a_sharded_model(kind):
     assert on_ranks(work)[0] == [False, True, False]
 
 
+@pytest.mark.parametrize("scores", [[9, 1, 5], [1, 9, 5]])
+def test_the_best_file_has_the_masks_that_were_validated(scores):
+    model, seen = Model(scores), []
+    model.part = nn.Linear(8, 8)
+    note = at("on_validation_end", lambda _: seen.append(model.part.weight.clone()))
+    with our_warnings() as messages:
+        fit(*restoring(), L.callbacks.ModelPruning("l1_unstructured", amount=0.3), note, model=model)
+    assert (model.part.weight.equal(seen[scores.index(9)]), messages) == (True, [])
+
+
+def test_restore_best_says_when_it_runs_if_the_layers_have_changed():
+    merge = at("on_train_end", lambda trainer: delattr(trainer.lightning_module, "part"))
+    with pytest.raises(ValueError, match=r"done and saved.*Unexpected keys: 'part.0.weight'.*belongs in `on_fit_end`"):
+        fit(*restoring(), merge, model=Model([1, 9, 5]))
+    assert count_in("ckpts/last.ckpt") == 12
+
+
 def test_restore_best_needs_a_file():
     with pytest.raises(ValueError, match="save_top_k=0"):
         restoring(save_top_k=0)
@@ -122,6 +139,7 @@ class Saveable(nn.Module):
         self.count, self.config = nn.Parameter(torch.zeros(())), {}
 
     def save_pretrained(self, folder):
+        assert not self.training
         self.config["dtype"] = str(self.count.dtype)
         Path(folder, "config.json").write_text(json.dumps(self.config))
         if self.count == float(os.environ.get("KILL_AT", -1)):

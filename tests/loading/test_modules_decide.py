@@ -10,9 +10,9 @@ from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver, quantize_dynamic
 from torch.nn.utils import parametrizations
 
-from lightning_ckpt_hooks import CheckpointLoader, IntervalCheckpoint, SubmoduleSaver
+from lightning_ckpt_hooks import BestCheckpoint, CheckpointLoader, IntervalCheckpoint, SubmoduleSaver
 from lightning_ckpt_hooks.cli import main
-from tests.kit import Model, fit, load, our_warnings
+from tests.kit import Model, fit, load, names, our_warnings
 from tests.loading.test_checkpoint_loader import loaded
 from tests.ranks import on_ranks
 
@@ -171,3 +171,105 @@ def test_wav2vec2_with_the_old_weight_norm():
     torch.save(weights, "pytorch_model.bin")
     loaded("pytorch_model.bin", with_part(second), submodule="part")
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+class Halves(Model):
+    seen = None
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["count"] = checkpoint["state_dict"]["count"] / 2
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["count"].mul_(2)
+        self.seen = checkpoint["global_step"]
+        torch.manual_seed(1)
+
+
+def test_on_load_checkpoint_may_change_values_alone():
+    torch.manual_seed(0)
+    fit(BestCheckpoint("ckpts", monitor="score", mode="max", restore_best=True), model=(best := Halves([1, 9, 5])))
+    warm = loaded(f"ckpts/{names()[0]}", Halves())
+    assert (best.count, best.seen, warm.count, warm.seen, torch.initial_seed()) == (8, 8, 12, None, 0)
+
+
+def test_a_hook_that_fails_after_an_edit_in_place_leaves_the_files_weights():
+    torch.save({"state_dict": {**Model().state_dict(), "count": torch.tensor(50.0)}}, "w.ckpt")
+    assert loaded("w.ckpt", Halves()).count == 54
+
+
+def test_a_layer_that_the_hook_makes_too_late_to_be_trained_is_refused():
+    class Resizes(Model):
+        def on_load_checkpoint(self, checkpoint):
+            self.part = nn.Sequential(nn.Linear(2, 5))
+
+    torch.save({"state_dict": with_part(nn.Sequential(nn.Linear(2, 5))).state_dict()}, "w.ckpt")
+    with pytest.raises(ValueError, match=r"new parameters: 'part.0.weight', 'part.0.bias'. They would not be trained"):
+        loaded("w.ckpt", model := Resizes())
+    assert model.part[0].out_features == 2
+
+
+class Converts(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2, bias=False)
+        self.loads = []
+        self.register_buffer("grid", torch.ones(1).expand(3), persistent=False)
+
+    def _load_from_state_dict(self, weights, prefix, *args):
+        self.loads.append(prefix)
+        weights[f"{prefix}weight"] = weights.pop(f"{prefix}old").mul_(2)
+        super()._load_from_state_dict(weights, prefix, *args)
+
+
+def test_a_trial_leaves_no_trace_in_the_module_or_the_weights():
+    torch.save({"old": torch.ones(2, 2)}, "w.pt")
+    part = loaded("w.pt", with_part(Converts()), submodule="part").part
+    assert (part.weight.tolist(), part.loads) == ([[2, 2], [2, 2]], [""])
+
+
+class Picky(nn.Linear):
+    def get_extra_state(self):
+        return "mine"
+
+    def set_extra_state(self, state):
+        if state != "mine":
+            raise RuntimeError("not mine")
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "words"), [(Picky, "_extra_state", "not mine"), (nn.Linear, "bias", "NoneType")]
+)
+def test_a_refusal_of_a_value_changes_nothing(kind, key, words):
+    torch.save({**kind(2, 2).state_dict(), key: None}, "w.pt")
+    before = text_of(model := with_part(kind(2, 2)))
+    with pytest.raises(RuntimeError, match=words):
+        loaded("w.pt", model, submodule="part")
+    assert text_of(model) == before
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda part: torch.jit.trace(part, torch.rand(3, 2))])
+def test_a_torchscript_child_is_saved_resumed_exported_and_loaded(convert):
+    class Scripted(Model):
+        def __init__(self):
+            super().__init__([1, 9, 5])
+            self.part = convert(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).requires_grad_(False))
+
+        def training_step(self, batch, batch_idx):
+            return self.part(torch.rand(3, 2) + self.global_rank).sum() * 0 - self.count
+
+        def on_validation_start(self):
+            self.part(torch.ones(3, 2))
+
+        def on_load_checkpoint(self, checkpoint):
+            assert checkpoint["state_dict"]
+
+    def work(rank):
+        for epochs in 1, 3:
+            best = BestCheckpoint("ckpts", monitor="score", mode="max", restore_best=True, save_frozen=False)
+            savers = IntervalCheckpoint("ckpts"), best, SubmoduleSaver("ckpts", submodule="part.0")
+            torch.manual_seed(0)
+            fit(*savers, model=(model := Scripted()), max_epochs=epochs, ckpt_path="last", logger=True)
+        part = loaded("ckpts/part.0-final.pt", Scripted(), submodule="part.0").part
+        is_same = part.state_dict()["0.weight"].equal(model.part.state_dict()["0.weight"])
+        return model.count.item(), is_same, loaded("ckpts/last.ckpt", Scripted()).count.item()
+
+    assert on_ranks(work) == [(8, True, 16)] * 2

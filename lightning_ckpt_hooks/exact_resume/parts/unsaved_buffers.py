@@ -97,7 +97,7 @@ def _buffers_of(owners: Iterable[tuple[str, nn.Module]]) -> dict[str, torch.Tens
 
 def set_buffer(module: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
     """Copy in place if possible. A lazily filled buffer may have another shape, or not exist yet."""
-    old = module._buffers.get(name)
+    old = dict(module._buffers).get(name)  # TorchScript's is no dict.
     if (
         old is not None
         and (old.shape, old.dtype) == (value.shape, value.dtype)

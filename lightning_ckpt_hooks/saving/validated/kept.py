@@ -45,11 +45,9 @@ class KeptWeights:
     def in_place_of_live(self, node: Any, trainer: Trainer) -> Any:
         """A copy of a state dict, in which what a hook has taken from a module, or a cast of it, is the kept tensor."""
         modules = trainer.lightning_module, *averaged_modules(trainer)
+        dicts = [module.state_dict() for module in modules]
         live = [
-            (key, value)
-            for module in modules
-            for key, value in module.state_dict().items()
-            if key in self.snapshot and _is_dense(value)
+            (key, value) for own in dicts for key, value in own.items() if key in self.snapshot and _is_dense(value)
         ]
         kept, by_key = {_identity(value): self.snapshot[key] for key, value in live}, dict(reversed(live))
         replaced = copy.copy(node)
@@ -58,6 +56,9 @@ class KeptWeights:
                 replaced[key] = kept[_identity(value)]
             elif key in by_key and value is not self.snapshot[key] and _is_cast(value, by_key[key]):
                 replaced[key] = self.snapshot[key].to(value.dtype)
+            elif f"{key}_orig" in dicts[0] and f"{key}_mask" in dicts[0]:  # `ModelPruning` saves their product.
+                own = self.snapshot
+                replaced[key] = own[key] if key in own else own[f"{key}_orig"] * own[f"{key}_mask"].to(value.dtype)
         return replaced
 
 
