@@ -118,10 +118,15 @@ class Loaders:
             trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
 
     @property
+    def given(self) -> Any:
+        """The train loaders that were passed to `fit`, or else the datamodule or the module that will make them."""
+        require(self._fit_loop, "_data_source.instance")
+        return self._fit_loop._data_source.instance
+
+    @property
     def train_hook(self) -> Any:
         """The `train_dataloader` method that gives the loaders, unless they were passed to `fit`."""
-        require(self._fit_loop, "_data_source.instance")
-        owner, trainer = self._fit_loop._data_source.instance, self._fit_loop.trainer
+        owner, trainer = self.given, self._fit_loop.trainer
         is_hook = owner is not None and (owner is trainer.datamodule or owner is trainer.lightning_module)
         return owner.train_dataloader if is_hook else None
 

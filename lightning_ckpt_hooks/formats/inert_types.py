@@ -65,11 +65,23 @@ def load_but_for(keys: Collection[str], stream: Callable[[], IO[bytes]]) -> dict
     """A checkpoint in which only these keys hold types that are not allowed, with stand-ins for those. Else None."""
     with suppress(pickle.UnpicklingError, ValueError, RuntimeError):
         if names := torch.serialization.get_unsafe_globals_in_checkpoint(stream()):
-            with torch.serialization.safe_globals([(Inert, name) for name in names]):
+            stand_ins: list[Any] = [(_stand_in_for(name), name) for name in names]
+            # An array of objects holds only what this load could make anyway, and the pickle does not name its type.
+            with torch.serialization.safe_globals([*stand_ins, *(type(np.dtype(code)) for code in "OMmV")]):
                 checkpoint: dict[str, Any] = torch.load(stream(), map_location="cpu", weights_only=True)
             if not has_stand_in([each for key, each in checkpoint.items() if key not in keys]):
                 return checkpoint
     return None
+
+
+def _stand_in_for(name: str) -> type:
+    """torch adds items only to plain dicts and lists, so one of those with an `Inert` in it stands for a container."""
+    module, _, own_name = name.rpartition(".")
+    kind = getattr(sys.modules.get(module), "__dict__", {}).get(own_name)
+    if not (isinstance(kind, type) and issubclass(kind, dict | list | collections.deque)):
+        return Inert
+    make = (lambda: collections.OrderedDict({Inert: None})) if issubclass(kind, dict) else (lambda: [Inert])
+    return type("Container", (), {"__new__": lambda *args, **kwargs: make()})
 
 
 class _WithoutTensors(pickle.Pickler):

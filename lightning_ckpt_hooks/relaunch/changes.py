@@ -38,7 +38,7 @@ class Changes:
         self._configured = Configured(self._trainer)
         trainer, launch = self._trainer, self._launch
         self._asked = {
-            "hyperparameters": launch.hyperparameters,
+            "hyperparameters": launch.identity.hyperparameters,
             "optimizers": self._configured.values,
             "lengths": self._configured.lengths,
             "extent": [trainer.max_epochs, trainer.max_steps, trainer.world_size, trainer.accumulate_grad_batches],

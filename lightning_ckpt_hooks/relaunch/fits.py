@@ -1,25 +1,25 @@
-"""Which of a process's fits on one folder this is. A relaunch makes the same fits in the same order."""
+"""Which of a process's fits on one folder this is."""
 
 import threading
+from collections.abc import Callable
 
-Fits = dict[str, list[str | None]]
-"""For each folder, the digest of each fit's settings if that fit has failed, or else None."""
+Fits = dict[str, dict[int, str | None]]
+"""For each folder and each fit's number, the digest of its settings if that fit has failed, or else None."""
 FITS: Fits = {}
 _lock = threading.Lock()
 
 
-def begin(folder: str, settings: str) -> int:
-    """The fit's number, from 1. A fit that is tried again after an exception keeps its number."""
+def begin(folder: str, settings: str, choose: Callable[[set[int]], int]) -> int:
+    """`choose` is given the numbers that are taken. A fit that is tried again after an exception keeps its own."""
     with _lock:
-        fits = FITS.setdefault(folder, [])
-        if settings not in fits:
-            fits.append(settings)
-        fits[number := fits.index(settings)] = None
-        return number + 1
+        fits = FITS.setdefault(folder, {})
+        number = next((each for each in fits if fits[each] == settings), None) or choose(set(fits))
+        fits[number] = None
+        return number
 
 
 def fail(folder: str, number: int, settings: str) -> None:
-    FITS[folder][number - 1] = settings
+    FITS[folder][number] = settings
 
 
 def take_over(fits: Fits) -> Fits:

@@ -4,23 +4,24 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge import loggers
 from lightning_ckpt_hooks.bridge.ckpt_path import LoadRequest
-from lightning_ckpt_hooks.bridge.finders import tuned_names
 from lightning_ckpt_hooks.bridge.patches import Patches, Transient
 from lightning_ckpt_hooks.bridge.signals import exit_exception
 from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.filesystems.locate import is_local, store_at
 from lightning_ckpt_hooks.messages import log, warn
 from lightning_ckpt_hooks.relaunch import fits
-from lightning_ckpt_hooks.relaunch.attempts import earlier_attempt
+from lightning_ckpt_hooks.relaunch.attempts import earlier_attempt, folder_of_fit, next_number, number_of_fit
 from lightning_ckpt_hooks.relaunch.dates import undated
 from lightning_ckpt_hooks.relaunch.earlier import Earlier, look_back
-from lightning_ckpt_hooks.relaunch.hyperparameters import Values, described, differences, text_of
+from lightning_ckpt_hooks.relaunch.hyperparameters import text_of
+from lightning_ckpt_hooks.relaunch.identity import Identity
 from lightning_ckpt_hooks.relaunch.job import Job
 from lightning_ckpt_hooks.relaunch.logger_runs import IN_FOLDERS, failure, go_on, identity_of, paired, place
 
@@ -49,8 +50,8 @@ class Launch(Transient):
     def __init__(self, trainer: Trainer, request: LoadRequest, ranks: Ranks, on_change: str | None) -> None:
         """`on_change` is None for a Trainer with no `IntervalCheckpoint`, which only warns."""
         self._trainer, self._request, self._ranks, self.on_change = trainer, request, ranks, on_change
-        self.job, self.hyperparameters = Job.of_this_launch(ranks), _hyperparameters(trainer)
-        self._settings = str(text_of([type(trainer.lightning_module), self.hyperparameters]))
+        self.job, self.identity = Job.of_this_launch(ranks), Identity.of(trainer)
+        self._settings = str(text_of([self.identity.module, self.identity.hyperparameters]))
         self._folder, self.number = "", 0
         self._earlier, self._patches = Earlier(), Patches()
         self.goes_on_with: str | None = None
@@ -67,7 +68,7 @@ class Launch(Transient):
         return self._earlier.notes
 
     def own_notes(self) -> dict[str, Any]:
-        return {"job": self.job.to_stored(), "fit": self.number, "settings": self._settings, "began": time.time()}
+        return {"job": self.job.to_stored(), "fit": self.number, "began": time.time(), **self.identity._asdict()}
 
     def restarts(self, job: Job) -> bool:
         """Whether the scheduler has restarted that job, or the one that has last gone on with this run."""
@@ -77,9 +78,9 @@ class Launch(Transient):
         """The first of `places` is a saver of checkpoints."""
         bases, request = [each._base_in(self._trainer) for each in places], self._request
         self._folder = undated(bases[0])
-        self.number = fits.begin(self._folder, self._settings)
         if auto_resume and request.implied and not request.path:
             request.mean_last()
+        self.number = fits.begin(self._folder, self._settings, partial(self._number_for, bases[0]))
         chosen = self._ranks.on_rank_zero(lambda: [self._place_for(each) for each in bases])
         moves = {base: to for base, to in zip(bases, chosen, strict=True) if to}
         if request.is_automatic or self._trainer.global_step == 0:
@@ -114,11 +115,19 @@ class Launch(Transient):
         if failed and self.number:
             fits.fail(self._folder, self.number, self._settings)
 
+    def _is_own(self, notes: dict[str, Any]) -> bool:
+        return self.identity.is_in(notes, self._trainer)
+
+    def _number_for(self, base: str, taken: set[int]) -> int:
+        if not self._request.is_automatic:
+            return next_number(taken)
+        return self._ranks.on_rank_zero(lambda: number_of_fit(base, taken, self.job, self._is_own))
+
     def _place_for(self, base: str) -> str | None:
-        own = f"{base.rstrip('/')}/fit-{self.number}" if self._request.is_automatic and self.number > 1 else base
+        own = folder_of_fit(base, self.number) if self._request.is_automatic else base
         if self._request.alias == "last" and self.job.is_restart:
             with suppress(OSError):  # The folder's own faults are for the resume to report.
-                own = earlier_attempt(own, self.job, self.number) or own
+                own = earlier_attempt(own, self.job, self.number, self._is_own) or own
         return None if own == base else own
 
     def _look_back(self, folders: list[str], mirrors: list[str]) -> tuple[int | None, bool]:
@@ -145,12 +154,15 @@ class Launch(Transient):
 
     def _check_hyperparameters(self, earlier: Earlier) -> None:
         """Now, so that a launch which is refused leaves the logs alone."""
-        if self.on_change != "error" or not earlier.file or earlier.notes.get("settings") == self._settings:
+        if self.on_change != "error" or not earlier.file or self._is_own(earlier.notes):
             return
         if (stored := earlier.state("settings")) and not self.restarts(Job.from_stored(stored["job"])):
-            changes = differences(stored["asked"]["hyperparameters"], self.hyperparameters)
-            if own := [text for name, text in changes.items() if name not in tuned_names(self._trainer)]:
-                raise refusal(earlier.file[0].path(earlier.file[1].name), own)
+            changes = self.identity.changes_since(stored["asked"]["hyperparameters"], self._trainer)
+            # Data may be drawn anew in each launch, so it stops only a fit that would return another's result at once.
+            if self._request.is_automatic and "ended" in earlier.notes and earlier.notes["data"] != self.identity.data:
+                changes.append("the training data")
+            if changes:
+                raise refusal(earlier.file[0].path(earlier.file[1].name), changes)
 
     def _reopen_loggers(self, earlier: Earlier) -> None:
         own = self._trainer.loggers
@@ -170,10 +182,3 @@ class Launch(Transient):
 
     def _reopened_folders(self) -> dict[int, dict[str, Any]]:
         return {number: identity_of(self._trainer.loggers[number]) for number in self.reopened}
-
-
-def _hyperparameters(trainer: Trainer) -> Values:
-    """A name that the module and the datamodule share is given as the datamodule's once more."""
-    own = described(trainer.lightning_module.hparams)
-    of_data = described(getattr(trainer.datamodule, "hparams", {}))  # type: ignore[attr-defined]
-    return own | {f"the datamodule's {name}" if name in own else name: text for name, text in of_data.items()}

@@ -9,14 +9,14 @@ from lightning_ckpt_hooks.bridge import loggers
 from lightning_ckpt_hooks.bridge.patches import Patches
 from lightning_ckpt_hooks.credentials import without_secrets
 from lightning_ckpt_hooks.filesystems.locate import is_local
-from lightning_ckpt_hooks.relaunch.dates import undated
+from lightning_ckpt_hooks.relaunch.dates import is_alike
 from lightning_ckpt_hooks.relaunch.log_files import open_table, owner_of
 
 IN_FOLDERS = "csv", "tensorboard"
 _CURES = {
-    "csv": "Do not use its `log_dir`, `version` or `experiment` before `fit`, or give it a fixed `version`.",
-    "wandb": "Do not call `wandb.init` or use the logger's `experiment` before `fit`, or give it a fixed `id`.",
-    "mlflow": "Do not use its `experiment` or `run_id` before `fit`, or give it a fixed `run_id`.",
+    "csv": "Give it a fixed `version`, or do not use it before `fit`: `log_dir`, `log_hyperparams` and `validate` do.",
+    "wandb": "Give it a fixed `id`, or do not use it before `fit`: `wandb.init`, `log_hyperparams` and `validate` do.",
+    "mlflow": "Give it a fixed `run_id`, or do not use it before `fit`: `run_id`, `log_hyperparams` and `validate` do.",
 }
 _CURES["tensorboard"] = _CURES["csv"]
 
@@ -83,9 +83,8 @@ def failure(error: Exception) -> str:
 
 def place(logger: Any, identity: dict[str, Any]) -> None:
     """Give a CSVLogger or a TensorBoardLogger its folder."""
-    has_other_date = _absolute(logger.save_dir) != identity["save_dir"] and _is_alike(
-        _absolute(logger.save_dir), identity["save_dir"]
-    )
+    own = _absolute(logger.save_dir)
+    has_other_date = own != identity["save_dir"] and is_alike(identity["save_dir"], own)
     loggers.set_folder(logger, identity["save_dir"] if has_other_date else logger.save_dir, identity["names"][0])
     loggers.set_id(logger, identity["id"])
 
@@ -118,11 +117,7 @@ def _keep_parameters(logger: Any, run_id: str, patches: Patches) -> None:
 def _is_like(logger: Any, stored: dict[str, Any]) -> bool:
     if loggers.kind_of(logger) != stored["kind"]:
         return False
-    return stored["kind"] not in _CURES or _is_alike(str(loggers.given_names(logger)), str(stored["names"]))
-
-
-def _is_alike(one: str, other: str) -> bool:
-    return undated(one) == undated(other)
+    return stored["kind"] not in _CURES or is_alike(str(stored["names"]), str(loggers.given_names(logger)))
 
 
 def _absolute(path: str) -> str:

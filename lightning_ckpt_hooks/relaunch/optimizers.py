@@ -58,7 +58,8 @@ class Configured:
                 for at, config in enumerate(self._trainer.lr_scheduler_configs)
                 if config.scheduler.optimizer is optimizer
             ]
-            is_replayed = any(not isinstance(config.scheduler, ReduceLROnPlateau) for config, _ in own)
+            kinds = {isinstance(config.scheduler, ReduceLROnPlateau) for config, _ in own}
+            is_replayed, has_plateaus, reduced = False in kinds, True in kinds, []
             for index, (group, fresh) in enumerate(zip(optimizer.param_groups, self._groups[number], strict=False)):
                 rate = copy.deepcopy(group.get("lr", 0))
                 for key in fresh.keys() - _NO_SETTINGS:
@@ -68,9 +69,11 @@ class Configured:
                 for key in fresh.keys() & ({"lr", "initial_lr"} if is_replayed else {"initial_lr"}):
                     _set(group, key, fresh[key])
                 base = earlier and earlier.get(_name(number, index, "lr"))
-                if own and not is_replayed and base and float(base):  # The plateaus so far still count.
-                    _set(group, "lr", float(rate) * (float(fresh["lr"]) / float(base)))
+                if has_plateaus and base and float(base):  # The plateaus so far still count, and cannot be replayed.
+                    reduced.append((group, float(rate) * (float(fresh.get("initial_lr", fresh["lr"])) / float(base))))
             self._catch_up(optimizer, len(self._groups[number]), own)
+            for group, rate in reduced:
+                _set(group, "lr", rate)
 
     def _counts_alike(self, number: int, earlier: Values | None, stored: list[Any]) -> bool:
         name = f"scheduler {number}'s interval"

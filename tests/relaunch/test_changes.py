@@ -22,6 +22,8 @@ from lightning_ckpt_hooks.relaunch.hyperparameters import described, differences
 from tests.kit import Crash, Model, at, batches, contents, crash_after, fit, load, names, our_warnings, trainer
 from tests.ranks import launch, on_ranks
 
+pytestmark = pytest.mark.usefixtures("new_years_eve")
+
 
 class Tuned(Model):
     def __init__(self, lr=0.1, decay=0.0, schedule=None, interval="step", optimizer=torch.optim.AdamW, **saved):
@@ -141,6 +143,18 @@ def test_a_longer_run_is_no_change_and_apply_gives_it_the_longer_schedule(name):
     assert rates == {step: expected[step] for step in range(8, 16)}
 
 
+def test_apply_keeps_the_plateaus_beside_a_warm_up():
+    class WarmsUp(Tuned):
+        def configure_optimizers(self):
+            optimizer = self.make([self.count], self.lr)
+            warm_up = {"scheduler": lr_scheduler.LinearLR(optimizer, 0.5, total_iters=2), "interval": "step"}
+            return [optimizer], [warm_up, {"scheduler": SCHEDULES["plateau"](optimizer, 0), "monitor": "score"}]
+
+    job(WarmsUp(), 4, crash_after(13))
+    rates, expected = job(WarmsUp(0.4), 5, on_change="apply")[0], job(WarmsUp(0.4), 5, folder="whole")[0]
+    assert (rates, rates[13][0]) == ({step: expected[step] for step in range(13, 20)}, 0.1)
+
+
 def test_apply_takes_another_scheduler_and_refuses_another_optimizer():
     job(Tuned(schedule=SCHEDULES["chains"]), 1)
     with pytest.raises(ValueError, match="has the state of AdamW, which Adam cannot go on from"):
@@ -233,6 +247,16 @@ class Config:
         lambda n: {"seed": 20240101 + n, "warmup_steps": 1},
         lambda n: {"warmup_steps": n},
         lambda n: f"fold_{n}_2026-12-30",
+        lambda n: f"202{n}-07-01",
+        lambda n: [nn.Sequential(nn.ReLU()), Model()][n],
+        lambda n: torch.ones(3000, 300) * n,
+        lambda n: {"_target_": f"torch.nn.Conv{n}d"},
+        lambda n: {"class_path": f"torch.nn.Conv{n}d"},
+        lambda n: f"timm/resnet50.a{n}_in1k",
+        lambda n: {"checkpoint": ["bert-base-cased", "bert-base-uncased"][n]},
+        lambda n: {"aug_profile": "ab"[n]},
+        lambda n: f"80/1{n}/10",
+        lambda n: {"n_steps": n + 1},
         Config,
     ],
 )
@@ -248,6 +272,8 @@ def test_these_are_changes(make):
         lambda n: {"a": [f"data/{n}.csv"], "b": [None, "./x"][n], "ckpt_path": [None, "last"][n]},
         lambda n: {"a": f"run_2026-12-3{n}_10-0{n}-00", "b": f"Dec3{n}_10-11-12", "c": f"x-2026123{n}T1011"},
         lambda n: {"num_workers": n, "loader": {"workers": n}, "trainer": {"max_epochs": n, "devices": n}},
+        lambda n: dict.fromkeys(["device", "gpu", "n_jobs", "num_cpus", "nworkers", "wandb_id", "slurm_job_id"], n),
+        lambda n: {"timestamp": n, "max_epoch": n, "a": f"out/{n}", "b": f"{n}.ckpt", "steps": 100 * (n + 1)},
         lambda n: {"max_steps": n, "epochs": n, "run_name": f"sunny-{n}", "_instantiator": n},
         lambda n: {
             "a": [IntervalCheckpoint(keep_last=n + 1)],
@@ -265,7 +291,7 @@ def test_these_are_changes(make):
     ],
 )
 def test_these_are_no_changes(make):
-    assert differences(described(make(0)), described(make(1))) == {}
+    assert differences(described(make(0), [100]), described(make(1), [200])) == {}
 
 
 def test_the_datamodules_hyperparameters_count():

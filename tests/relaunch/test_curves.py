@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 
 from lightning_ckpt_hooks import CheckpointMirror, IntervalCheckpoint, TensorBoardStats
 from tests.curves import curves
-from tests.kit import Crash, ListLogger, Model, at, batches, crash_after, fit, names, our_warnings
+from tests.kit import Crash, ListLogger, Model, at, batches, crash_after, fit, names, our_warnings, send
 from tests.ranks import launch, on_ranks
 
 FILES = pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])
@@ -70,6 +70,21 @@ def test_what_test_has_logged_outlasts_a_longer_relaunch(kind):
     assert [value for _, value in curves("lightning_logs/version_0")["count"]] == [4, 4, 8]
 
 
+@pytest.mark.parametrize("by", ["a signal", "the interval"])
+def test_a_run_that_stopped_early_just_after_a_save_logs_nothing_when_it_is_launched_again(by):
+    def run(folder, *callbacks):
+        stopper, saver = EarlyStopping("score", patience=1), IntervalCheckpoint(folder, every_n_train_steps=every)
+        options = {"logger": CSVLogger(folder), "val_check_interval": 3, "ckpt_path": "last"}
+        with suppress(SystemExit):
+            fit(saver, stopper, *callbacks, model=Logs(), train=8, **options)
+        return curves(f"{folder}/lightning_logs/version_0")
+
+    every = 100 if by == "a signal" else 3
+    whole = run("whole")
+    run("ckpts", *[at("on_train_batch_start", send(), 5)] * (by == "a signal"))
+    assert (run("ckpts"), run("ckpts")) == (whole, whole)
+
+
 @FILES
 @pytest.mark.parametrize("case", ["version", "name", "another run's file", "a rollback", "a copy", "a fresh run"])
 def test_a_new_curve_leaves_the_old_one_as_it_is(kind, case):
@@ -116,7 +131,7 @@ def test_a_logger_that_cannot_go_on_is_named_once_with_the_cure(kind, cause):
     getattr(logger, cause, None)
     (message,) = job(logger)
     assert f"{kind.__name__} starts a new run" in message
-    assert ("another run's logs" if cause == "taken" else "give it a fixed `version`") in message
+    assert ("another run's logs" if cause == "taken" else "Give it a fixed `version`") in message
     assert (curves("lightning_logs/version_0"), logger.version) == (before, 1)
 
 
@@ -178,7 +193,7 @@ def test_wandb_keeps_its_id_unless_the_user_sets_one_or_has_started_the_run():
     assert run(7) == first == ([], first[1])
     assert run(7, id="mine") == ([], "mine")
     (message,), _ = run(10, before=wandb.init)
-    assert "Do not call `wandb.init`" in message
+    assert "before `fit`: `wandb.init`" in message
 
 
 def test_the_default_logger_goes_on_in_a_job_with_another_id():

@@ -2,18 +2,25 @@
 
 import os
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils.data import DataLoader, Subset
 
 from lightning_ckpt_hooks import BestCheckpoint, CheckpointMirror, IntervalCheckpoint, SubmoduleSaver, list_checkpoints
 from lightning_ckpt_hooks.relaunch import fits
 from tests.kit import LIGHTNING, Crash, Model, at, batches, count_in, crash_after, fit, names, our_warnings
 from tests.ranks import HANG_SECONDS, on_ranks
+
+pytestmark = pytest.mark.usefixtures("new_years_eve")
 
 
 def new_process(job=None, requeues=0, **more):
@@ -88,6 +95,61 @@ def test_folds_of_one_job_that_differ_only_in_time_are_not_mixed_up():
     ]
 
 
+def fold(folder, *callbacks, data=0, auto=False, **hyperparameters):
+    """Returns the steps that were trained, and the folder."""
+    model, steps, saver = Model(), [], IntervalCheckpoint(folder, auto_resume=auto)
+    model.save_hyperparameters(hyperparameters)
+    note = at("on_train_batch_start", lambda trainer: steps.append(trainer.global_step))
+    loader = DataLoader(Subset(torch.arange(9), [data, 5, 6, 7]))
+    with suppress(Crash):
+        fit(saver, note, *callbacks, model=model, train=loader, max_epochs=2, ckpt_path=None if auto else "last")
+    return len(steps), os.path.relpath(saver.dirpath)
+
+
+@pytest.mark.parametrize("by", ["a date", "a hyperparameter", "data"])
+def test_folds_that_are_each_a_process_of_one_job_keep_their_own_folders(by):
+    def run(number, requeues, *callbacks):
+        new_process(7, requeues)
+        folder = f"202{number}-07-01" if by == "a date" else f"2026-12-30/1{requeues}-0{number}-00"
+        return fold(folder, *callbacks, data=number * (by == "data"), fold=number * (by == "a hyperparameter"))
+
+    first = [run(0, 0)[1], run(1, 0, crash_after(5))[1]]
+    steps, folders = zip(*(run(number, 1) for number in range(3)), strict=True)
+    assert (steps, list(folders[:2]), len(set(folders))) == ((0, 4, 8), first, 3)
+
+
+def test_folds_that_nothing_tells_apart_start_afresh():
+    for number, callbacks in enumerate([[], [crash_after(5)]]):
+        new_process(7)
+        fold(f"2026-12-30/10-0{number}-00", *callbacks)
+    new_process(7, 1)
+    with pytest.warns(UserWarning, match="Starting afresh"):
+        assert fold("2026-12-30/11-00-00")[0] == 8
+
+
+@pytest.mark.parametrize("differs", ["data", "rate"])
+def test_auto_resume_finds_a_fit_in_any_order_and_never_takes_anothers(differs):
+    def run(number, *callbacks):
+        return fold("ckpts", *callbacks, auto=True, **{differs: number})
+
+    new_process(7)
+    assert [run(0), run(1), run(2, crash_after(5))] == [(8, "ckpts"), (8, "ckpts/fit-2"), (6, "ckpts/fit-3")]
+    new_process()
+    with pytest.raises(ValueError, match=r"other settings: (the training data|rate from 0 to 3)\."):
+        run(3)
+    new_process(7, 1)
+    with pytest.warns(UserWarning, match="starts afresh, as number 4"):
+        assert [run(3), run(2), run(0)] == [(8, "ckpts/fit-4"), (4, "ckpts/fit-3"), (0, "ckpts")]
+    new_process()
+    assert [run(3), run(4)] == [(0, "ckpts/fit-4"), (8, "ckpts/fit-5")]
+
+
+def test_data_that_is_drawn_anew_does_not_stop_an_unfinished_fit():
+    fold("ckpts", crash_after(5), auto=True)
+    new_process()
+    assert fold("ckpts", auto=True, data=1) == (4, "ckpts")
+
+
 def test_a_dated_mirror_is_found_from_a_new_machine(s3):
     for requeues, stop in enumerate([5, 99]):
         new_process(7, requeues)
@@ -110,7 +172,9 @@ class Library(Model):
 
 
 class Loss(nn.Module):
-    pass
+    def __init__(self):
+        super().__init__()
+        self.containers = AttributeDict(a=1), deque([1]), np.array(["a", None])
 
 
 def library():
@@ -161,7 +225,7 @@ def test_auto_resume_refuses_other_objects_outside_the_hyperparameters():
         model.on_save_checkpoint = lambda checkpoint: checkpoint.update(loss=Loss())
         fit(IntervalCheckpoint("ckpts", auto_resume=True), model=model, max_epochs=1)
 
-    with pytest.warns(UserWarning, match=r"refuses \(tests.relaunch.test_places.Loss\).*ignore=...\)`.$"):
+    with pytest.warns(UserWarning, match=r"refuses \(.*tests.relaunch.test_places.Loss\).*ignore=...\)`.$"):
         run()
     with pytest.raises(Exception, match="Weights only load failed"):
         run()

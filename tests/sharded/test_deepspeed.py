@@ -89,7 +89,7 @@ def test_an_accumulation_that_runs_on_past_the_epoch_is_named(epochs, is_exact):
 def test_a_flipped_bit_in_any_ranks_file_is_found_and_the_mirror_stands_in(s3, capsys):
     on_ranks(lambda rank: job(3, "ckpts", CheckpointMirror(s3), max_epochs=2))
     assert main(["verify", "ckpts"]) == main(["verify", s3]) == 0
-    for name in names()[0], "epoch=1-step=8.ckpt":
+    for name in names()[0], "epoch=1-step=8.ckpt", "last.ckpt":
         path = f"ckpts/{name}/checkpoint/zero_pp_rank_1_mp_rank_00_optim_states.pt"
         with open(path, "rb") as stream:
             flip_bit(path, stream.read().index(b"optimizer_state_dict"))
@@ -122,6 +122,6 @@ def test_a_folder_that_lacks_a_file_is_passed_over(stage):
     for path in files:
         path.rename("aside")
         assert main(["verify", "ckpts"]) == 1
-        assert latest_checkpoint("ckpts").endswith("step=4.ckpt")
+        assert latest_checkpoint("ckpts").endswith("last.ckpt")  # It has the same step, in files of its own.
         os.rename("aside", path)
     assert main(["verify", "ckpts"]) == 0

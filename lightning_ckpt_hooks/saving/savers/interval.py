@@ -10,6 +10,7 @@ from typing import Any
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.retention import Keep, KeepLatest
+from lightning_ckpt_hooks.exact_resume.point import ResumePoint
 from lightning_ckpt_hooks.formats.metadata import LAST
 from lightning_ckpt_hooks.policy.naming import Template
 from lightning_ckpt_hooks.policy.schedule import Every
@@ -49,10 +50,10 @@ class IntervalSaver(Saver):
         self._files, self._triggers, self._keep, self._template = files, triggers, keep, template
         self.files, self.save_last = files, save_last
         self.names_metrics = bool(template.metrics)
-        self._position, self._progress = run.use(Position), run.progress
+        self._position, self._point = run.use(Position), run.use(ResumePoint)
         self._due, self._clock = False, time.monotonic()
         self._saved_early = False
-        """This step was saved for an exit, and its epoch's end is not in that file."""
+        """This step was saved for an exit or before its validation. If it proves the last, it is saved again."""
         self._requested, self._time_is_up = triggers.request.flag_in(run), run.use(BatchFlags).flag(self._read_clock)
         files.forget_files()
         run.on(Event.RESTORED, self._start_clock)
@@ -104,7 +105,8 @@ class IntervalSaver(Saver):
         return [SaveRequest(self.owner, f"{self._template.render(at.epoch, at.step, at.values)}.ckpt")]
 
     def clear_due(self, at: SavePoint) -> None:
-        self._due, self._saved_early = False, at.exiting and not at.final and self._progress.last_batch
+        is_early = at.exiting or (self._point.phase == "validation_due" and self.is_due(at))
+        self._due, self._saved_early = False, is_early and not at.final
         if at.stepped:
             self._requested.take()
             if self._time_is_up.take():
