@@ -43,6 +43,7 @@ def test_no_object_of_ours_writes_the_fields_of_another():
     assert {each.rpartition(".")[0] for each in others} == {
         *("self", "module", "holder", "tracker", "optimizer", "Optimizer", "loader"),
         *("generator", "generator.bit_generator", "first", "rest", "part", "attribute"),
+        *("owner", "own", "tensor", "result"),  # Copies of modules, a weight and a state dict.
     }
 
 

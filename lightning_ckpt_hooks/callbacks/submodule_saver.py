@@ -68,9 +68,13 @@ class SubmoduleSaver(FolderCallback):
         self._retention = KeepLatest(arguments.optional_count("keep_last", keep_last, least=1))
         self._save_final = arguments.flag("save_final", save_final)
         self._monitor = None if monitor is None else Monitor(monitor, mode)  # type: ignore[arg-type]
-        self._format = arguments.choice("format", format, "pt", "safetensors", "pretrained")
+        self._suffix = "." + arguments.choice("format", format, "pt", "safetensors", "pretrained")
         self._dtype = arguments.dtype("dtype", dtype)
         self._stored_arguments = self._stored(self._paths, every_n_epochs, keep_last, monitor, mode)
+
+    @property
+    def _format(self) -> str:
+        return self._suffix.removeprefix(".")
 
     def _arguments(self) -> dict[str, Any]:
         return {
