@@ -72,7 +72,7 @@ class BestCheckpoint(CheckpointCallback):
         self._monitor = Monitor(monitor, mode, min_delta, ties, Every(steps) if steps else None)
         self.monitor, self.mode = monitor, mode
         self.save_top_k = arguments.count("save_top_k", save_top_k, least=-1)
-        self._restore_best = arguments.flag("restore_best", restore_best)
+        self._restores_best = arguments.flag("restore_best", restore_best)
         if restore_best and not save_top_k:
             raise ValueError("`restore_best=True` needs a file to restore, and `save_top_k=0` keeps none.")
         self._stored_arguments = self._stored(save_top_k, min_delta, ties, steps, filename, save_optimizer)
@@ -88,7 +88,7 @@ class BestCheckpoint(CheckpointCallback):
             "min_delta": float(self._monitor.min_delta),
             "ties": self._monitor.ties,
             "every_n_train_steps": self._monitor.every and self._monitor.every.steps,
-            "restore_best": self._restore_best,
+            "restore_best": self._restores_best,
         }
 
     def _attach(self, run: Run) -> None:
@@ -104,7 +104,7 @@ class BestCheckpoint(CheckpointCallback):
         self._start_saving(run, BestSaver(run, options, self._files, keep=keep, template=self._template()))
         run.use(Control)
         bring_exact_resume(run)
-        if self._restore_best:
+        if self._restores_best:
             restore_best_at_end(run, lambda: self.best_model_path, partial(self._note_restored, run.trainer))
 
     def _note_restored(self, trainer: Trainer) -> None:

@@ -8,7 +8,7 @@ from lightning_ckpt_hooks.formats.metadata import require_known_format
 _UNKNOWN = "not stored"
 """Stands for a field that was not stored, where None is a value."""
 CALLBACK_DEFAULTS = {
-    "_restore_best": False,
+    "_restores_best": False,
     "_dtype": None,
     "_save_frozen": True,
     "_stop_after": None,

@@ -96,7 +96,7 @@ def test_restore_best_needs_a_file():
     with our_warnings() as messages:
         assert fit(*restoring(), model=Model([float("nan")])).lightning_module.count == 4
     assert "leaves the last weights" in messages[-1]
-    assert pickle.loads(pickle.dumps(restoring()[1]))._restore_best
+    assert pickle.loads(pickle.dumps(restoring()[1]))._restores_best
 
 
 def mixed():
