@@ -45,9 +45,7 @@ def read(store: Store) -> Recorded:
             entries[entry.name] = entry
     settled, launches = fields.get("settled"), {}
     with suppress(AttributeError):
-        launches = (
-            {run: notes for run, notes in fields["launches"].items() if notes.keys()} if "launches" in fields else {}
-        )
+        launches = {run: notes for run, notes in fields.get("launches", {}).items() if notes.keys()}
     return Recorded(entries, fields.get("unfinished"), settled if isinstance(settled, int) else 0, launches)
 
 

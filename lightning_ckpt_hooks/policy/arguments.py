@@ -94,9 +94,10 @@ def duration(name: str, value: Any) -> float:
 
 
 def time_limit(name: str, value: Any) -> float | None:
-    if value is not None and duration(name, value) == 0:
+    seconds = None if value is None else duration(name, value)
+    if seconds == 0:
         raise ValueError(f"`{name}` must be more than 0, not {value!r}. None turns it off.")
-    return None if value is None else duration(name, value)
+    return seconds
 
 
 def _seconds(name: str, value: Any) -> float:

@@ -12,6 +12,7 @@ from lightning_ckpt_hooks.directory import manifest
 from lightning_ckpt_hooks.filesystems.locate import is_local, store_at
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.relaunch.dates import any_date, is_alike, undated
+from lightning_ckpt_hooks.relaunch.earlier import latest_of
 from lightning_ckpt_hooks.relaunch.job import Job
 
 Notes = dict[str, Any]
@@ -63,5 +64,5 @@ def earlier_attempt(url: str, job: Job, fit: int, is_own: Callable[[Notes], bool
 
 def _latest_notes(url: str) -> Notes:
     with suppress(OSError, RuntimeError):  # It may be someone else's. Faults of ours are the resume's to report.
-        return max(manifest.read(store_at(url)).launches.values(), key=lambda each: each.get("began", 0), default={})
+        return latest_of(manifest.read(store_at(url)).launches.values())
     return {}

@@ -1,7 +1,7 @@
 """What the savers' folders say of the launch that this one goes on from, before any checkpoint is loaded."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,11 +68,16 @@ def look_back(folders: Collection[Store], mirrors: Collection[Store]) -> Earlier
     latest = (recorded.launches.get(str(recorded.unfinished), {}) for _, recorded in unfinished)
     return Earlier(
         run,
-        max(notes, key=lambda each: each.get("began", 0), default={}),
+        latest_of(notes),
         file,
         next((each for each in latest if each.get("stopped")), {}),
         any(_is_in_use(store) for store, _ in unfinished if store in folders),
     )
+
+
+def latest_of(launches: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """The notes of the launch that began last."""
+    return max(launches, key=lambda each: each.get("began", 0), default={})
 
 
 def _surveys(stores: Collection[Store], give_up: threading.Event | None) -> list[tuple[Store, Survey]]:

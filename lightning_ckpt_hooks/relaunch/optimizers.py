@@ -58,8 +58,8 @@ class Configured:
                 for at, config in enumerate(self._trainer.lr_scheduler_configs)
                 if config.scheduler.optimizer is optimizer
             ]
-            kinds = {isinstance(config.scheduler, ReduceLROnPlateau) for config, _ in own}
-            is_replayed, has_plateaus, reduced = False in kinds, True in kinds, []
+            are_plateaus = [isinstance(config.scheduler, ReduceLROnPlateau) for config, _ in own]
+            is_replayed, has_plateaus, reduced = not all(are_plateaus), any(are_plateaus), []
             for index, (group, fresh) in enumerate(zip(optimizer.param_groups, self._groups[number], strict=False)):
                 rate = copy.deepcopy(group.get("lr", 0))
                 for key in fresh.keys() - _NO_SETTINGS:
