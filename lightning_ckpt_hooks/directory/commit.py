@@ -24,12 +24,10 @@ from lightning_ckpt_hooks.formats.casting import cast
 from lightning_ckpt_hooks.formats.examine import claim_of, description
 from lightning_ckpt_hooks.formats.left_out import note_in
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
-from lightning_ckpt_hooks.formats.pipelined import write_pipelined
-from lightning_ckpt_hooks.formats.serialize import serialize, tensors_in, writes_safetensors
+from lightning_ckpt_hooks.formats.serialize import serialize, tensors_in
 from lightning_ckpt_hooks.policy.naming import free_name
 
 _NOTED_OBSOLETE = 64
-_LARGE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -84,9 +82,9 @@ class Output:
 class Commit:
     """Writes the files of one save. A failure of one file does not stop the others."""
 
-    def __init__(self, remove: Callable[[str], None] | None = None, *, pipelined: bool = False) -> None:
-        """`remove` deletes what a strategy or plugin has written. `pipelined` is for when training waits anyway."""
-        self._remove, self._pipelined = remove, pipelined
+    def __init__(self, remove: Callable[[str], None] | None = None) -> None:
+        """`remove` deletes what a strategy or plugin has written."""
+        self._remove = remove
         self._named: dict[tuple[Folder, str | None], NamedFile | None] = {}
         self.committed: list[NamedFile] = []
         self._has_lost_a_score = False
@@ -217,13 +215,9 @@ class Commit:
 
     def _fill(self, store: Store, name: str, content: Any, own: dict[str, Any]) -> Fill:
         fill = partial(serialize, name=name, content=content, description=own)
-        if isinstance(store, LocalStore) and not self._pipelined:  # Nobody asks for the size.
+        if isinstance(store, LocalStore):  # Nobody asks for the size.
             return fill
-        tensors = tensors_in(content)
-        size = sum(each.numel() * each.element_size() for each in tensors)
-        # safetensors makes the whole file in one piece.
-        is_pipelined = self._pipelined and size > _LARGE_BYTES and not writes_safetensors(name)
-        return SizedFill(partial(write_pipelined, fill, tensors) if is_pipelined else fill, size)
+        return SizedFill(fill, sum(each.numel() * each.element_size() for each in tensors_in(content)))
 
     @contextmanager
     def _trying(self, output: Output, file: NamedFile) -> Iterator[None]:

@@ -125,7 +125,8 @@ class _Files(FileSystem):
         with creating(path) as file:
             self._streams.append(stream := _Stream(file))
             yield stream
-            self.checksums[os.path.basename(path)] = [stream.tell(), stream.finish_without_footer()]
+            stream.send_pending()
+            self.checksums[os.path.basename(path)] = [stream.tell(), stream.crc]
 
     def exists(self, path: str | os.PathLike[str]) -> bool:
         return False
@@ -143,17 +144,24 @@ class _Files(FileSystem):
 
 
 class _Stream(ChecksumWriter):
+    """For torch's own zip writer, which also writes when it is collected: after an error, or in a forked worker."""
+
     def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream)
-        self._size = 0
+        self._process = os.getpid()
+        self.error: Exception | None = None
+        """The file's own error, which that writer hides behind one of its own."""
 
-    def write(self, data: bytes) -> int:
-        size = super().write(data)
-        self._size += size
-        return size
+    def _send(self, data: bytearray | memoryview) -> None:
+        if self.error is None and os.getpid() == self._process:
+            try:
+                super()._send(data)
+            except Exception as error:
+                self.error = error
+                raise
 
-    def tell(self) -> int:
-        return self._size
+    def flush(self) -> None:
+        """torch asks for this method."""
 
     def close(self) -> None:
         """`_Files.create_stream` closes the file."""

@@ -25,52 +25,43 @@ class Damaged(Exception):
 
 
 class ChecksumWriter:
-    """A stream for `torch.save`. It joins small writes, which each cost the GIL, and splits large ones."""
+    """A stream that joins small writes, which each cost the GIL, and splits large ones, so that they stay in cache."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._pending = bytearray()
-        self._crc = 0
-        self._process = os.getpid()
-        self.error: Exception | None = None
-        """The stream's own error, which torch's zip writer hides behind one of its own."""
+        self._stream, self._pending, self._size = stream, bytearray(), 0
+        self.crc = 0
+        """The checksum of all that `write` has got."""
+
+    def tell(self) -> int:
+        return self._size
 
     def write(self, data: bytes) -> int:
         view = memoryview(data).cast("B")
+        self._size += len(view)
         if len(self._pending) + len(view) < CHUNK // 4:
+            self.crc = crc32(view, self.crc)
             self._pending += view
-        elif self.error is None and os.getpid() == self._process:
-            # Hold back two bytes: a zip's last two are its comment length, which `finish` replaces.
-            body, end = view[:-2], view[-2:]
-            if len(end) == 2:
-                self._send(self._pending)
-                self._pending = bytearray()
-            for start in range(0, len(body), CHUNK):
-                self._send(body[start : start + CHUNK])
-            self._pending += end
+            return len(view)
+        self.send_pending()
+        for start in range(0, len(view), CHUNK):
+            self.crc = crc32(chunk := view[start : start + CHUNK], self.crc)
+            self._send(chunk)
         return len(view)
 
-    def flush(self) -> None:
-        """torch asks for this method. `finish` sends what is left."""
-
-    def finish_without_footer(self) -> int:
-        """Returns the checksum."""
-        self._send(self._pending)
-        return self._crc
+    def send_pending(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        self._send(pending)
 
     def finish(self, description: dict[str, Any]) -> None:
+        """Call this where the zip has the length of its comment."""
         comment = _OPEN + metadata.encode(description)
-        self._send(self._pending[:-2] + struct.pack("<H", len(comment) + _TAIL) + comment)
-        self._send(b"%08x" % self._crc + _CLOSE)
+        self.write(struct.pack("<H", len(comment) + _TAIL) + comment)
+        self.write(b"%08x" % self.crc + _CLOSE)
+        self.send_pending()
 
-    def _send(self, data: bytes | bytearray | memoryview) -> None:
+    def _send(self, data: bytearray | memoryview) -> None:
         pulse.beat()
-        self._crc = crc32(data, self._crc)
-        try:
-            self._stream.write(data)
-        except Exception as error:
-            self.error = error
-            raise
+        self._stream.write(data)
 
 
 def is_at_end_of(data: bytes) -> bool:
@@ -100,7 +91,7 @@ def read(stream: IO[bytes]) -> dict[str, Any] | None:
 def copy(source: IO[bytes], target: IO[bytes], description: dict[str, Any]) -> None:
     """Copy a file of ours, and give the copy another description."""
     source.seek(max(0, source.seek(0, os.SEEK_END) - _MAX_COMMENT))
-    left = source.tell() + source.read().rindex(_OPEN)
+    left = source.tell() + source.read().rindex(_OPEN) - 2  # Up to the comment's length.
     source.seek(0)
     writer = ChecksumWriter(target)
     while left:

@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 from lightning_ckpt_hooks.formats import left_out, metadata
+from lightning_ckpt_hooks.formats.archive import write_archive
 from lightning_ckpt_hooks.formats.footer import ChecksumWriter
-from lightning_ckpt_hooks.formats.quick_pickle import quick_pickle
 
 
 def writes_safetensors(name: str) -> bool:
@@ -23,11 +23,7 @@ def serialize(stream: IO[bytes], name: str, content: Any, description: dict[str,
         stream.write(safetensors.torch.save(_untied(content), header))
         return
     writer = ChecksumWriter(stream)
-    try:
-        torch.save(content, writer, quick_pickle)  # type: ignore[arg-type]
-    finally:
-        if writer.error:
-            raise writer.error from None
+    write_archive(content, writer)
     writer.finish(description)
 
 

@@ -42,9 +42,7 @@ class FileBackend:
         self._run = run
 
     def stage(self, plan: SavePlan, dump: Dump, ranks: Ranks, cost: SaveCost) -> Write | None:
-        # After an error, `NoCollectives` guards only this thread, so no other thread may serialize.
-        commit = Commit(pipelined=not (plan.in_background or plan.point.after_error))
-        return _stage(self._run, plan, dump, commit, cost) if ranks.is_global_zero else None
+        return _stage(self._run, plan, dump, Commit(), cost) if ranks.is_global_zero else None
 
 
 class DelegatingBackend:

@@ -151,7 +151,7 @@ def test_several_people_ask_at_once():
 
 
 def test_a_failed_save_is_the_commands_error(monkeypatch):
-    monkeypatch.setattr(torch, "save", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(torch.serialization, "_save", lambda *_, **__: 1 / 0)
     asked = []
     with pytest.raises(RuntimeError, match="Could not save"):
         beside(lambda: asked.append(command("save", "ckpts")), IntervalCheckpoint("ckpts", every_n_epochs=0))
