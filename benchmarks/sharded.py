@@ -30,6 +30,11 @@ class Sharded(Transformer):
         for layer in self.layers:
             fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
+    def backward(self, loss):
+        if self.gradients:
+            dist.barrier()  # A real pass ends in a collective. Without one the ranks drift, and a save pays for it.
+        super().backward(loss)
+
 
 class ShardedAsyncSave(TorchAsyncSave):
     """As torch's tutorial has it, with a CPU group for its thread."""

@@ -14,13 +14,15 @@ from zlib_ng.zlib_ng import crc32_combine
 from lightning_ckpt_hooks.formats.footer import ChecksumWriter
 from lightning_ckpt_hooks.formats.quick_pickle import quick_pickle
 
+NO_COMMENT = b"\0\0"
+"""The end of a zip without a footer."""
 _MAX_16, _MAX_32 = 0xFFFF, 0xFFFFFFFF
 _UTF_8, _HAS_DESCRIPTOR = 0x800, 0x8
 _LOCAL_HEADER, _CENTRAL_HEADER = Struct("<4s2xH18xHH"), Struct("<4s4xH6xIIIHH10xI")
 
 
 def write_archive(content: Any, writer: ChecksumWriter) -> None:
-    """All of the file but the length of the zip's comment, which are its last two bytes."""
+    """What `torch.save` would write, up to the length of the zip's comment."""
     archive = _Archive(writer)
     # `torch.save` has no argument for another zip writer.
     torch.serialization._save(content, archive, quick_pickle, torch.serialization.DEFAULT_PROTOCOL, False)  # type: ignore[no-untyped-call]
@@ -30,13 +32,13 @@ def write_archive(content: Any, writer: ChecksumWriter) -> None:
 
 class _Archive:
     def __init__(self, writer: ChecksumWriter) -> None:
-        self._writer, self._alignment = writer, 64
+        self._writer, self._start, self._alignment = writer, writer.tell(), 64
         self._directory: list[bytes] = []
 
     def write_record(self, name: str, data: str | bytes | torch.UntypedStorage, size: int) -> None:
         """torch calls this. It may work out a record's offset without reading, so no field can be left out."""
         writer, path = self._writer, f"archive/{name}".encode()
-        offset, flags = writer.tell(), _UTF_8 | (_HAS_DESCRIPTOR if size else 0)
+        offset, flags = writer.tell() - self._start, _UTF_8 | (_HAS_DESCRIPTOR if size else 0)
         wide = _zip64_fields(size, offset)
         gap = -(offset + _LOCAL_HEADER.size + len(path) + len(wide) + 4) % self._alignment
         extra = wide + pack("<2sH", b"FB", gap) + b"Z" * gap
@@ -54,7 +56,7 @@ class _Archive:
             self._alignment = int(str(data))
 
     def write_directory(self) -> None:
-        count, start = len(self._directory), self._writer.tell()
+        count, start = len(self._directory), self._writer.tell() - self._start
         size = self._writer.write(b"".join(self._directory))
         self._writer.write(
             pack("<4sQHH8xQQQQ", b"PK\6\6", 44, 0x31E, 45, count, count, size, start)

@@ -4,63 +4,86 @@ torch's `save` runs collectives, and keeps neither checksums nor the error of a 
 """
 
 import os
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan, WriteItemType
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter, _StorageInfo
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 
 from lightning_ckpt_hooks.filesystems.durable import creating
+from lightning_ckpt_hooks.formats.archive import NO_COMMENT, write_archive
 from lightning_ckpt_hooks.formats.footer import ChecksumWriter
 from lightning_ckpt_hooks.formats.shards import Checksums
+from lightning_ckpt_hooks.staging.collector import without_collections
+
+Written = tuple[list[int], Checksums]
+"""Where each item ends in a rank's file, and that file's checksum."""
 
 
 @dataclass(frozen=True)
 class Share:
     """What one rank holds of a checkpoint."""
 
-    plan: SavePlan
+    items: list[WriteItem]
     values: list[Any]
-    """For each item of the plan, a local tensor or a plain value."""
+    """For each item, a local tensor or a plain value."""
     paths: dict[str, tuple[Any, ...]]
     """For each flat name, the keys that lead to it."""
 
     def local_values(self) -> Iterator[tuple[tuple[Any, ...], Any]]:
         """This rank's values, each with its path in the checkpoint."""
-        return zip((self.paths[item.index.fqn] for item in self.plan.items), self.values, strict=True)
+        return zip((self.paths[item.index.fqn] for item in self.items), self.values, strict=True)
 
-    def plan_without(self, is_left_out: Callable[[tuple[Any, ...]], bool]) -> SavePlan:
+    def without(self, is_left_out: Callable[[tuple[Any, ...]], bool]) -> "Share":
         paths = {name: path for name, path in self.paths.items() if not is_left_out(path)}
-        return SavePlan([item for item in self.plan.items if item.index.fqn in paths], planner_data=paths)
+        kept = [place for place, item in enumerate(self.items) if item.index.fqn in paths]
+        return Share([self.items[place] for place in kept], [self.values[place] for place in kept], paths)
 
-    def write(self, folder: str, plan: SavePlan) -> tuple[list[Any], Checksums]:
-        """`plan` is this rank's part of the global plan."""
-        planner = _Planner({item.index: value for item, value in zip(self.plan.items, self.values, strict=True)})
-        writer, files = _writer(folder)
-        with files.own_error_first():
-            return writer.write_data(plan, planner).wait(), files.checksums
+    @without_collections()
+    def plan(self) -> bytes:
+        """Pickled, so that rank 0 can see at little cost that it is the last one again."""
+        return pickle.dumps(SavePlan(self.items, planner_data=self.paths))
+
+    def write(self, path: str, places: list[int]) -> Written:
+        """Write the items at these places. As in torch, the file is a `torch.save` of each, one after the other."""
+        files, ends = _Files(), []
+        with files.create_stream(path, "wb") as stream:
+            for place in places:
+                value, is_tensor = self.values[place], self.items[place].type != WriteItemType.BYTE_IO
+                write_archive(_alone(value) if is_tensor else value, stream)
+                stream.write(NO_COMMENT)
+                ends.append(stream.tell())
+        return ends, files.checksums
+
+
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, and without the rest of its storage, which a padded shard has."""
+    tensor = tensor.detach().cpu()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
 class Shares:
     """Makes a rank's share of each checkpoint. Working out a plan takes longer than copying its tensors."""
 
     def __init__(self) -> None:
-        self._known: tuple[list[Any], SavePlan] | None = None
+        self._layout: list[Any] | None = None
 
     def of(self, state: dict[str, Any]) -> Share:
         planner = DefaultSavePlanner()
         planner.set_up_planner(state, is_coordinator=False)
-        layout = [(name, *_layout(value)) for name, value in planner.state_dict.items()]
-        if self._known is None or self._known[0] != layout:
-            self._known = layout, planner.create_local_plan()
-        plan = self._known[1]
+        layout = [(planner.mappings[name], *_layout(value)) for name, value in planner.state_dict.items()]
+        if layout != self._layout:
+            self._layout, self._items, self._paths = layout, planner.create_local_plan().items, planner.mappings
         with torch.no_grad():
-            values = [planner.lookup_object(item.index) for item in plan.items]
-        return Share(plan, values, planner.mappings)
+            values = [planner.lookup_object(item.index) for item in self._items]
+        return Share(self._items, values, self._paths)
 
 
 def _layout(value: Any) -> tuple[Any, ...]:
@@ -74,42 +97,34 @@ def _layout(value: Any) -> tuple[Any, ...]:
 
 
 class GlobalPlan:
-    """On rank 0: who writes what."""
+    """On rank 0: who writes what. It serves for as long as the ranks' plans stay the same."""
 
-    def __init__(self, local_plans: list[SavePlan]) -> None:
+    def __init__(self, pickled: list[bytes]) -> None:
+        self.made_from = pickled
+        own: list[SavePlan] = [pickle.loads(each) for each in pickled]
+        places = [{item.index: place for place, item in enumerate(plan.items)} for plan in own]
         # As under DDP, a buffer that differs between the ranks is saved as rank 0 has it.
-        first = {item.index for item in local_plans[0].items if item.type != WriteItemType.SHARD}
-        others = [replace(plan, items=[i for i in plan.items if i.index not in first]) for plan in local_plans[1:]]
-        plans, self._metadata = DefaultSavePlanner().create_global_plan([local_plans[0], *others])
-        self.plans = _writer("")[0].prepare_global_plan([replace(plan, planner_data=None) for plan in plans])
+        first = {item.index for item in own[0].items if item.type != WriteItemType.SHARD}
+        others = [replace(plan, items=[i for i in plan.items if i.index not in first]) for plan in own[1:]]
+        plans, self._metadata = DefaultSavePlanner().create_global_plan([own[0], *others])
+        self._indices = {f"__{rank}_0.distcp": [item.index for item in plan.items] for rank, plan in enumerate(plans)}
+        self._places = [[places[rank][item.index] for item in plan.items] for rank, plan in enumerate(plans)]
 
-    def finish(self, folder: str, written: list[tuple[list[Any], Checksums]]) -> Checksums:
+    def tasks(self, folder: str) -> list[tuple[str, list[int]]]:
+        """For each rank, the arguments of its `write`."""
+        return [(os.path.join(folder, name), places) for name, places in zip(self._indices, self._places, strict=True)]
+
+    def finish(self, folder: str, written: list[Written]) -> Checksums:
         """From what each rank's `write` has returned, write the index. Returns the checksums of all files."""
-        writer, files = _writer(folder)
-        writer.finish(self._metadata, [results for results, _ in written])
+        results = [
+            WriteResult(index, end - start, _StorageInfo(name, start, end - start))
+            for (name, indices), (ends, _) in zip(self._indices.items(), written, strict=True)
+            for index, (start, end) in zip(indices, pairwise([0, *ends]), strict=True)
+        ]
+        writer = FileSystemWriter(folder, sync_files=False)
+        writer.fs = files = _Files()
+        writer.finish(replace(self._metadata), [results])
         return {name: each for _, own in written for name, each in own.items()} | files.checksums
-
-
-class _Planner(DefaultSavePlanner):
-    def __init__(self, values: dict[Any, Any]) -> None:
-        super().__init__()
-        self._values = values
-
-    def lookup_object(self, index: Any) -> Any:
-        value = self._values[index]
-        if type(value) is not torch.Tensor or not (value.is_cpu and value.is_contiguous() and value.numel()):
-            return value
-        # The writer would keep a copy of each tensor whose storage is larger, as that of a padded shard is.
-        start = int(value.storage_offset()) * value.element_size()
-        storage = value.untyped_storage()[start : start + value.nbytes]
-        return value.new_empty(0).set_(storage, 0, value.shape, value.stride())
-
-
-def _writer(folder: str) -> tuple[FileSystemWriter, "_Files"]:
-    # Copying ahead would start a stream on GPU 0, whichever this rank's is.
-    writer, files = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0), _Files()
-    writer.fs = files
-    return writer, files
 
 
 class _Files(FileSystem):
@@ -117,14 +132,12 @@ class _Files(FileSystem):
 
     def __init__(self) -> None:
         self.checksums: Checksums = {}
-        self._streams: list[_Stream] = []
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
         path = os.fspath(path).removesuffix(".tmp")
         with creating(path) as file:
-            self._streams.append(stream := _Stream(file))
-            yield stream
+            yield (stream := ChecksumWriter(file))
             stream.send_pending()
             self.checksums[os.path.basename(path)] = [stream.tell(), stream.crc]
 
@@ -133,35 +146,3 @@ class _Files(FileSystem):
 
     def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
         """Nothing to do: `create_stream` has dropped the ".tmp" suffix."""
-
-    @contextmanager
-    def own_error_first(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if error := next((each.error for each in self._streams if each.error), None):
-                raise error from None
-
-
-class _Stream(ChecksumWriter):
-    """For torch's own zip writer, which also writes when it is collected: after an error, or in a forked worker."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(stream)
-        self._process = os.getpid()
-        self.error: Exception | None = None
-        """The file's own error, which that writer hides behind one of its own."""
-
-    def _send(self, data: bytearray | memoryview) -> None:
-        if self.error is None and os.getpid() == self._process:
-            try:
-                super()._send(data)
-            except Exception as error:
-                self.error = error
-                raise
-
-    def flush(self) -> None:
-        """torch asks for this method."""
-
-    def close(self) -> None:
-        """`_Files.create_stream` closes the file."""

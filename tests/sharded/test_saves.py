@@ -85,6 +85,25 @@ def test_training_goes_on_under_the_write_and_the_folder_holds_its_own_step(kind
     assert weights_in("ckpts/epoch=0-step=4.ckpt") == seen["weights"]
 
 
+def test_the_plan_is_worked_out_again_only_when_the_state_has_changed_its_shape():
+    def work(rank):
+        from lightning_ckpt_hooks.formats.dcp_write import GlobalPlan
+
+        model, made, make = Net([0] * 4), [], GlobalPlan.__init__
+        GlobalPlan.__init__ = lambda *args: made.append(1) or make(*args)
+        model.register_buffer("bank", torch.arange(2))
+        grow = at("on_train_batch_start", lambda _: setattr(model, "bank", torch.arange(5)), step=8)
+        stock = L.callbacks.ModelCheckpoint("stock", save_top_k=-1)
+        train("fsdp2", IntervalCheckpoint("ckpts", keep_last=4), stock, grow, model=model, max_epochs=4)
+        return len(made)
+
+    assert on_ranks(work) == [2, 0]
+    for name, size in zip(names("stock"), [2, 2, 5, 5], strict=True):
+        ours, theirs = as_lists(stored(f"ckpts/{name}")), as_lists(stored(f"stock/{name}"))
+        assert ours["state_dict"]["bank"] == list(range(size))
+        assert without_statistics(ours) == without_statistics(theirs)
+
+
 def test_best_and_interval_on_one_step_are_one_write_and_files_of_their_own():
     def work(rank):
         written = set()

@@ -18,7 +18,7 @@ from lightning_ckpt_hooks.distributed.ranks import Ranks
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.formats import left_out
-from lightning_ckpt_hooks.formats.dcp_write import GlobalPlan, Share, Shares
+from lightning_ckpt_hooks.formats.dcp_write import GlobalPlan, Share, Shares, Written
 from lightning_ckpt_hooks.formats.shards import Checksums
 from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.messages import listed, warn
@@ -75,16 +75,19 @@ class _Snapshot:
         state = {tuple(path): each for path, each in values if path[0] != self.weights_key}
         return self.divergence.in_weights(weights) or first_nan_in(state)
 
-    def plan(self, variant: _Variant) -> Any:
+    def plan(self, variant: _Variant) -> bytes:
+        return self._share_of(variant).plan()
+
+    def write(self, variant: _Variant, path: str, places: list[int]) -> Written:
+        return self._share_of(variant).write(path, places)
+
+    def _share_of(self, variant: _Variant) -> Share:
         def is_left_out(path: tuple[Any, ...]) -> bool:
             if path[0] == self.weights_key:
                 return not variant.with_frozen and path[1] in self.frozen
             return not variant.with_optimizer
 
-        return self.share.plan_without(is_left_out)
-
-    def write(self, folder: str, plan: Any) -> Any:
-        return self.share.write(folder, plan)
+        return self.share.without(is_left_out)
 
 
 class ShardedBackend:
@@ -93,6 +96,7 @@ class ShardedBackend:
         self._snapshots, self._divergence = run.use(Snapshots), run.use(Divergence)
         self._workers = Workers(run.ranks.size, "writes", collective_timeout(run.trainer))
         self._shares = Shares()
+        self._plans: dict[_Variant, GlobalPlan] = {}
         self._warned_of: set[str] = set()
         self._serving: threading.Thread | None = None
         run.on_close(self._join)
@@ -163,8 +167,10 @@ class ShardedBackend:
             commit_outputs(commit, [*exports, *outputs], plan, self._divergence)
 
     def _write_parts(self, each: Each, variant: _Variant, folder: Store) -> Checksums:
-        whole = GlobalPlan(each([("plan", variant)] * self._workers.size))
-        return whole.finish(folder.url, each([("write", folder.url, own) for own in whole.plans]))
+        own, whole = each([("plan", variant)] * self._workers.size), self._plans.get(variant)
+        if whole is None or whole.made_from != own:
+            whole = self._plans[variant] = GlobalPlan(own)
+        return whole.finish(folder.url, each([("write", variant, *task) for task in whole.tasks(folder.url)]))
 
 
 def _head(checkpoint: dict[str, Any]) -> dict[str, Any]:
