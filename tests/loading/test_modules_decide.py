@@ -246,8 +246,12 @@ def test_a_refusal_of_a_value_changes_nothing(kind, key, words):
     assert text_of(model) == before
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda part: torch.jit.trace(part, torch.rand(3, 2))])
-def test_a_torchscript_child_is_saved_resumed_exported_and_loaded(convert):
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has dropped it.")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_torchscript_child_is_saved_resumed_exported_and_loaded(is_traced):
+    def convert(part):
+        return torch.jit.trace(part, torch.rand(3, 2)) if is_traced else torch.jit.script(part)
+
     class Scripted(Model):
         def __init__(self):
             super().__init__([1, 9, 5])
