@@ -74,17 +74,24 @@ FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightn
 .venv-floors/has-it: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile $(FLOORS) --editable '.[tensorboard]' \
-		hypothesis psutil pytest pytest-timeout pytest-xdist requests torchdata 'rich<14'
+		hypothesis omegaconf psutil pytest pytest-timeout pytest-xdist requests torchdata 'rich<14'
 	touch $@
 
 FLOOR_TESTS := bridge callbacks cli distributed exact_resume exact_validation formats frozen loading metrics mirror \
 	preemption run saving directory/test_folder.py test_drop_in.py test_ordinary_projects.py
 
-# The file that is left out needs a newer torchmetrics.
+# Left out: what needs a newer torchmetrics or s3fs, FSDP2 on the CPU and `Store.clone`, which that torch lacks, and
+# Lightning's later `save_on_exception` and fix to pruning. That torch also pickles a method into SWA's files, and
+# holds on to a pickled tensor, whose copy is then not deferred.
+NOT_ON_FLOORS := spike_detection Tracks fsdp2 sharded_folders_resume a_sharded_model_is_saved a_sharded_optimizers \
+	all_ranks_name_the_file saved_on_an_exception masks_that_were_validated StochasticWeightAveraging
+
 test-floors: .venv-floors/has-it
-	PROJECTS=2 .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded and not data' -k 'not mlflow' \
-		$(addprefix tests/,$(FLOOR_TESTS)) \
-		--ignore tests/exact_resume/test_exact_resume.py $(PYTEST_ARGS)
+	PROJECTS=2 .venv-floors/bin/pytest -q -n 2 -m 'not slow and not sharded and not data' \
+		-k 'not mlflow $(NOT_ON_FLOORS:%=and not %)' $(addprefix tests/,$(FLOOR_TESTS)) \
+		--ignore tests/exact_resume/test_exact_resume.py --ignore tests/exact_validation/test_exact_validation.py \
+		--ignore tests/loading/test_delivery.py \
+		--deselect 'tests/saving/test_overlap.py::test_edits_in_hooks_between_a_save_and_the_next_step[a copy' $(PYTEST_ARGS)
 
 # The newest torch and Lightning, in an environment of their own. On Linux that torch is some GB.
 test-newest: .venv/has-dev
