@@ -102,7 +102,7 @@ test-newest: .venv/has-dev
 
 # `SIMULATOR` is a folder whose `run` script makes a CPU build of torch show CUDA devices.
 SIMULATOR ?= ../shared/simulated_gpu
-GPU_TESTS := -m gpu tests/gpu tests/staging tests/saving/test_overlap.py tests/frozen
+GPU_TESTS := -m gpu tests/gpu tests/staging tests/saving/test_overlap.py tests/saving/test_fingerprint.py tests/frozen
 
 test-simulated-gpu: .venv/has-dev
 ifeq ($(wildcard $(SIMULATOR)/run),)

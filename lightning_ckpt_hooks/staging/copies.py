@@ -33,6 +33,11 @@ class Copies:
         self.events: Events = {}
         """For each GPU, an event that follows its copies."""
 
+    @property
+    def sources(self) -> list[Tensor]:
+        """Until `start`."""
+        return [source for _, source in self._pairs]
+
     def start(self, after: Events | None = None) -> None:
         """Start the copies on the current streams, or with `after`, on side streams that wait for those events."""
         groups: dict[torch.device, list[Pair]] = defaultdict(list)

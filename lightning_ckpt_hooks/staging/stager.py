@@ -140,7 +140,9 @@ class _Walk:
         return self._stage_anew(tensor, signature)
 
     def _stage_anew(self, tensor: Tensor, signature: Any) -> Tensor:
-        special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+        if tensor.is_quantized:  # torch has no `copy_` for the packed ones.
+            return copy.deepcopy(tensor) if tensor.is_cpu else tensor.cpu()
+        special = tensor.is_nested or tensor.is_conj() or tensor.is_neg()
         if special or tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             return tensor.clone() if tensor.is_meta else tensor.to("cpu", copy=True)
         source = tensor.untyped_storage()

@@ -160,6 +160,47 @@ def test_a_hook_that_changes_nothing_costs_no_second_copy(monkeypatch, hook):
     assert torch.equal(load("ckpts/last.ckpt")["state_dict"]["ballast"], model.ballast)
 
 
+class Counter(torch.nn.Module):
+    """Its count is in a buffer of this type, or without one, inside its extra state."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.extra = {"seen": torch.zeros(3)}
+        self.register_buffer("seen", torch.zeros(3, dtype=dtype) if dtype else None)
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+    def mark(self, place):
+        (self.extra["seen"] if self.seen is None else self.seen)[place] = 1
+
+
+def marks_in(file):
+    weights = load(file)["state_dict"]
+    return weights.get("counter.seen", weights["counter._extra_state"]["seen"]).to(torch.cfloat).real.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.cfloat, torch.float8_e4m3fn, None])
+def test_whatever_a_hook_changes_after_the_score_is_in_the_interval_file_alone(dtype):
+    model = Scored()
+    model.counter = Counter(dtype)
+    mark = at("on_train_epoch_end", lambda trainer: model.counter.mark(trainer.current_epoch))
+    fit(mark, *savers(), model=model, val=1, max_epochs=2)
+    assert list(map(marks_in, list_checkpoints("ckpts"))) == [[0, 0, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0]]
+
+
+def test_a_mask_that_is_swapped_in_for_the_validation_is_the_best_files():
+    model = Scored()
+    model.counter = Counter(torch.bool)
+    mark = at("on_validation_start", lambda _: model.counter.mark(2))
+    clear = at("on_validation_epoch_end", lambda _: model.counter.seen.zero_())
+    fit(mark, clear, *savers(), model=model, val=1, max_epochs=1)
+    assert list(map(marks_in, list_checkpoints("ckpts"))) == [[0, 0, 1], [0, 0, 0]]
+
+
 @pytest.mark.parametrize("take", [lambda each: each, lambda each: each.detach().clone(), lambda each: each.data.half()])
 def test_a_hook_that_takes_the_parameters_from_the_module(take):
     class Trims(Scored):

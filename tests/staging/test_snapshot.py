@@ -86,6 +86,13 @@ def test_sparse_and_conjugate_tensors_survive(device):
     assert [each.to_dense().sum().item() for each in found] == [3, 3, -3j]
 
 
+@pytest.mark.skipif(not hasattr(torch, "quantize_per_tensor"), reason="This torch has no quantized tensors.")
+@pytest.mark.parametrize("dtype", ["qint8", "quint4x2"])
+def test_quantized_tensors_survive(dtype):
+    tensor = torch.quantize_per_tensor(torch.arange(8.0), 1, 0, getattr(torch, dtype))
+    assert stored(Stager(), [tensor])[0].int_repr().equal(tensor.int_repr())
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_tied_weights_and_views_stay_shared(device):
     whole = torch.arange(12.0, device=device).view(3, 4)

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
+from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint, Mark
 
 Fingerprints = tuple[Fingerprint, Fingerprint]
 """Of a module's parameters and its buffers."""
@@ -19,7 +19,7 @@ def trained_names(trainer: Trainer) -> set[str]:
 def exchanged_keys(module: nn.Module, before: Fingerprints, now: Fingerprints, trained: set[str]) -> dict[str, str]:
     """For each key of the copy, the key that it has traded with."""
     old, new = _by_name(module, before), _by_name(module, now)
-    changes = {name: (old.get(name, b""), mark) for name, mark in new.items() if old.get(name) != mark}
+    changes = {name: (old.get(name, ()), mark) for name, mark in new.items() if old.get(name) != mark}
     by_change = {change: name for name, change in changes.items()}
     partners = {name: by_change[is_, was] for name, (was, is_) in changes.items() if (is_, was) in by_change}
     trained = trained or {name for name, each in module.named_parameters() if each.requires_grad}
@@ -27,7 +27,7 @@ def exchanged_keys(module: nn.Module, before: Fingerprints, now: Fingerprints, t
     return {name: other for name, other in partners.items() if name.startswith(tuple(copies))}
 
 
-def _by_name(module: nn.Module, fingerprints: Fingerprints) -> dict[str, bytes]:
+def _by_name(module: nn.Module, fingerprints: Fingerprints) -> dict[str, Mark]:
     parameters, buffers = ([name for name, _ in each] for each in (module.named_parameters(), module.named_buffers()))
     return fingerprints[0].by_name(parameters) | fingerprints[1].by_name(buffers)
 

@@ -1,65 +1,110 @@
-"""Whether weights have changed, without a copy of them."""
+"""Whether weights have changed, without a copy of them.
 
+A save reuses a copy of the weights on its word, so it must see any changed bit of any type, and values that have only
+traded places. On the CPU it is a CRC-32. A GPU has none, and sums the products of the words with random factors.
+"""
+
+import ctypes
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from zlib_ng.zlib_ng import crc32
 
 from lightning_ckpt_hooks.torch_state.shards import local
 
-_TAIL = 1024
+Mark = tuple[object, ...]
+"""One tensor's type, shape, strides and checksum."""
+_WORTH_A_THREAD = 1 << 20
+_THREADS = min(os.cpu_count() or 1, 4)
+_ROW = 2048
+_ROWS_AT_ONCE = 2048
+"""Their products take 32 MB on the device."""
 
 
 class Fingerprint:
-    """Taking one does not wait for the device."""
+    """It covers dense tensors. Taking one does not wait for the device."""
 
     def __init__(self, weights: Iterable[Any]) -> None:
-        groups: dict[Any, list[tuple[int, torch.Tensor]]] = defaultdict(list)
-        with torch.no_grad():
+        self._layouts: dict[int, Mark] = {}
+        self._checksums: dict[int, int] = defaultdict(int)
+        groups: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
+        large: dict[int, tuple[Tensor, Future[int]]] = {}  # With each tensor, which must outlive its checksum.
+        with ThreadPoolExecutor(_THREADS) as pool, torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             for place, each in enumerate(map(local, weights)):
-                dense = type(each) in (torch.Tensor, nn.Parameter) and each.layout == torch.strided
-                if dense and each.is_floating_point() and each.element_size() > 1 and not each.is_meta:
-                    for part, mark in enumerate(_marks(each)):
-                        groups[part, mark.dtype, mark.device].append((place, mark))
-            # One kernel for each group, and later one transfer. A weight's first mark comes before its second.
-            self._groups = [
-                ([(place, mark.nbytes) for place, mark in group], torch.cat([mark for _, mark in group]))
-                for _, group in sorted(groups.items(), key=lambda item: item[0][0])
+                if (count := _span(each)) is None:
+                    continue
+                self._layouts[place] = each.dtype, each.shape, each.stride()
+                if count and each.is_cpu:
+                    memory = (ctypes.c_char * (count * each.element_size())).from_address(each.data_ptr())
+                    if len(memory) < _WORTH_A_THREAD:
+                        self._checksums[place] = crc32(memory)
+                    else:
+                        large[place] = each, pool.submit(crc32, memory)
+                elif count:
+                    groups[each.device] += [(place, part) for part in _condensed(each.as_strided((count,), (1,)))]
+            # One transfer for each device, once a comparison needs it.
+            self._on_devices = [
+                ([(place, len(part)) for place, part in group], torch.cat([part for _, part in group]))
+                for group in groups.values()
             ]
+        self._checksums.update({place: future.result() for place, (_, future) in large.items()})
 
     @cached_property
-    def _by_place(self) -> dict[int, bytes]:
-        found: dict[int, bytes] = defaultdict(bytes)
-        for sizes, marks in self._groups:
-            data, start = marks.cpu().view(torch.uint8).numpy().tobytes(), 0
+    def _marks(self) -> dict[int, Mark]:
+        for sizes, parts in self._on_devices:
+            data, start = parts.cpu().numpy().data, 0
             for place, size in sizes:
-                found[place] += data[start : (start := start + size)]
-        return dict(sorted(found.items()))
+                self._checksums[place] = crc32(data[start : (start := start + size)], self._checksums[place])
+        self._on_devices = []
+        return {place: (*layout, self._checksums[place]) for place, layout in self._layouts.items()}
 
-    def by_name(self, names: Sequence[str]) -> dict[str, bytes]:
+    def by_name(self, names: Sequence[str]) -> dict[str, Mark]:
         """Each tensor's own fingerprint. `names` are those of the weights that were given, in their order."""
-        return {names[place]: marks for place, marks in self._by_place.items() if place < len(names)}
+        return {names[place]: mark for place, mark in self._marks.items() if place < len(names)}
 
     def has(self, places: Iterable[int], other: "Fingerprint") -> bool:
         """Whether the weights at these places, one after the other, are those of `other`."""
-        own = self._by_place
-        return [own[place] for place in places if place in own] == list(other._by_place.values())
+        return [self._marks[place] for place in places if place in self._marks] == list(other._marks.values())
 
     def matches(self, other: "Fingerprint") -> bool:
-        return self.has(self._by_place, other)
+        return self.has(self._marks, other)
 
 
-def _marks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """One or two short vectors, which differ if the tensor does."""
-    if (count := tensor.numel()) <= _TAIL:
-        return (tensor.flatten(),)
-    if not tensor.is_contiguous() or tensor.storage_offset() * tensor.element_size() % 8:
-        wide = torch.promote_types(tensor.dtype, torch.float32)
-        return tensor.sum(dtype=wide).view(1), torch.linalg.vector_norm(tensor, dtype=wide).view(1)
-    # One exact pass over the bits. Flipped signs can cancel in it, and then show in the last values.
-    flat = tensor.flatten()
-    words = (flat[: count // 4 * 4] if count % 4 else flat).view(torch.int64)
-    return words.sum(0, keepdim=True), flat[-_TAIL:]
+def _span(value: Any) -> int | None:
+    """How many elements lie from a tensor's first to its last. None where there is no such memory to read."""
+    if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if nn.parameter.is_lazy(value) or value.layout != torch.strided:
+        return None
+    if value.is_meta or value.is_nested or value.is_quantized:
+        return None
+    count = value.numel()
+    if count and not value.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    end = (value.storage_offset() + count) * value.element_size()
+    return count if end <= value.untyped_storage().nbytes() else None  # FSDP frees the storages of live tensors.
+
+
+def _condensed(flat: Tensor) -> Iterator[Tensor]:
+    """Bytes that differ if those of the vector do: eight for each row of words, and the rest as it is."""
+    data = flat.resolve_conj().resolve_neg().view(torch.uint8)
+    word = torch.uint8 if data.storage_offset() % 4 else torch.int32
+    if end := len(data) - len(data) % (_ROW * word.itemsize):
+        rows = data[:end].view(word).view(-1, _ROW)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield (rows[start : start + _ROWS_AT_ONCE] * _factors(flat.device)).sum(1).view(torch.uint8)
+    if end < len(data):
+        yield data[end:] if end else data
+
+
+@cache
+def _factors(device: torch.device) -> Tensor:
+    odd = np.random.default_rng(0).integers(-(2**63), 2**63, _ROW) | 1
+    return torch.from_numpy(odd).to(device, non_blocking=True)

@@ -29,8 +29,11 @@ class KeptWeights:
         """The kinds of score that these weights have earned."""
         self.snapshot = copy.copy(weights)
         staged, copies = stager.lay_out({k: v for k, v in weights.items() if k not in left_out}, part="first")
+        entries = set(map(id, weights.values()))
+        self._others = [each for each in copies.sources if id(each) not in entries]
+        """What else has been copied, and would be reused: tensors in extra state, and the whole storages of views."""
         with copies.under_way():
-            self._fingerprint = Fingerprint(weights.values())
+            self._fingerprint, self._of_others = Fingerprint(weights.values()), Fingerprint(self._others)
             self._places = {key: place for place, key in enumerate(weights)}
         copies.wait()
         self.snapshot.update(staged)
@@ -38,7 +41,7 @@ class KeptWeights:
 
     def equal(self, weights: Mapping[str, Any]) -> bool:
         """Whether `weights` holds these, or a part of them. False if it has keys of its own."""
-        if not weights.keys() <= self._places.keys():
+        if not weights.keys() <= self._places.keys() or not self._of_others.matches(Fingerprint(self._others)):
             return False
         return self._fingerprint.has(map(self._places.__getitem__, weights), Fingerprint(weights.values()))
 
