@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from lightning_ckpt_hooks.distributed.pickling import dumps
+
 T = TypeVar("T")
 _BROADCAST_BYTES = 64 << 20
 
@@ -91,22 +93,23 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        dist.all_gather_object(values, dumps(value), group=self._group)
+        return list(map(pickle.loads, values))
 
     def gather_on_rank_zero(self, value: T) -> list[T]:
         """Like `gather`, for large values: rank 0's own is not copied, and the other ranks get an empty list."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_global_zero else []
-        dist.gather_object(None if values else value, values or None, dst=0, group=self._group)
-        return [value, *values[1:]] if values else []
+        dist.gather_object(None if values else dumps(value), values or None, dst=0, group=self._group)
+        return [value, *map(pickle.loads, values[1:])] if values else []
 
     def broadcast(self, value: T) -> T:
-        box = [value if self.is_global_zero else None]
-        if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._group)
-        return value if self.is_global_zero else box[0]  # type: ignore[return-value]
+        if self.size == 1:
+            return value
+        box = [dumps(value) if self.is_global_zero else b""]
+        dist.broadcast_object_list(box, src=0, group=self._group)
+        return value if self.is_global_zero else pickle.loads(box[0])
 
     def broadcast_into(self, memory: memoryview) -> None:
         """Rank 0's bytes, into memory of the same size on the others."""

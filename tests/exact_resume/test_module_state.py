@@ -59,6 +59,22 @@ class Contrasts(Base):
         return self.count * self.negatives(batch)
 
 
+class KeepsTokens(Base):
+    """Each rank has its own, of types that plain pickle cannot carry to rank 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("tokens", torch.zeros(2, dtype=torch.uint16), persistent=False)
+        self.register_buffer("scale", torch.ones(()).to(torch.float8_e4m3fn), persistent=False)
+        self._ddp_params_and_buffers_to_ignore = ["tokens", "scale"]
+
+    def training_step(self, batch, batch_idx):
+        loss = self.count * self.tokens.float().sum() * self.scale.float()
+        self.tokens.copy_(self.tokens.float() + batch)
+        self.scale.copy_(batch[0] + 1)
+        return loss
+
+
 class CollectsOutputs(Base):
     def __init__(self):
         super().__init__()
@@ -99,7 +115,8 @@ def resumes(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [(Tracks, 1), (Contrasts, 1), (Contrasts, 2), (CollectsOutputs, 1), (OwnsGenerator, 1)]
+    ("kind", "size"),
+    [(Tracks, 1), (Contrasts, 1), (Contrasts, 2), (KeepsTokens, 2), (CollectsOutputs, 1), (OwnsGenerator, 1)],
 )
 def test_it_goes_on_exactly(kind, size):
     for straight, resumed in on_ranks(lambda rank: resumes(kind), size):

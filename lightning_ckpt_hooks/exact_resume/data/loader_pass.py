@@ -1,10 +1,10 @@
 """What is known of one run through a loader."""
 
-import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_ckpt_hooks.distributed.pickling import dumps
 from lightning_ckpt_hooks.exact_resume.data.field_forms import Forms
 from lightning_ckpt_hooks.exact_resume.data.fingerprint_log import FingerprintLog
 
@@ -70,4 +70,4 @@ class Pass:
         self.exhausted = True
 
     def note_own_state(self, state: Any) -> None:
-        self.own = _OwnState(self.count, pickle.dumps(state))
+        self.own = _OwnState(self.count, dumps(state))

@@ -61,8 +61,11 @@ class ModuleState(ResumePart):
             state["syncs_buffers"] = ddp.require_forward_param_sync
             # Manual optimization and accumulation keep DDP from sending rank 0's buffers at the next step.
             apart = not self._module.automatic_optimization or self._progress.accumulating
-            if self._trainer.global_rank and (apart or not ddp.broadcast_buffers):
-                state["buffers"] = self._within_limit(dict(self._module.named_buffers()), reasons)
+            apart, ignored = apart or not ddp.broadcast_buffers, set(map(uncompiled, ddp.parameters_to_ignore))
+            if self._trainer.global_rank and (apart or ignored):
+                buffers = dict(self._module.named_buffers())
+                own = {name: each for name, each in buffers.items() if apart or uncompiled(name) in ignored}
+                state["buffers"] = self._within_limit(own, reasons)
         elif self._trainer.world_size > 1 and is_sharded(self._trainer):
             # Sharded strategies never broadcast buffers, and Lightning saves each one from an arbitrary rank.
             buffers = self._plain_buffers()
