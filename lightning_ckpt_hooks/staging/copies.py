@@ -62,16 +62,21 @@ class Copies:
             yield
             return
         has_begun, pairs, self._pairs = threading.Event(), self._pairs, []
+        quarter = len(pairs) // 4
+        # Few, since the thread has to win the GIL back after each. This one helps with what is left after the block.
+        batches = iter([pairs[2 * quarter :], pairs[quarter : 2 * quarter], pairs[:quarter]])
 
         def copy() -> None:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 has_begun.set()
-                _copy_on_all_cores(pairs)
+                for batch in batches:
+                    _copy_on_all_cores(batch)
 
         with ThreadPoolExecutor(1) as pool:
             copying = pool.submit(copy)
             has_begun.wait()  # Or the block would keep the GIL from it.
             yield
+            copy()
         copying.result()
 
     def wait(self) -> None:
