@@ -1,35 +1,26 @@
 """The savers and their folders. Rank 0 alone knows what is in those."""
 
 from collections import Counter
-from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from lightning_ckpt_hooks.bridge.callbacks import builtin_callbacks
 from lightning_ckpt_hooks.credentials import without_secrets
-from lightning_ckpt_hooks.directory.branching import latest_line, passed_by
-from lightning_ckpt_hooks.directory.commit import Commit
 from lightning_ckpt_hooks.directory.copier import Copier
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.last import LastName
 from lightning_ckpt_hooks.directory.lease import InUse
-from lightning_ckpt_hooks.directory.lineage import branched
-from lightning_ckpt_hooks.directory.recovery import recover, take_back
-from lightning_ckpt_hooks.directory.retention import Keep, KeepBest
-from lightning_ckpt_hooks.directory.scanning import scan, unfinished_run
+from lightning_ckpt_hooks.directory.retention import Keep
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.locate import store_at
-from lightning_ckpt_hooks.formats.examine import NeedsUnpickling
-from lightning_ckpt_hooks.formats.left_out import note_in
 from lightning_ckpt_hooks.formats.metadata import LAST, Line
-from lightning_ckpt_hooks.formats.weights import load
-from lightning_ckpt_hooks.frozen.saving import FrozenWeights
 from lightning_ckpt_hooks.loading.verifier import Verifier
-from lightning_ckpt_hooks.messages import listed, log, warn
+from lightning_ckpt_hooks.messages import log
 from lightning_ckpt_hooks.mirror.mirrors import Mirrors
 from lightning_ckpt_hooks.run.run import Run
+from lightning_ckpt_hooks.saving.continuity import choose_line, choose_run, warn_of_earlier_run
+from lightning_ckpt_hooks.saving.repair import repair
 from lightning_ckpt_hooks.saving.savers.base import Saver
 
 
@@ -87,14 +78,7 @@ class Folders:
         for saver in self.savers:
             store = store_at(saver.options.dirpath())
             self.store_of[saver] = stores.setdefault(store.identity, store)
-        unfinished = self._run.ranks.on_rank_zero(partial(self._unfinished_runs, stores.values()))
-        if unfinished and self._run.is_first_fit and self._run.load_request.alias == "last" and not state.source:
-            state.adopt(unfinished[0])  # That attempt was killed before its first resumable file.
-        if self._named_file and state.id not in unfinished:
-            # Several runs may start from one file, and each must be able to tell its files from the others'.
-            is_known = self._run.ranks.on_rank_zero(partial(self._has_files_of, state.id, stores.values()))
-            state.adopt(state.id if is_known else state.launch_id)
-        state.note_unfinished(unfinished)
+        choose_run(self._run, stores.values())
         self._name_owners()
         self.note(folder=next((without_secrets(each.identity) for each in self.checkpoint_stores), None))
         self.read_only, line = self._verifier.on_rank_zero(partial(self._open_on_rank_zero, list(stores.values())))
@@ -132,18 +116,6 @@ class Folders:
         for folder in self.distinct:
             folder.close(finished=finished)
 
-    @property
-    def _named_file(self) -> str:
-        """The file that this launch goes on from, if the user has chosen it."""
-        return "" if self._run.load_request.alias == "last" else self._run.state.source
-
-    def _has_files_of(self, run: str, stores: Collection[Store]) -> bool:
-        entries = (each for store in (*stores, *self._mirrors.reachable(stores)) for each in scan(store).values())
-        return any(each.run == run and not each.guest for each in entries)
-
-    def _unfinished_runs(self, stores: Collection[Store]) -> list[str]:
-        return list(filter(None, map(unfinished_run, (*stores, *self._mirrors.reachable(stores)))))
-
     def _name_owners(self) -> None:
         claims = {
             saver: [(store, saver.options.kind, path) for path in saver.submodules]
@@ -175,16 +147,16 @@ class Folders:
                     raise
                 places, read_only = self._read(read_only=True), True  # Those who cannot write may read a job's results.
         state.note_order(max(each.highest_order for each in places))
-        line = state.line if read_only else self._choose_line(places)
+        line = state.line if read_only else choose_line(self._run, self.distinct, places[len(self.distinct) :])
         for folder in self.distinct:
             folder.join(line, [each for each in self.distinct if each is not folder])
         if not read_only:
-            self._warn_of_earlier_run(places)
+            warn_of_earlier_run(self._run, places)
             lasts = {
                 each: self._last_name(each, each) for each in self.distinct if not self._has_stock_last(each.store)
             }
             self.last_in = {folder: last for folder, last in lasts.items() if last}
-            self._repair()
+            repair(self._run, self.of, self._keeps_in, self.last_in.values())
             self._mirrors.start(self._keeps_in, self._last_in_or_beside)
         return read_only, line
 
@@ -193,27 +165,6 @@ class Folders:
         for folder in self.distinct:
             (folder.look if read_only else folder.open)(self._verifier.damaged)
         return self.distinct + self._mirrors.read(self._verifier.damaged, read_only=read_only)
-
-    def _choose_line(self, places: list[Folder]) -> Line:
-        state, step = self._run.state, self._run.trainer.global_step
-        line = state.line if state.source else latest_line(places)
-        named, mirrors = self._named_file, places[len(self.distinct) :]
-        later = passed_by(self.distinct, mirrors, line, step, named, any_kind=bool(named) and not state.interrupted)
-        if later and named:
-            names = listed(sorted({each.name for each in later} - {LAST}), limit=3)
-            log.info(f"This is a new branch, which `keep_last` applies to from now on. It leaves {names} to you.")
-        return branched(line, step, state.next_order()) if later else line
-
-    def _warn_of_earlier_run(self, places: list[Folder]) -> None:
-        state = self._run.state
-        used = [folder.store.url for folder in places if folder.entries]
-        if used and self._run.trainer.global_step == 0 and not (state.source or state.interrupted):
-            how = '`ckpt_path="last"` to `fit`, or `auto_resume=True` to IntervalCheckpoint'
-            advice = "" if self._run.load_request.alias else f" To go on from them, pass {how}."
-            warn(
-                f"{' and '.join(used)} holds files of an earlier run. "
-                f"This run starts afresh and leaves them alone.{advice}"
-            )
 
     def _last_name(self, home: Folder, place: Folder) -> LastName | None:
         """For a folder or its mirror."""
@@ -236,34 +187,3 @@ class Folders:
 
     def _keeps_in(self, folder: Folder) -> dict[str, Keep]:
         return {owner: keep for saver, own in self.of.items() if own is folder for owner, keep in saver.keeps().items()}
-
-    def _repair(self) -> None:
-        """Finish a save that a kill has interrupted, and make up for what was damaged or deleted since."""
-        state, commit = self._run.state, Commit()
-        recovered = recover(self.distinct, self._expects, [state.source], self._strip) if state.interrupted else []
-        recovered += take_back(self.distinct, self._keeps_in)
-        for folder in self.distinct:
-            for owner, keep in self._keeps_in(folder).items():
-                for kind in folder.kinds(owner) if isinstance(keep, KeepBest) else []:
-                    # A damaged file must not set the bar, or push a whole one out.
-                    any(map(folder.verify, folder.series(owner, kind.measure).by_rank))
-        for last in self.last_in.values():
-            last.catch_up()
-        for folder, obsolete in recovered:
-            commit.prune(folder, obsolete)
-        for folder in self.distinct:
-            folder.end_recovery(state.highest_order)
-        for message in commit.warnings:
-            warn(message)
-
-    def _expects(self, folder: Folder, owner: str) -> bool:
-        return any(owner.startswith(saver.owner) for saver, own in self.of.items() if own is folder)
-
-    def _strip(self, path: str) -> dict[str, Any] | None:
-        """A whole file's content without its frozen weights, if it has any."""
-        if frozen := self._run.find(FrozenWeights):
-            with suppress(NeedsUnpickling):
-                whole = load(path)
-                if not note_in(whole) and note_in(stripped := frozen.strip_checkpoint(whole, {})):
-                    return stripped
-        return None

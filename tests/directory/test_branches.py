@@ -226,7 +226,7 @@ def test_the_rule_holds_for_the_folders_of_earlier_releases(release, last, launc
 
 def test_the_files_of_earlier_releases_are_one_line_in_their_order(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("lightning_ckpt_hooks.saving.folders.Folders._choose_line", lambda *_: None)
+        patch.setattr("lightning_ckpt_hooks.saving.folders.choose_line", lambda *_: None)
         patch.setattr("lightning_ckpt_hooks.formats.metadata.as_line", lambda line: line)
         fit(IntervalCheckpoint("ckpts"), max_epochs=4)
         fit(IntervalCheckpoint("ckpts"), max_epochs=2, ckpt_path="ckpts/epoch=0-step=4.ckpt")
