@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.directory.lock import Lock
 from lightning_ckpt_hooks.directory.manifest import Manifest, Recorded
 from lightning_ckpt_hooks.directory.retention import Keep, surplus
 from lightning_ckpt_hooks.directory.scanning import entry_for, survey
-from lightning_ckpt_hooks.directory.series import Kind, Series, counts, rank, sorted_into_series
+from lightning_ckpt_hooks.directory.series import Kind, Series, SeriesIndex, counts, rank
 from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
@@ -55,10 +55,7 @@ class Folder:
         """The order of a best file that is in no mirror. A resume from a mirror must not pass it."""
         self.lost: dict[Kind, FileMetadata] = {}
         """The best file of each ranking that has vanished with the folder."""
-        self._counted: dict[str, FileMetadata] = {}
-        """The files that are in a series."""
-        self._series: dict[Kind, Series] = {}
-        self._changed: set[str] = set()
+        self.index = SeriesIndex()
         self._held_open: list[FileMetadata] = []
         self._after_commit: list[Callable[[], None]] = []
         self._is_reserved: Callable[[FileMetadata], bool] = lambda entry: False
@@ -78,7 +75,7 @@ class Folder:
         }
         self.names, self._recorded = found.names, found.recorded
         self.highest_order = max([self.highest_order, *(each.order for each in self.entries.values())])
-        self._sort_into_series()
+        self.index.rebuild(self.own_files(), self.line)
 
     def open(self, damaged: Collection[str] = ()) -> None:
         """Lock the folder, clear what a killed run left, `look`, and write the manifest anew."""
@@ -100,7 +97,7 @@ class Folder:
         """Make sure that the folder is still ours alone, and the one that we know."""
         if not (self._lock and self.retrying(self._lock.hold)):
             return
-        before, rankings = self.own_files(), [each.by_rank[0] for each in self._series.values() if each.by_rank]
+        before, rankings = self.own_files(), [each.by_rank[0] for each in self.index.by_kind.values() if each.by_rank]
         self.refresh()
         left = {each.identity for each in self.own_files()}
         for best in (each for each in rankings if each.monitor and each.identity not in left):
@@ -114,7 +111,7 @@ class Folder:
     def join(self, line: Line, neighbours: list["Folder"]) -> None:
         """Say where this launch stands, once all its folders have been read."""
         self.line, self.neighbours = line, neighbours
-        self._sort_into_series()
+        self.index.rebuild(self.own_files(), self.line)
 
     def on_commit(self, action: Callable[[], None]) -> None:
         """It runs on the thread that writes, once a save has recorded and pruned all its files here."""
@@ -138,7 +135,7 @@ class Folder:
         if self._manifest and order > self._recorded.settled:
             self._manifest.settle(order)
         self._recorded = Recorded()
-        self._sort_into_series()
+        self.index.rebuild(self.own_files(), self.line)
 
     def write_notes(self) -> None:
         with self._recording:
@@ -174,22 +171,18 @@ class Folder:
 
     def series(self, owner: str | None, measure: Measure = WHOLE, *, diverged: bool = False) -> Series:
         """The files of one saver in this run."""
-        return self._series.get(Kind(owner, measure, diverged), Series())
+        return self.index[Kind(owner, measure, diverged)]
 
     def kinds(self, owner: str | None) -> list[Kind]:
         """A saver has several series if its scores were measured in several ways."""
-        return [kind for kind, own in list(self._series.items()) if kind.owner == owner and own.by_age]
+        return [kind for kind, own in list(self.index.by_kind.items()) if kind.owner == owner and own.by_age]
 
     def lost_score(self, kind: Kind) -> float | None:
         """The best score whose file has vanished with the folder, also before `hold` has found that out."""
         lost = [self.lost[kind]] if kind in self.lost else []
         if self._lock and self._lock.is_in_doubt:
-            lost += [each for each in self._series.get(kind, Series()).by_rank[:1] if not self.exists(each)]
+            lost += [each for each in self.index[kind].by_rank[:1] if not self.exists(each)]
         return min(lost, key=rank).score if lost else None
-
-    def counted(self, name: str) -> FileMetadata | None:
-        """The file of this name, if it is in a series."""
-        return self._counted.get(name)
 
     def path(self, entry: FileMetadata) -> str:
         return self.store.path(entry.name)
@@ -205,9 +198,9 @@ class Folder:
         self, keep: Keep, kind: Kind, new: FileMetadata | None = None, going: Collection[FileMetadata] = ()
     ) -> list[FileMetadata]:
         """The files that may go once `new` is here, which may be among them. Those in `going` are as good as gone."""
-        series = self._series.get(kind, Series())
+        series = self.index[kind]
         is_routine = new is not None and series.has_grown and new.order > self.highest_order
-        all_series = {**self._series, kind: series.plus(new) if new else series}
+        all_series = {**self.index.by_kind, kind: series.plus(new) if new else series}
         return surplus(
             keep,
             kind,
@@ -283,7 +276,7 @@ class Folder:
         known = self.entries.get(entry.name)
         if known is None or known.damaged or known.identity != entry.identity:
             return
-        self._count(entry.name, None)
+        self.index.put(entry.name, None)
         stat = self.store.stat(entry.name)
         if not stat or self._is_unchanged(entry.name) or subfolders.is_partial(self.store, entry.name):
             if remove:
@@ -310,7 +303,7 @@ class Folder:
         """The file is gone, or no longer ours."""
         with self._recording:
             assert self._manifest is not None
-            self._count(name, None)
+            self.index.put(name, None)
             del self.entries[name]
             self._manifest.drop(name)
 
@@ -319,29 +312,9 @@ class Folder:
         for action in self._after_commit:
             action()
 
-    def take_changes(self) -> set[str]:
-        """The names of the files that have joined or left a series since the last call."""
-        changed, self._changed = self._changed, set()
-        return changed
-
     def _enter(self, entry: FileMetadata) -> None:
         with self._recording:
             self.entries[entry.name], self.highest_order = entry, max(self.highest_order, entry.order)
             if self._manifest:
                 self._manifest.add(entry)
-        self._count(entry.name, entry if counts(entry, self.line) else None)
-
-    def _count(self, name: str, entry: FileMetadata | None) -> None:
-        """Make `entry` the file that a series has under this name."""
-        if old := self._counted.pop(name, None):
-            self._series[Kind.of(old)] = self._series[Kind.of(old)].minus(old)
-        if entry:
-            self._counted[name] = entry
-            self._series[Kind.of(entry)] = self._series.get(Kind.of(entry), Series()).plus(entry)
-        if old or entry:
-            self._changed.add(name)
-
-    def _sort_into_series(self) -> None:
-        self._series, earlier = sorted_into_series(self.own_files(), self.line), self._counted
-        self._counted = {each.name: each for series in self._series.values() for each in series.by_age}
-        self._changed |= earlier.keys() | self._counted.keys()
+        self.index.put(entry.name, entry if counts(entry, self.line) else None)

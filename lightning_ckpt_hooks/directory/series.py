@@ -83,6 +83,39 @@ def sorted_into_series(entries: Iterable[FileMetadata], line: Line) -> dict[Kind
     return {kind: Series.of(own) for kind, own in kinds.items()}
 
 
+class SeriesIndex:
+    """All series of a folder. One thread changes it, and any may read."""
+
+    def __init__(self) -> None:
+        self.by_kind: dict[Kind, Series] = {}
+        self.by_name: dict[str, FileMetadata] = {}
+        """The files that are in a series."""
+        self._changed: set[str] = set()
+
+    def __getitem__(self, kind: Kind) -> Series:
+        return self.by_kind.get(kind, Series())
+
+    def rebuild(self, entries: Iterable[FileMetadata], line: Line) -> None:
+        self.by_kind, earlier = sorted_into_series(entries, line), self.by_name
+        self.by_name = {each.name: each for series in self.by_kind.values() for each in series.by_age}
+        self._changed |= earlier.keys() | self.by_name.keys()
+
+    def put(self, name: str, entry: FileMetadata | None) -> None:
+        """Make `entry` the file that a series has under this name."""
+        if old := self.by_name.pop(name, None):
+            self.by_kind[Kind.of(old)] = self[Kind.of(old)].minus(old)
+        if entry:
+            self.by_name[name] = entry
+            self.by_kind[Kind.of(entry)] = self[Kind.of(entry)].plus(entry)
+        if old or entry:
+            self._changed.add(name)
+
+    def take_changes(self) -> set[str]:
+        """The names of the files that have joined or left a series since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
+
+
 def _plus(files: Files, entry: FileMetadata, key: Key) -> Files:
     at = bisect_right(files, key(entry), key=key)
     return files[:at] + (entry,) + files[at:]  # noqa: RUF005  Unpacking would be slower.

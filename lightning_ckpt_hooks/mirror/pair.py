@@ -142,7 +142,7 @@ class Pair:
             )
 
     def _replaceable(self, entry: FileMetadata) -> list[FileMetadata]:
-        there = self.mirror.counted(entry.given_name)
+        there = self.mirror.index.by_name.get(entry.given_name)
         if there is None or there.owner != entry.owner or there.identity in {e.identity for e in self._wanted()}:
             return []
         return dispensable([there], lambda: chain([entry], self.mirror.stand_ins()))
@@ -203,7 +203,7 @@ class Pair:
 
     def _is_reserved(self, new: FileMetadata) -> bool:
         """A name means the same file in both places, unless the new file pushes the mirror's out."""
-        there, keep = self.mirror.counted(new.name), self._keeps().get(str(new.owner))
+        there, keep = self.mirror.index.by_name.get(new.name), self._keeps().get(str(new.owner))
         if new.name not in self._reserved or (new.name in self._of_this_run and new.name not in self.mirror.entries):
             return False
         if not (there and keep and Kind.of(there) == Kind.of(new)):

@@ -216,7 +216,7 @@ class PendingSave:
         self.longest_write = max(self.longest_write or 0, cost.seconds_so_far())
 
     def _post(self, number: int) -> None:
-        self._changed = {e: self._changed.get(e, set()) | e.take_changes() for e in self._folders.distinct}
+        self._changed = {e: self._changed.get(e, set()) | e.index.take_changes() for e in self._folders.distinct}
         self._views.post(number, [saver.view(each, self._changed[each]) for saver, each in self._folders.of.items()])
         self._folders.copier.then(partial(self._views.post_copied, number))
 

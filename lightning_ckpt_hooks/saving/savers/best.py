@@ -73,7 +73,7 @@ class BestSaver(Saver):
         series, best = folder.series(self.owner, kind.measure), None
         if kind.measure != self._files.view.measure:
             changed = folder.entries.keys() | set(changed)
-        entries = {name: folder.counted(name) for name in sorted(changed)}
+        entries = {name: folder.index.by_name.get(name) for name in sorted(changed)}
         for entry in series.by_rank:  # Skip better files that were deleted by hand.
             best = entries[entry.name] = entry if folder.exists(entry) else None
             if best:
