@@ -74,6 +74,8 @@ class Shares:
 
     def __init__(self) -> None:
         self._layout: list[Any] | None = None
+        self._items: list[WriteItem] = []
+        self._paths: dict[str, tuple[Any, ...]] = {}
 
     def of(self, state: dict[str, Any]) -> Share:
         planner = DefaultSavePlanner()

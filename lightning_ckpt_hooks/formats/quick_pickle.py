@@ -2,7 +2,7 @@
 
 import pickle
 from collections import OrderedDict
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lightning_ckpt_hooks.staging.collector import without_collections
 
-_NO_STORAGES = frozenset({type(None), bool, int, float, str, tuple, list, dict, OrderedDict, Tensor})
+_NO_STORAGES = frozenset(
+    {type(None), bool, int, float, str, tuple, list, dict, OrderedDict, Tensor, type, FunctionType}
+)
 
 
 class _Pickler(pickle.Pickler):

@@ -18,7 +18,9 @@ from lightning_ckpt_hooks.staging.pool import Pool
 from lightning_ckpt_hooks.torch_state.shards import is_shard
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
-_COMMON_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64})
+_COMMON_DTYPES = frozenset(
+    {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.int8}
+)
 SnapshotPart = Literal["whole", "first", "rest", "rest of unchanged", "more"]
 """A snapshot may be taken in parts. "rest" reuses the buffers of "first" where it meets their tensors, and
 "rest of unchanged" also where it meets their sources. "more" adds to the last snapshot of any kind."""
@@ -133,7 +135,9 @@ class _Walk:
             return self._stage_anew(tensor, None)
         if (place := self.pool.places.get(signature)) is not None:
             block, start, end, key, buffer, view = place
-            if key not in self.staged and block.carve_again(start, end):
+            if (staged := self.staged.get(key)) is buffer:
+                return view
+            if staged is None and block.carve_again(start, end):
                 self.staged[key] = buffer
                 self.pairs.append((view, tensor))
                 return view

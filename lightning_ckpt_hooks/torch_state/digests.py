@@ -13,10 +13,13 @@ Known = dict[tuple[object, ...], str]
 """Digests by the place of their tensor in memory."""
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in its memory as they are."""
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
 def has_digest(value: Any) -> bool:
-    if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
-        return False
-    return not (value.is_meta or value.is_quantized or value.is_nested)
+    return type(value) in (Tensor, nn.Parameter) and is_dense(value)
 
 
 def dtype_of(digest: str) -> torch.dtype | None:

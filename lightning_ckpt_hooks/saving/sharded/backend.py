@@ -87,7 +87,7 @@ class _Snapshot:
                 return not variant.with_frozen and path[1] in self.frozen
             return not variant.with_optimizer
 
-        return self.share.without(is_left_out)
+        return self.share if all(variant) else self.share.without(is_left_out)
 
 
 class ShardedBackend:

@@ -2,13 +2,12 @@
 
 A save reuses a copy of the weights on its word, so it must see any changed bit of any type, and values that have only
 traded places. On the CPU it is a CRC-32. A GPU has none, and sums the products of the words with random factors.
+The stored digest of frozen weights would not do: it is slower on the CPU, and blind to some exchanges of values.
 """
 
 import ctypes
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,12 +16,11 @@ import torch
 from torch import Tensor, nn
 from zlib_ng.zlib_ng import crc32
 
+from lightning_ckpt_hooks.torch_state.digests import is_dense
 from lightning_ckpt_hooks.torch_state.shards import local
 
 Mark = tuple[object, ...]
 """One tensor's type, shape, strides and checksum."""
-_WORTH_A_THREAD = 1 << 20
-_THREADS = min(os.cpu_count() or 1, 4)
 _ROW = 2048
 _ROWS_AT_ONCE = 2048
 """Their products take 32 MB on the device."""
@@ -35,26 +33,20 @@ class Fingerprint:
         self._layouts: dict[int, Mark] = {}
         self._checksums: dict[int, int] = defaultdict(int)
         groups: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
-        large: dict[int, tuple[Tensor, Future[int]]] = {}  # With each tensor, which must outlive its checksum.
-        with ThreadPoolExecutor(_THREADS) as pool, torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             for place, each in enumerate(map(local, weights)):
                 if (count := _span(each)) is None:
                     continue
                 self._layouts[place] = each.dtype, each.shape, each.stride()
                 if count and each.is_cpu:
-                    memory = (ctypes.c_char * (count * each.element_size())).from_address(each.data_ptr())
-                    if len(memory) < _WORTH_A_THREAD:
-                        self._checksums[place] = crc32(memory)
-                    else:
-                        large[place] = each, pool.submit(crc32, memory)
+                    self._checksums[place] = _crc_of(each, count)
                 elif count:
-                    groups[each.device] += [(place, part) for part in _condensed(each.as_strided((count,), (1,)))]
+                    groups[each.device] += [(place, part) for part in _condensed(each, count)]
             # One transfer for each device, once a comparison needs it.
             self._on_devices = [
                 ([(place, len(part)) for place, part in group], torch.cat([part for _, part in group]))
                 for group in groups.values()
             ]
-        self._checksums.update({place: future.result() for place, (_, future) in large.items()})
 
     @cached_property
     def _marks(self) -> dict[int, Mark]:
@@ -81,9 +73,7 @@ def _span(value: Any) -> int | None:
     """How many elements lie from a tensor's first to its last. None where there is no such memory to read."""
     if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
-    if nn.parameter.is_lazy(value) or value.layout != torch.strided:
-        return None
-    if value.is_meta or value.is_nested or value.is_quantized:
+    if nn.parameter.is_lazy(value) or not is_dense(value):
         return None
     count = value.numel()
     if count and not value.is_contiguous():
@@ -92,14 +82,19 @@ def _span(value: Any) -> int | None:
     return count if end <= value.untyped_storage().nbytes() else None  # FSDP frees the storages of live tensors.
 
 
-def _condensed(flat: Tensor) -> Iterator[Tensor]:
-    """Bytes that differ if those of the vector do: eight for each row of words, and the rest as it is."""
-    data = flat.resolve_conj().resolve_neg().view(torch.uint8)
+def _crc_of(tensor: Tensor, count: int) -> int:
+    """One core reads memory nearly as fast as several."""
+    return crc32((ctypes.c_char * (count * tensor.element_size())).from_address(tensor.data_ptr()))
+
+
+def _condensed(tensor: Tensor, count: int) -> Iterator[Tensor]:
+    """Bytes that differ if those of these elements do: eight for each row of words, and the rest as it is."""
+    data = tensor.as_strided((count,), (1,)).resolve_conj().resolve_neg().view(torch.uint8)
     word = torch.uint8 if data.storage_offset() % 4 else torch.int32
     if end := len(data) - len(data) % (_ROW * word.itemsize):
         rows = data[:end].view(word).view(-1, _ROW)
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            yield (rows[start : start + _ROWS_AT_ONCE] * _factors(flat.device)).sum(1).view(torch.uint8)
+            yield (rows[start : start + _ROWS_AT_ONCE] * _factors(data.device)).sum(1).view(torch.uint8)
     if end < len(data):
         yield data[end:] if end else data
 
