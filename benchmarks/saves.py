@@ -159,7 +159,8 @@ def many_tensors(device, saves):
     copy, _, every = measure(model, device)
     clock = run(ours(), model, device, every, saves)
     yield in_copies("Lost to a warm save / plain copy, 9,216 tensors", warm(clock), copy, 1.5)
-    yield in_copies("Lost to the first save / plain copy, 9,216 tensors", clock.lost[0], copy, 3)
+    firsts = [clock.lost[0], *(run(ours(), model, device, every, 1).lost[0] for _ in range(saves // 5))]
+    yield in_copies("Lost to the first save / plain copy, 9,216 tensors", median(firsts), copy, 3)
 
 
 def large_model():
