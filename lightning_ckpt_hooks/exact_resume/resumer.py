@@ -17,6 +17,7 @@ from lightning_ckpt_hooks.exact_resume.parts.buckets import Buckets
 from lightning_ckpt_hooks.exact_resume.parts.generators import Generators
 from lightning_ckpt_hooks.exact_resume.parts.gradients import PendingGradients
 from lightning_ckpt_hooks.exact_resume.parts.module_state import ModuleState
+from lightning_ckpt_hooks.exact_resume.parts.own_parameters import OwnParameters
 from lightning_ckpt_hooks.exact_resume.parts.plain_attributes import PlainAttributes
 from lightning_ckpt_hooks.exact_resume.parts.pruning import Pruning
 from lightning_ckpt_hooks.exact_resume.parts.running_metrics import RunningMetrics
@@ -61,7 +62,14 @@ class Resumer:
         run = self._run
         self._buckets, self._averaging = Buckets(run), Averaging(run)
         # The weights and buffers come before the data, since a stream may run the model.
-        in_model = UnsavedBuffers(run), self._averaging, PlainAttributes(run), Pruning(run), ModuleState(run)
+        in_model = (
+            UnsavedBuffers(run),
+            self._averaging,
+            PlainAttributes(run),
+            Pruning(run),
+            ModuleState(run),
+            OwnParameters(run),
+        )
         of_training = self._buckets, self._metrics, SpikeWindows(run), PendingGradients(run)
         self._parts = [*in_model, self._validation, self._data, *of_training, self._generators]
         phase = self._saved.shared["phase"] if self._saved else None

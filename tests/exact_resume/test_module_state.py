@@ -75,6 +75,70 @@ class KeepsTokens(Base):
         return loss
 
 
+class HasViews(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(2, 2))
+        self.register_buffer("own", torch.zeros(2, 2), persistent=False)
+        views = {"column": self.sums[:, 0], "wide": self.sums[:, 1].expand(3, 2), "own_column": self.own[:, 1]}
+        for name, view in views.items():
+            self.register_buffer(name, view, persistent=False)
+        self._ddp_params_and_buffers_to_ignore = ["sums", "own", *views]
+
+    def training_step(self, batch, batch_idx):
+        self.sums += batch
+        self.own += 2 * batch
+        return self.count * (self.column.sum() + self.wide.sum() + self.own_column.sum())
+
+
+class PartsWithItsViews(Base):
+    """They share memory only until the first step. `before` then has its first value, and after an epoch its base's."""
+
+    def __init__(self):
+        super().__init__()
+        zeros = torch.zeros(2)
+        for name, view in {"before": self.count.detach(), "a": zeros, "b": zeros, "wide": zeros.expand(2, 2)}.items():
+            self.register_buffer(name, view, persistent=False)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.count * (1 + self.before.item() / 8 + self.a.sum() - self.b.sum() + self.wide[1].sum())
+        if not self.global_step:
+            self.before = self.before.clone()
+        self.a, self.b = self.a + 1, self.b + batch
+        self.wide = self.wide + torch.arange(2.0).view(2, 1)
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            self.before = self.count.detach().clone()
+
+
+class HasExperts(Base):
+    """Each rank trains one of its own, and rank 0 never uses the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.expert, self.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+        self.register_buffer("graph", torch.eye(2).to_sparse(), persistent=False)
+        self.register_buffer("rows", torch.eye(2).to_sparse_csr(), persistent=False)
+        self.register_buffer("tagged", torch.zeros(2, dtype=torch.uint16).as_subclass(Tagged), persistent=False)
+        self._ddp_params_and_buffers_to_ignore = [".expert", ".rare", "graph", "rows", "tagged"]
+
+    def training_step(self, batch, batch_idx):
+        own = self.expert * self.rare if self.global_rank else self.expert
+        return (self.count + (self.graph @ own).sum() - batch).square().sum()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([self.count, self.expert, self.rare], 0.1)
+
+    def result(self):
+        return self.count.item(), self.expert.tolist(), self.rare.tolist(), type(self.tagged) is Tagged
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
 class CollectsOutputs(Base):
     def __init__(self):
         super().__init__()
@@ -116,7 +180,10 @@ def resumes(kind):
 
 @pytest.mark.parametrize(
     ("kind", "size"),
-    [(Tracks, 1), (Contrasts, 1), (Contrasts, 2), (KeepsTokens, 2), (CollectsOutputs, 1), (OwnsGenerator, 1)],
+    [
+        *((each, 1) for each in (Tracks, Contrasts, HasViews, PartsWithItsViews, CollectsOutputs, OwnsGenerator)),
+        *((each, 2) for each in (Contrasts, KeepsTokens, HasViews, HasExperts)),
+    ],
 )
 def test_it_goes_on_exactly(kind, size):
     for straight, resumed in on_ranks(lambda rank: resumes(kind), size):

@@ -6,6 +6,7 @@ import torch
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, builtin_callbacks
 from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.exact_resume.buffers import set_buffer, size_of
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import unsaved_buffers_of
 from lightning_ckpt_hooks.run.run import Run
@@ -33,9 +34,9 @@ class Averaging(ResumePart):
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         buffers = self._buffers()
-        if self._trainer.world_size * sum(each.nbytes for own in buffers for each in own.values()) > MAX_BYTES:
+        if self._trainer.world_size * size_of(each for own in buffers for each in own.values()) > MAX_BYTES:
             reasons.append("the ranks' own averaged buffers were too large to keep")
-            return {}
+            buffers = []
         return {"averaged_buffers": copied_to(buffers, "cpu")}
 
     def restore(self, saved: SavedState) -> None:
@@ -63,7 +64,9 @@ class Averaging(ResumePart):
         """`StochasticWeightAveraging` makes its scheduler, or starts its pass for BatchNorm, as an epoch starts."""
         module = self._trainer.lightning_module
         for swa in builtin_callbacks(self._trainer, "StochasticWeightAveraging"):
-            buffers = {name: each.clone() for name, each in module.named_buffers()}
+            buffers = [
+                (own, name, each.clone()) for own in module.modules() for name, each in own.named_buffers(recurse=False)
+            ]
             swa.on_train_epoch_start(self._trainer, module)
-            for name, each in module.named_buffers():
-                each.copy_(buffers[name])
+            for own, name, each in buffers:
+                set_buffer(own, name, each, each.device)

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
+from lightning_ckpt_hooks.exact_resume.buffers import set_buffer, size_of
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
-from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import set_buffer
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
@@ -63,7 +65,7 @@ class ModuleState(ResumePart):
             apart = not self._module.automatic_optimization or self._progress.accumulating
             apart, ignored = apart or not ddp.broadcast_buffers, set(map(uncompiled, ddp.parameters_to_ignore))
             if self._trainer.global_rank and (apart or ignored):
-                buffers = dict(self._module.named_buffers())
+                buffers = {name: each for name, each in self._module.named_buffers() if not is_lazy(each)}
                 own = {name: each for name, each in buffers.items() if apart or uncompiled(name) in ignored}
                 state["buffers"] = self._within_limit(own, reasons)
         elif self._trainer.world_size > 1 and is_sharded(self._trainer):
@@ -80,10 +82,11 @@ class ModuleState(ResumePart):
         return {name: each for name, each in self._module.named_buffers() if has_digest(each)}
 
     def _within_limit(self, buffers: dict[str, Any], reasons: list[str]) -> dict[str, Any]:
-        if self._trainer.world_size * sum(each.nbytes for each in buffers.values()) > MAX_BYTES:
+        if self._trainer.world_size * size_of(buffers.values()) > MAX_BYTES:
             reasons.append("the ranks' own buffers were too large to keep")
             return {}
-        return {name: each.detach() for name, each in buffers.items()}
+        with torch._C.DisableTorchFunctionSubclass():  # `weights_only=True` would refuse a subclass.
+            return {name: each.detach() for name, each in buffers.items()}
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
         return {"module": copied_to(captured["module"], "cpu")}

@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase
+from lightning_ckpt_hooks.exact_resume.buffers import set_buffer, views_among
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.run.run import Run
@@ -23,6 +24,7 @@ class UnsavedBuffers(ResumePart):
     def __init__(self, run: Run) -> None:
         self._run, self._module = run, run.trainer.lightning_module
         self._first: dict[str, str] = {}
+        self._first_views: set[str] = set()
         self._first_fields: dict[str, dict[str, Any]] | None = None
         run.on(Event.EPOCH_START, self._start, Order.TRACK)
 
@@ -30,7 +32,11 @@ class UnsavedBuffers(ResumePart):
         """After `on_train_start`, which runs in every launch."""
         if self._first_fields is None:
             self._first = digests(unsaved_buffers_of(self._module)) if self._run.is_global_zero else {}
+            self._first_views = self._views()
             self._first_fields = {path: own_fields(each) for path, each in _owners(self._module)}
+
+    def _views(self) -> set[str]:
+        return views_among(unsaved_buffers_of(self._module), self._module)
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         return {}
@@ -39,9 +45,10 @@ class UnsavedBuffers(ResumePart):
         """The changed buffers, and their modules' int attributes, such as a queue's position or a cache's length."""
         owners = _owners(self._module)
         buffers = _buffers_of(owners) if self._run.is_global_zero else {}
-        changed = {
-            name: buffers[name].detach() for name, now in digests(buffers).items() if now != self._first.get(name)
-        }
+        # Views that training has given memory of their own. A new launch builds them as views again.
+        parted = self._first_views - self._views() if self._first_views else set()
+        names = (name for name, now in digests(buffers).items() if now != self._first.get(name) or name in parted)
+        changed = {name: buffers[name].detach() for name in names}
         is_kept = sum(each.nbytes for each in changed.values()) <= MAX_BYTES
         numbers, settings = {}, {}
         for path, module in owners:
@@ -53,11 +60,15 @@ class UnsavedBuffers(ResumePart):
             if any(key.rpartition(".")[0] == path and key not in self._first for key in changed):
                 settings[path] = {n: each for n, each in now.items() if type(each) in (int, float) and n not in new}
         numbers = {path: each for path, each in numbers.items() if each}
-        return {"unsaved_buffers": changed if is_kept else None, "buffer_numbers": numbers, "buffer_settings": settings}
+        stored = {"buffer_numbers": numbers, "buffer_settings": settings, "parted_buffers": sorted(parted)}
+        return {"unsaved_buffers": changed if is_kept else None, **stored}
 
     def restore(self, saved: SavedState) -> None:
         self._start()
         stored, modules = saved.shared["ranks"][0], by_uncompiled_name(self._module.named_modules())
+        for key in self._first_views.intersection(saved.own["parted_buffers"]):
+            path, _, name = key.rpartition(".")
+            setattr(modules[path], name, getattr(modules[path], name).clone(memory_format=torch.contiguous_format))
         if (buffers := stored["unsaved_buffers"]) is None:
             saved.inexact("the buffers with `persistent=False` were too large to keep. Make them persistent")
             return
@@ -93,18 +104,3 @@ def _buffers_of(owners: Iterable[tuple[str, nn.Module]]) -> dict[str, torch.Tens
         for name, buffer in module._buffers.items()
         if name in module._non_persistent_buffers_set and buffer is not None and has_digest(buffer)
     }
-
-
-def set_buffer(module: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
-    """Copy in place if possible. A lazily filled buffer may have another shape, or not exist yet."""
-    old = dict(module._buffers).get(name)  # TorchScript's is no dict.
-    if (
-        old is not None
-        and (old.shape, old.dtype) == (value.shape, value.dtype)
-        and not old.is_inference()
-        and old.is_contiguous()
-    ):
-        old.detach().copy_(value)
-    else:
-        is_persistent = name in module._buffers and name not in module._non_persistent_buffers_set
-        module.register_buffer(name, value.to(device if old is None else old.device, copy=True), is_persistent)
