@@ -84,11 +84,14 @@ class Dumper:
         self, plan: SavePlan, kept: KeptWeights | None, checkpoint: dict[str, Any]
     ) -> Literal["unchanged", "need a checkpoint", "changed"]:
         assert kept is not None
-        if not kept.swapped and kept.equal(validated_weights(self._trainer)):
+        now = kept.snapshot if kept.swapped else validated_weights(self._trainer)
+        has_all = kept.are_all_in(now)
+        if has_all and not kept.swapped and kept.equal(now):
             return "unchanged"
         is_wanted = any(request.earned_by in kept.scores for _, request in plan.checkpoints)
         # An averaging callback may have put the same weights there, and the training ones under another key.
-        return "need a checkpoint" if is_wanted and not kept.equal(checkpoint.get("state_dict", {})) else "changed"
+        is_served = not is_wanted or (has_all and kept.equal(checkpoint.get("state_dict", {})))
+        return "changed" if is_served else "need a checkpoint"
 
     def _with_kept(self, point: SavePoint, kept: KeptWeights | None, ordinary: dict[str, Any]) -> dict[str, Any]:
         """A second dump, so that what `on_save_checkpoint` does to the weights holds for these too."""

@@ -1,5 +1,9 @@
+import threading
+
+import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 
@@ -56,7 +60,26 @@ def test_each_weight_has_its_own_part_whatever_stands_beside_it(device):
     freed.untyped_storage().resize_(0)
     others = [torch.ones((), device=device).half(), torch.nn.UninitializedParameter(), freed]
     whole = Fingerprint([large.double(), "no tensor", small, empty, large, *others])
-    assert whole.has([4, 1, 3, 2], Fingerprint([large.clone(), None, empty.clone(), small.clone()]))
+    assert whole.has([4, 1, 3, 2], Fingerprint([large.clone(), "no tensor", empty.clone(), small.clone()]))
     assert not whole.has([2], Fingerprint([small[[1, 0, 2]]]))
     small.zero_()
     assert not whole.has([2], Fingerprint([small]))
+
+
+FORMS = {
+    "nested": lambda each: {"list": [1, each]},
+    "beside a lock": lambda each: [each, threading.Lock()],
+    "numbers": lambda each: each.tolist(),
+    "an array": lambda each: np.array(each.tolist()),
+    "sparse": lambda each: each.cpu().to_sparse(),
+    "compressed rows": lambda each: each.cpu().to_sparse_csr(),
+    "a wrapper": lambda each: TwoTensor(*[each.cpu()] * 2),
+}
+if hasattr(torch, "quantize_per_tensor"):
+    FORMS["quantized"] = lambda each: torch.quantize_per_tensor(each.cpu(), 1, 0, torch.qint8)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_what_is_no_dense_tensor_is_covered_too(form, device):
+    before, same, other = (Fingerprint([FORMS[form](torch.eye(3, device=device) * by)]) for by in (1, 1, 2))
+    assert (before.matches(same), before.matches(other)) == (True, False)

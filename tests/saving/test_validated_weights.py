@@ -192,6 +192,31 @@ def test_whatever_a_hook_changes_after_the_score_is_in_the_interval_file_alone(d
     assert list(map(marks_in, list_checkpoints("ckpts"))) == [[0, 0, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0]]
 
 
+EXTRA_STATES = {
+    "a number": (lambda: 0.0, lambda old: old + 1),
+    "another tensor": (lambda: torch.zeros(()), lambda old: old + 1),
+    "the same tensor": (lambda: torch.zeros(()), lambda old: old.add_(1)),
+}
+
+
+@pytest.mark.parametrize("case", EXTRA_STATES)
+def test_extra_state_is_the_best_files_as_it_was_scored(case):
+    (make, change), model = EXTRA_STATES[case], Scored()
+    model.counter = Counter(None)
+    extra = model.counter.extra = {"value": make()}
+    hook = at("on_train_epoch_end", lambda _: extra.update(value=change(extra["value"])))
+    with our_warnings() as messages:
+        fit(hook, *savers(), model=model, val=1, max_epochs=2)
+    saved = [load(each)["state_dict"]["counter._extra_state"]["value"] for each in list_checkpoints("ckpts")]
+    assert (saved, messages) == ([0, 1, 1, 2], [])
+
+
+def test_a_buffer_that_a_hook_removes_after_the_score_is_in_the_best_file():
+    model = Scored()
+    fit(at("on_train_epoch_end", lambda _: delattr(model, "ballast")), *savers(), model=model, val=1, max_epochs=1)
+    assert ["ballast" in load(each)["state_dict"] for each in list_checkpoints("ckpts")] == [True, False]
+
+
 def test_a_mask_that_is_swapped_in_for_the_validation_is_the_best_files():
     model = Scored()
     model.counter = Counter(torch.bool)

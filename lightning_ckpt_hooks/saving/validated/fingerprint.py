@@ -6,8 +6,10 @@ The stored digest of frozen weights would not do: it is slower on the CPU, and b
 """
 
 import ctypes
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -20,28 +22,27 @@ from lightning_ckpt_hooks.torch_state.digests import is_dense
 from lightning_ckpt_hooks.torch_state.shards import local
 
 Mark = tuple[object, ...]
-"""One tensor's type, shape, strides and checksum."""
+"""One weight's form, such as its type and shape, and its checksum."""
 _ROW = 2048
 _ROWS_AT_ONCE = 2048
 """Their products take 32 MB on the device."""
 
 
 class Fingerprint:
-    """It covers dense tensors. Taking one does not wait for the device."""
+    """It covers all that a file would hold of the weights. Taking one does not wait for the device."""
 
     def __init__(self, weights: Iterable[Any]) -> None:
         self._layouts: dict[int, Mark] = {}
         self._checksums: dict[int, int] = defaultdict(int)
         groups: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-            for place, each in enumerate(map(local, weights)):
-                if (count := _span(each)) is None:
-                    continue
-                self._layouts[place] = each.dtype, each.shape, each.stride()
-                if count and each.is_cpu:
-                    self._checksums[place] = _crc_of(each, count)
-                elif count:
-                    groups[each.device] += [(place, part) for part in _condensed(each, count)]
+            for place, weight in enumerate(map(local, weights)):
+                self._layouts[place], tensors = _taken_apart(weight)
+                for each, count in tensors:
+                    if count and each.is_cpu:
+                        self._checksums[place] = _crc_of(each, count, self._checksums[place])
+                    elif count:
+                        groups[each.device] += [(place, part) for part in _condensed(each, count)]
             # One transfer for each device, once a comparison needs it.
             self._on_devices = [
                 ([(place, len(part)) for place, part in group], torch.cat([part for _, part in group]))
@@ -63,28 +64,61 @@ class Fingerprint:
 
     def has(self, places: Iterable[int], other: "Fingerprint") -> bool:
         """Whether the weights at these places, one after the other, are those of `other`."""
-        return [self._marks[place] for place in places if place in self._marks] == list(other._marks.values())
+        return [self._marks[place] for place in places] == list(other._marks.values())
 
     def matches(self, other: "Fingerprint") -> bool:
         return self.has(self._marks, other)
 
 
-def _span(value: Any) -> int | None:
-    """How many elements lie from a tensor's first to its last. None where there is no such memory to read."""
-    if not isinstance(value, Tensor) or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return None
-    if nn.parameter.is_lazy(value) or not is_dense(value):
-        return None
+def _taken_apart(weight: Any) -> tuple[Mark, list[tuple[Tensor, int]]]:
+    """Its form, and its dense tensors with their spans."""
+    if _is_plain(weight):
+        form = weight.dtype, weight.shape, weight.stride(), weight.is_conj()
+        return form, [(weight, _span(weight))]
+    parts = _Parts()
+    with suppress(Exception):  # The write will report what cannot be pickled.
+        parts.dump(weight.detach() if isinstance(weight, Tensor) else weight)
+    return (parts.crc,), parts.tensors
+
+
+class _Parts(pickle.Pickler):
+    """For extra state, and for sparse, quantized and wrapper tensors: the checksum of a pickle without its tensors."""
+
+    def __init__(self) -> None:
+        self.crc, self.tensors = 0, list[tuple[Tensor, int]]()
+        super().__init__(self)
+        self.fast = True  # Without a memo, equal values give equal bytes.
+
+    def write(self, data: Any) -> None:
+        self.crc = crc32(data, self.crc)
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, torch.TypedStorage):  # A quantized tensor's.
+            value = torch.empty(0, dtype=torch.uint8, device=value._untyped_storage.device).set_(value._untyped_storage)
+        if not _is_plain(value):
+            return None
+        form, tensors = _taken_apart(value)
+        self.tensors += tensors
+        return repr(form)
+
+
+def _is_plain(value: Any) -> bool:
+    is_tensor = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_tensor and not nn.parameter.is_lazy(value) and is_dense(value)
+
+
+def _span(value: Tensor) -> int:
+    """How many elements lie from a tensor's first to its last, if there is such memory to read."""
     count = value.numel()
     if count and not value.is_contiguous():
         count = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
     end = (value.storage_offset() + count) * value.element_size()
-    return count if end <= value.untyped_storage().nbytes() else None  # FSDP frees the storages of live tensors.
+    return count if end <= value.untyped_storage().nbytes() else 0  # FSDP frees the storages of live tensors.
 
 
-def _crc_of(tensor: Tensor, count: int) -> int:
+def _crc_of(tensor: Tensor, count: int, start: int) -> int:
     """One core reads memory nearly as fast as several."""
-    return crc32((ctypes.c_char * (count * tensor.element_size())).from_address(tensor.data_ptr()))
+    return crc32((ctypes.c_char * (count * tensor.element_size())).from_address(tensor.data_ptr()), start)
 
 
 def _condensed(tensor: Tensor, count: int) -> Iterator[Tensor]:

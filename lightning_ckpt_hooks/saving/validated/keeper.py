@@ -49,7 +49,7 @@ class WeightKeeper:
         kept = self._kept
         if not (kept and self._has_winner("validation", "step")):
             return {}
-        if not kept.swapped and kept.equal(validated_weights(self._trainer)):
+        if not kept.swapped and kept.are_all_in(now := validated_weights(self._trainer)) and kept.equal(now):
             return {}
         return {"weights": copied_to(kept.snapshot, "cpu"), "swapped": kept.swapped}
 

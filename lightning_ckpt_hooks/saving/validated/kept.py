@@ -39,6 +39,10 @@ class KeptWeights:
         self.snapshot.update(staged)
         self.digests: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
 
+    def are_all_in(self, weights: Mapping[str, Any]) -> bool:
+        """By their keys. A hook may have removed some from the module."""
+        return self._places.keys() <= weights.keys()
+
     def equal(self, weights: Mapping[str, Any]) -> bool:
         """Whether `weights` holds these, or a part of them. False if it has keys of its own."""
         if not weights.keys() <= self._places.keys() or not self._of_others.matches(Fingerprint(self._others)):
