@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch._tensor import _rebuild_from_type_v2
+from torch._utils import _get_obj_state
 
 from lightning_ckpt_hooks.staging.blocks import Buffer, Key
 from lightning_ckpt_hooks.staging.collector import without_collections
@@ -90,7 +92,7 @@ class _Walk:
         self.pool, self.staged, self.memo = pool, staged, memo
         self.refused: set[Key] = set()
         self.pairs: list[Pair] = []
-        self.found: list[Tensor] = []
+        self.found: list[Any] = []
         """Kept alive, or their ids in the memo could come to mean other objects."""
 
     def copy(self, node: Any) -> Any:
@@ -124,13 +126,16 @@ class _Walk:
             for tensor in _TensorFinder().search(node):
                 self.found.append(tensor)
                 self.memo[id(tensor)] = self.copy(tensor)
-            result = copy.deepcopy(node, self.memo)
+            try:
+                result = copy.deepcopy(node, self.memo)
+            except Exception:  # To be saved, it only has to be pickled.
+                result = self.memo[id(node)] = pickle.loads(pickle.dumps(node))
         return result
 
     def _stage(self, tensor: Tensor) -> Tensor:
         """Nearly every tensor is where it was at the last snapshot, and goes where it went then."""
         try:
-            signature = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            signature = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
         except RuntimeError:  # It is sparse or nested.
             return self._stage_anew(tensor, None)
         if (place := self.pool.places.get(signature)) is not None:
@@ -179,8 +184,8 @@ class _Walk:
         with torch._C.DisableTorchFunctionSubclass():
             plain = self._stage(tensor.detach())
             result: Tensor = Tensor._make_subclass(kind, plain, tensor.requires_grad)
-        result.__dict__.update({key: self.copy(value) for key, value in vars(tensor).items()})
-        return result
+        self.found.append(state := _get_obj_state(tensor))  # As torch pickles it: with `__getstate__` and slots.
+        return _rebuild_from_type_v2(lambda: result, kind, (), self.copy(state))  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _has_no_gaps(tensor: Tensor) -> bool:

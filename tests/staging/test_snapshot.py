@@ -93,6 +93,35 @@ def test_quantized_tensors_survive(dtype):
     assert stored(Stager(), [tensor])[0].int_repr().equal(tensor.int_repr())
 
 
+class Slotted(torch.Tensor):
+    __slots__ = ("unit",)
+
+
+class Locked(torch.Tensor):
+    def __getstate__(self):
+        return self.unit
+
+    def __setstate__(self, state):
+        self.unit = state
+
+
+class NotToBeCopied(list):
+    def __deepcopy__(self, memo):
+        raise TypeError
+
+
+def test_what_pickle_takes_survives():
+    slotted, locked = (torch.ones(1).as_subclass(kind) for kind in (Slotted, Locked))
+    slotted.unit, locked.unit, locked.lock = ["m"], ["s"], threading.Lock()
+    found = stored(Stager(), [slotted, locked, NotToBeCopied("a")])
+    assert [found[0].unit, found[1].unit, found[2]] == [["m"], ["s"], ["a"]]
+
+
+def test_a_negated_view_is_not_taken_for_its_base():
+    base = torch.ones(1)
+    assert [each.item() for each in Stager().take([base, base._neg_view()])] == [1, -1]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_tied_weights_and_views_stay_shared(device):
     whole = torch.arange(12.0, device=device).view(3, 4)
