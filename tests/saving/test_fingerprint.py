@@ -54,6 +54,14 @@ def test_the_least_change_in_a_channels_last_weight_is_seen(device):
     assert not before.matches(Fingerprint([weight]))
 
 
+def test_a_change_is_found_in_the_right_one_of_large_and_small_weights(device):
+    weights = [torch.zeros(size, device=device) for size in (300_000, 3, 300_000, 3, 300_000)]
+    for name, weight in zip("abcde", weights, strict=True):
+        before = Fingerprint(weights).by_name("abcde")
+        weight[-1] = 1
+        assert [key for key, mark in Fingerprint(weights).by_name("abcde").items() if mark != before[key]] == [name]
+
+
 def test_each_weight_has_its_own_part_whatever_stands_beside_it(device):
     small, large = torch.tensor([1.0, 2.0, float("nan")], device=device), torch.arange(4096.0, device=device)
     empty, freed = torch.ones(0, device=device), torch.ones(5000)

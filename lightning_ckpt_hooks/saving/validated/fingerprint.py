@@ -6,9 +6,11 @@ The stored digest of frozen weights would not do: it is slower on the CPU, and b
 """
 
 import ctypes
+import os
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
@@ -22,7 +24,9 @@ from lightning_ckpt_hooks.torch_state.digests import is_dense
 from lightning_ckpt_hooks.torch_state.shards import local
 
 Mark = tuple[object, ...]
-"""One weight's form, such as its type and shape, and its checksum."""
+"""One weight's form, such as its type and shape, and its checksums."""
+_WORTH_A_THREAD = 1 << 20
+_THREADS = min(os.cpu_count() or 1, 4)
 _ROW = 2048
 _ROWS_AT_ONCE = 2048
 """Their products take 32 MB on the device."""
@@ -32,15 +36,16 @@ class Fingerprint:
     """It covers all that a file would hold of the weights. Taking one does not wait for the device."""
 
     def __init__(self, weights: Iterable[Any]) -> None:
-        self._layouts: dict[int, Mark] = {}
-        self._checksums: dict[int, int] = defaultdict(int)
+        self._found: list[list[object]] = []
+        on_host: list[tuple[int, Tensor, int]] = []
         groups: dict[torch.device, list[tuple[int, Tensor]]] = defaultdict(list)
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             for place, weight in enumerate(map(local, weights)):
-                self._layouts[place], tensors = _taken_apart(weight)
+                form, tensors = _taken_apart(weight)
+                self._found.append([*form])
                 for each, count in tensors:
                     if count and each.is_cpu:
-                        self._checksums[place] = _crc_of(each, count, self._checksums[place])
+                        on_host.append((place, each, count))
                     elif count:
                         groups[each.device] += [(place, part) for part in _condensed(each, count)]
             # One transfer for each device, once a comparison needs it.
@@ -48,26 +53,29 @@ class Fingerprint:
                 ([(place, len(part)) for place, part in group], torch.cat([part for _, part in group]))
                 for group in groups.values()
             ]
+            checksums = _checksums([_memory_of(each, count) for _, each, count in on_host])
+        for (place, _, _), checksum in zip(on_host, checksums, strict=True):
+            self._found[place].append(checksum)
 
     @cached_property
-    def _marks(self) -> dict[int, Mark]:
+    def _marks(self) -> list[Mark]:
         for sizes, parts in self._on_devices:
             data, start = parts.cpu().numpy().data, 0
             for place, size in sizes:
-                self._checksums[place] = crc32(data[start : (start := start + size)], self._checksums[place])
+                self._found[place].append(crc32(data[start : (start := start + size)]))
         self._on_devices = []
-        return {place: (*layout, self._checksums[place]) for place, layout in self._layouts.items()}
+        return list(map(tuple, self._found))
 
     def by_name(self, names: Sequence[str]) -> dict[str, Mark]:
         """Each tensor's own fingerprint. `names` are those of the weights that were given, in their order."""
-        return {names[place]: mark for place, mark in self._marks.items() if place < len(names)}
+        return dict(zip(names, self._marks, strict=False))
 
     def has(self, places: Iterable[int], other: "Fingerprint") -> bool:
         """Whether the weights at these places, one after the other, are those of `other`."""
-        return [self._marks[place] for place in places] == list(other._marks.values())
+        return [self._marks[place] for place in places] == other._marks
 
     def matches(self, other: "Fingerprint") -> bool:
-        return self.has(self._marks, other)
+        return self._marks == other._marks
 
 
 def _taken_apart(weight: Any) -> tuple[Mark, list[tuple[Tensor, int]]]:
@@ -116,9 +124,17 @@ def _span(value: Tensor) -> int:
     return count if end <= value.untyped_storage().nbytes() else 0  # FSDP frees the storages of live tensors.
 
 
-def _crc_of(tensor: Tensor, count: int, start: int) -> int:
-    """One core reads memory nearly as fast as several."""
-    return crc32((ctypes.c_char * (count * tensor.element_size())).from_address(tensor.data_ptr()), start)
+def _memory_of(tensor: Tensor, count: int) -> Any:
+    """Without a copy, so the tensor must outlive it."""
+    return (ctypes.c_char * (count * tensor.element_size())).from_address(tensor.data_ptr())
+
+
+def _checksums(memories: list[Any]) -> list[int]:
+    """Threads share the large ones: on some processors, one core computes a CRC at half the speed of memory."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        large = [pool.submit(crc32, each) if len(each) >= _WORTH_A_THREAD else None for each in memories]
+        small = [0 if future else crc32(each) for each, future in zip(memories, large, strict=True)]
+    return [future.result() if future else checksum for future, checksum in zip(large, small, strict=True)]
 
 
 def _condensed(tensor: Tensor, count: int) -> Iterator[Tensor]:
