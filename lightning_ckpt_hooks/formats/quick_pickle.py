@@ -1,7 +1,9 @@
 """A pickler for `torch.save` that holds the GIL for less time, since training needs it too."""
 
 import pickle
+import time
 from collections import OrderedDict
+from itertools import count
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -13,6 +15,8 @@ from lightning_ckpt_hooks.staging.collector import without_collections
 _NO_STORAGES = frozenset(
     {type(None), bool, int, float, str, tuple, list, dict, OrderedDict, Tensor, type, FunctionType}
 )
+_TENSORS_BETWEEN_PAUSES = 64
+"""About a millisecond of work."""
 
 
 class _Pickler(pickle.Pickler):
@@ -21,6 +25,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._recipes: dict[tuple[Any, ...], Any] = {}
+        self._tensors = count(1)
 
     def __init_subclass__(cls) -> None:
         """torch adds a method that looks at every object to find the storages. Spare it the plain ones."""
@@ -35,6 +40,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is OrderedDict and not value and not vars(value):
             return OrderedDict, ()
+        if isinstance(value, Tensor) and not next(self._tensors) % _TENSORS_BETWEEN_PAUSES:
+            # torch lets go of the GIL for instants. They are too short for training to take it, and each restarts the
+            # timer after which Python would hand it over.
+            time.sleep(1e-5)
         if type(value) is not Tensor or not value.is_cpu or value.layout is not torch.strided or value.is_nested:
             return NotImplemented
         if value.requires_grad or value.__dict__ or value.is_conj() or value.is_neg():
