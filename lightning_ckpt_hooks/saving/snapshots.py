@@ -46,7 +46,8 @@ class Snapshots:
             self._run.is_global_zero and not is_sharded(self._trainer)
         )
         if stages and not self._savers:
-            self._run.on(Event.BATCH_END, self._end_batch, Order.TRACK)
+            self._run.on(Event.BATCH_END, self._count_batch, Order.TRACK)
+            self._run.on(Event.BATCH_DONE, self._size_buffers, Order.EXIT)  # After a save, which makes it needless.
             self._run.on(Event.STEP_BEGINS, self._begin_step, Order.TRACK)
             if not is_sharded(self._trainer):
                 self._run.on(Event.DUMP_WEIGHTS, self._start_on_weights, Order.EXIT)
@@ -141,9 +142,11 @@ class Snapshots:
         if fence:
             fence()
 
-    def _end_batch(self) -> None:
-        """An optimizer makes its state at its first step, and a layer may be unfrozen later."""
+    def _count_batch(self) -> None:
         self._batches += 1
+
+    def _size_buffers(self) -> None:
+        """An optimizer makes its state at its first step, and a layer may be unfrozen later."""
         if self._next_look is not None and self._batches > self._next_look:
             self._next_look = self._batches + min(self._batches // 2, 64)
             self._stager.warm_up(*expected_size(self._trainer, self._savers))
