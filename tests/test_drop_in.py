@@ -5,6 +5,8 @@ import gc
 import logging
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import warnings
 import weakref
@@ -284,3 +286,33 @@ def test_a_trainer_without_our_callbacks_is_unchanged():
     with pytest.warns(UserWarning, match="there is no last checkpoint"):
         assert fit(stock.ModelCheckpoint("ckpts"), max_epochs=1, ckpt_path="last").ckpt_path is None
     assert "lightning_ckpt_hooks" not in load("ckpts/epoch=0-step=4.ckpt")
+
+
+IN_A_THREAD = """
+import threading, torch
+from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint
+from tests.kit import Model, at, fit
+
+class Large(Model):
+    def validation_step(self, batch, batch_idx):
+        self.log("step", float(self.global_step), batch_size=1)
+
+def train():
+    threading.main_thread().join()
+    model = Large()
+    for name in "abc":
+        model.register_buffer(name, torch.zeros(1 << 19))
+    savers = BestCheckpoint("ckpts", monitor="step", mode="max"), IntervalCheckpoint("ckpts")
+    fit(*savers, at("on_train_epoch_end", lambda trainer: None), model=model, val=1, max_epochs=2)
+    print("finished")
+
+fit(IntervalCheckpoint("imports"), max_epochs=1)  # Some of torch's modules can only be imported while it lives.
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_fit_can_outlive_the_main_thread():
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    ended = subprocess.run([sys.executable, "-c", IN_A_THREAD], env=environment, capture_output=True, timeout=120)
+    assert b"finished" in ended.stdout, ended.stderr.decode()
+    assert count_in("ckpts/last.ckpt") == 8

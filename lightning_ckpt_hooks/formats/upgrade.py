@@ -69,8 +69,8 @@ def _callback(kind: str, state: Any) -> Any:
 def _rank(own: dict[str, Any]) -> dict[str, Any]:
     return {
         **dict.fromkeys(("subsets", "limit")),
-        **{name: [] for name in ("averaged_buffers", "parted_buffers", "spike_windows", "validation_passes")},
-        **{name: {} for name in ("unsaved_buffers", "buffer_numbers", "own_parameters")},
+        **{name: [] for name in ("averaged_buffers", "spike_windows", "validation_passes")},
+        **{name: {} for name in ("unsaved_buffers", "buffer_numbers", "buffer_views", "own_parameters")},
         "attributes": {"prints": {}, "sums": {}},
         "module_random": "{}",
         **own,

@@ -14,8 +14,8 @@ from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.sharded.exports import Gathered, gather_exports
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 from lightning_ckpt_hooks.saving.validated.kept import KeptWeights, validated_weights
+from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 
 @dataclass(frozen=True)

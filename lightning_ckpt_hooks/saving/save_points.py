@@ -22,7 +22,7 @@ from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.pending import PendingSave
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.savers.base import Saver
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
+from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 
 class SavePoints:

@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_ckpt_hooks.staging.blocks import Block
+from lightning_ckpt_hooks.threads import helped_by
 
 Pair = tuple[Tensor, Tensor]
 """A target on the host, and its source."""
@@ -72,12 +72,10 @@ class Copies:
                 for batch in batches:
                     _copy_on_all_cores(batch)
 
-        with ThreadPoolExecutor(1) as pool:
-            copying = pool.submit(copy)
+        with helped_by(copy, 1):
             has_begun.wait()  # Or the block would keep the GIL from it.
             yield
             copy()
-        copying.result()
 
     def wait(self) -> None:
         """Call this before the snapshot's tensors are read."""
@@ -118,6 +116,6 @@ def _copy_on_all_cores(pairs: list[Pair]) -> None:
     if threads == 1:
         return _copy(pairs)
     _copy([pair for pair in pairs if pair[1].numel() >= _PARALLEL_ELEMENTS])
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(_copy, (small[share::threads] for share in range(threads))))
-    return None
+    shares = [small[share::threads] for share in range(threads)]
+    with helped_by(torch.no_grad()(lambda: _copy(shares.pop())), threads - 1):
+        return _copy(shares.pop())

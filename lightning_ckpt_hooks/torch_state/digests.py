@@ -18,6 +18,12 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
+def has_plain_memory(value: Any) -> bool:
+    """Whether this is a dense tensor, of any class that wraps no others."""
+    is_tensor = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_tensor and not nn.parameter.is_lazy(value) and is_dense(value)
+
+
 def has_digest(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and is_dense(value)
 

@@ -113,12 +113,49 @@ class PartsWithItsViews(Base):
             self.before = self.count.detach().clone()
 
 
+class MovesItsViews(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.arange(6.0).view(2, 3))
+        zeros = torch.zeros(2)
+        views = {"row": self.bank[0], "column": self.bank[:, 0], "h": zeros, "c": zeros, "late": None}
+        for name, view in {**views, "wide": torch.zeros(1).expand(2, 2), "early": torch.ones(2)}.items():
+            self.register_buffer(name, view, persistent=False)
+        self._ddp_params_and_buffers_to_ignore = ["bank", "wide", "early", *views]
+
+    def training_step(self, batch, batch_idx):
+        self.bank += batch * torch.arange(3.0)
+        found = [each.sum() * place for place, each in enumerate(self.buffers())]
+        self.row, self.column = self.bank[(batch_idx + self.global_rank) % 2], self.bank[:, batch_idx]
+        self.h, self.c = torch.stack([self.h, self.c]) + torch.arange(4.0).view(2, 2)
+        self.wide, self.early = (self.wide[0] + torch.arange(2.0)).expand(2, 2), None
+        if not self.global_step:
+            self.late = self.bank[1, 1:]
+        return self.count * sum(found)
+
+
+class ChangesOddBuffers(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("graph", torch.eye(2).to_sparse(), persistent=False)
+        self.register_buffer("tagged", torch.zeros(2).as_subclass(Tagged), persistent=False)
+
+    def training_step(self, batch, batch_idx):
+        self.graph = self.graph * 2
+        self.tagged += batch
+        return self.count * (self.graph.to_dense().sum() + self.tagged.sum().item())
+
+
+class Expert(nn.Parameter):
+    pass
+
+
 class HasExperts(Base):
     """Each rank trains one of its own, and rank 0 never uses the other."""
 
     def __init__(self):
         super().__init__()
-        self.expert, self.rare = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+        self.expert, self.rare = Expert(torch.ones(2)), nn.Parameter(torch.ones(2))
         self.register_buffer("graph", torch.eye(2).to_sparse(), persistent=False)
         self.register_buffer("rows", torch.eye(2).to_sparse_csr(), persistent=False)
         self.register_buffer("tagged", torch.zeros(2, dtype=torch.uint16).as_subclass(Tagged), persistent=False)
@@ -182,13 +219,48 @@ def resumes(kind):
     ("kind", "size"),
     [
         *((each, 1) for each in (Tracks, Contrasts, HasViews, PartsWithItsViews, CollectsOutputs, OwnsGenerator)),
-        *((each, 2) for each in (Contrasts, KeepsTokens, HasViews, HasExperts)),
+        *((each, 2) for each in (Contrasts, KeepsTokens, HasViews, HasExperts, MovesItsViews)),
+        *((each, 1) for each in (MovesItsViews, ChangesOddBuffers)),
     ],
 )
 def test_it_goes_on_exactly(kind, size):
     for straight, resumed in on_ranks(lambda rank: resumes(kind), size):
         assert resumed == [(straight[0], [])] * 5
         assert straight[1] == []
+
+
+class AveragesItsExperts(Base):
+    def __init__(self):
+        super().__init__()
+        self.expert = nn.Parameter(torch.ones(2))
+        self._ddp_params_and_buffers_to_ignore = [".expert"]
+
+    def training_step(self, batch, batch_idx):
+        return (self.count + self.expert.sum() - batch).square().sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def configure_callbacks(self):
+        return L.callbacks.WeightAveraging()
+
+    def result(self):
+        return self.expert.tolist()
+
+
+class AveragesThemByEpoch(AveragesItsExperts):
+    def configure_callbacks(self):
+        return L.callbacks.StochasticWeightAveraging(0.1, 1)
+
+
+@pytest.mark.parametrize("kind", [AveragesItsExperts, AveragesThemByEpoch])
+def test_each_rank_keeps_the_average_of_a_parameter_that_ddp_ignores(kind):
+    if kind is AveragesItsExperts and not hasattr(L.callbacks, "WeightAveraging"):
+        pytest.skip("This Lightning lacks it.")
+    found = on_ranks(lambda rank: resumes(kind), 2)
+    assert found[0][0] != found[1][0]
+    for straight, resumed in found:
+        assert resumed == [straight] * 5
 
 
 class Remembers(Base):

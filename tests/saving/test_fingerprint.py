@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
+from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.complex64, torch.float8_e4m3fn]
@@ -74,7 +74,15 @@ def test_each_weight_has_its_own_part_whatever_stands_beside_it(device):
     assert not whole.has([2], Fingerprint([small]))
 
 
+def in_a_cycle(tensor):
+    tree = {"children": []}
+    tree["children"].append(tree)
+    tree["value"] = tensor
+    return tree
+
+
 FORMS = {
+    "after a cycle": in_a_cycle,
     "nested": lambda each: {"list": [1, each]},
     "beside a lock": lambda each: [each, threading.Lock()],
     "numbers": lambda each: each.tolist(),

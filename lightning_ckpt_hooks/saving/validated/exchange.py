@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from torch import nn
 
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint, Mark
+from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint, Mark
 
 Fingerprints = tuple[Fingerprint, Fingerprint]
 """Of a module's parameters and its buffers."""

@@ -9,9 +9,9 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
 from lightning_ckpt_hooks.policy.scores import EarnedBy
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 from lightning_ckpt_hooks.staging.stager import Stager
 from lightning_ckpt_hooks.torch_state.digests import Known, place_of
+from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 
 def validated_weights(trainer: Trainer) -> dict[str, Any]:

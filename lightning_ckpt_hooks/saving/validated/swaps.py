@@ -10,9 +10,9 @@ from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import is_sharded, shards_with_torch, stable_parameters
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.validated.exchange import exchanged_keys, trained_names
-from lightning_ckpt_hooks.saving.validated.fingerprint import Fingerprint
 from lightning_ckpt_hooks.torch_state.attribute_use import AttributeUse
 from lightning_ckpt_hooks.torch_state.code_search import CodeSearch
+from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 _BEFORE_STEP = "on_validation_model_eval on_validation_start on_validation_epoch_start on_validation_batch_start train"
 _AFTER_STEP = "on_validation_batch_end on_validation_epoch_end on_validation_end on_validation_model_train"

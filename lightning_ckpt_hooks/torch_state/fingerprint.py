@@ -10,17 +10,17 @@ import os
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
-from lightning_ckpt_hooks.torch_state.digests import is_dense
+from lightning_ckpt_hooks.threads import helped_by
+from lightning_ckpt_hooks.torch_state.digests import has_plain_memory
 from lightning_ckpt_hooks.torch_state.shards import local
 
 Mark = tuple[object, ...]
@@ -80,22 +80,24 @@ class Fingerprint:
 
 def _taken_apart(weight: Any) -> tuple[Mark, list[tuple[Tensor, int]]]:
     """Its form, and its dense tensors with their spans."""
-    if _is_plain(weight):
+    if has_plain_memory(weight):
         form = weight.dtype, weight.shape, weight.stride(), weight.is_conj()
         return form, [(weight, _span(weight))]
-    parts = _Parts()
-    with suppress(Exception):  # The write will report what cannot be pickled.
-        parts.dump(weight.detach() if isinstance(weight, Tensor) else weight)
+    for with_memo in False, True:  # With a memo, equal values may give other bytes. Only a cycle needs one.
+        parts = _Parts(with_memo=with_memo)
+        with suppress(Exception):  # The write will report what cannot be pickled.
+            parts.dump(weight.detach() if isinstance(weight, Tensor) else weight)
+            break
     return (parts.crc,), parts.tensors
 
 
 class _Parts(pickle.Pickler):
     """For extra state, and for sparse, quantized and wrapper tensors: the checksum of a pickle without its tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_memo: bool) -> None:
         self.crc, self.tensors = 0, list[tuple[Tensor, int]]()
         super().__init__(self)
-        self.fast = True  # Without a memo, equal values give equal bytes.
+        self.fast = not with_memo
 
     def write(self, data: Any) -> None:
         self.crc = crc32(data, self.crc)
@@ -103,16 +105,11 @@ class _Parts(pickle.Pickler):
     def persistent_id(self, value: Any) -> str | None:
         if isinstance(value, torch.TypedStorage):  # A quantized tensor's.
             value = torch.empty(0, dtype=torch.uint8, device=value._untyped_storage.device).set_(value._untyped_storage)
-        if not _is_plain(value):
+        if not has_plain_memory(value):
             return None
         form, tensors = _taken_apart(value)
         self.tensors += tensors
         return repr(form)
-
-
-def _is_plain(value: Any) -> bool:
-    is_tensor = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_tensor and not nn.parameter.is_lazy(value) and is_dense(value)
 
 
 def _span(value: Tensor) -> int:
@@ -131,10 +128,17 @@ def _memory_of(tensor: Tensor, count: int) -> Any:
 
 def _checksums(memories: list[Any]) -> list[int]:
     """Threads share the large ones: on some processors, one core computes a CRC at half the speed of memory."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        large = [pool.submit(crc32, each) if len(each) >= _WORTH_A_THREAD else None for each in memories]
-        small = [0 if future else crc32(each) for each, future in zip(memories, large, strict=True)]
-    return [future.result() if future else checksum for future, checksum in zip(large, small, strict=True)]
+    large, found = [place for place, each in enumerate(memories) if len(each) >= _WORTH_A_THREAD], {}
+    left = iter(large)
+
+    def take_large() -> None:
+        for place in left:
+            found[place] = crc32(memories[place])
+
+    with helped_by(take_large, min(_THREADS, len(large)) - 1):
+        found.update({place: crc32(each) for place, each in enumerate(memories) if len(each) < _WORTH_A_THREAD})
+        take_large()
+    return [found[place] for place in range(len(memories))]
 
 
 def _condensed(tensor: Tensor, count: int) -> Iterator[Tensor]:
