@@ -78,7 +78,7 @@ FLOORS := torch==2.6.0 torchmetrics==0.7.0 lightning==2.5.0.post0 pytorch-lightn
 	touch $@
 
 FLOOR_TESTS := bridge callbacks cli distributed exact_resume exact_validation formats frozen loading metrics mirror \
-	preemption run saving directory/test_folder.py test_drop_in.py test_ordinary_projects.py
+	preemption run saving torch_state directory/test_folder.py test_drop_in.py test_ordinary_projects.py
 
 # Left out: what needs a newer torchmetrics or s3fs, FSDP2 on the CPU and `Store.clone`, which that torch lacks, and
 # Lightning's later `save_on_exception` and fix to pruning. That torch also pickles a method into SWA's files, and
@@ -102,7 +102,7 @@ test-newest: .venv/has-dev
 
 # `SIMULATOR` is a folder whose `run` script makes a CPU build of torch show CUDA devices.
 SIMULATOR ?= ../shared/simulated_gpu
-GPU_TESTS := -m gpu tests/gpu tests/staging tests/saving/test_overlap.py tests/saving/test_fingerprint.py tests/frozen
+GPU_TESTS := -m gpu tests/gpu tests/staging tests/saving/test_overlap.py tests/torch_state tests/frozen
 
 test-simulated-gpu: .venv/has-dev
 ifeq ($(wildcard $(SIMULATOR)/run),)

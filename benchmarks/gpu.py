@@ -21,7 +21,7 @@ from benchmarks.report import HEADER
 
 ROOT = Path(__file__).parent.parent
 SECONDS = 570
-TESTS = "gpu", "staging", "saving/test_overlap.py", "saving/test_fingerprint.py", "frozen"
+TESTS = "gpu", "staging", "saving/test_overlap.py", "torch_state", "frozen"
 
 
 def parts(device):

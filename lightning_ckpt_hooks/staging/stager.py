@@ -72,9 +72,9 @@ class Stager:
             self._first = data, walk.staged
         return snapshot, Copies(walk.pairs, pool.blocks.copy())
 
-    def take(self, data: Any, *, part: SnapshotPart = "whole") -> Any:
+    def take(self, data: Any) -> Any:
         """A snapshot that is complete."""
-        snapshot, copies = self.lay_out(data, part=part)
+        snapshot, copies = self.lay_out(data)
         copies.start()
         copies.wait()
         return snapshot

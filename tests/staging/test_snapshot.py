@@ -178,8 +178,10 @@ def test_buffers_hold_little_more_than_the_largest_snapshot(made):
 def test_the_rest_of_a_snapshot_leaves_its_first_part_alone():
     snapshots = Stager()
     for size in 1 << 10, 1 << 20, 1 << 22:
-        first = snapshots.take([torch.ones(size)], part="first")
-        rest = snapshots.take([first[0], torch.zeros(3 * size), torch.zeros(5)], part="rest")
+        first, copies = snapshots.lay_out([torch.ones(size)], part="first")
+        copies.start()
+        rest, copies = snapshots.lay_out([first[0], torch.zeros(3 * size), torch.zeros(5)], part="rest")
+        copies.start()
         assert rest[0].data_ptr() == first[0].data_ptr()
         assert (rest[0].sum(), rest[1].sum()) == (size, 0)
 
