@@ -30,7 +30,7 @@ def views_of(buffers: Mapping[str, Tensor | None], root: nn.Module) -> dict[str,
 
 
 def make_views(views: Mapping[str, View], root: nn.Module, device: torch.device) -> None:
-    """Lay these buffers out anew. Those that view no tensor of the state dict need their values afterwards."""
+    """Lay these buffers out anew. Those that training has changed need their values afterwards."""
     tensors, modules = _tensors_of(root), by_uncompiled_name(root.named_modules())
     for key, view in views.items():
         path, _, name = key.rpartition(".")
@@ -39,6 +39,8 @@ def make_views(views: Mapping[str, View], root: nn.Module, device: torch.device)
             dtype, size, *place = view["layout"]
             if base is None or view["base"] == key:
                 base = torch.zeros(size, dtype=torch.uint8, device=device if old is None else old.device)
+                if old is not None and _layout(old) == view["layout"]:  # A constant table gets no values afterwards.
+                    base.untyped_storage().copy_(old.untyped_storage())
             tensors[key] = base.new_empty(0, dtype=getattr(torch, dtype)).set_(base.untyped_storage(), *place)
         elif old is not None:
             tensors[key] = old.clone(memory_format=torch.contiguous_format)

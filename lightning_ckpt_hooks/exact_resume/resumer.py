@@ -12,6 +12,7 @@ from lightning_ckpt_hooks.exact_resume.data.train import TrainData
 from lightning_ckpt_hooks.exact_resume.data.validation import ValidationData
 from lightning_ckpt_hooks.exact_resume.inexact import InexactWarning
 from lightning_ckpt_hooks.exact_resume.part import ResumePart, SavedState
+from lightning_ckpt_hooks.exact_resume.parted_buffers import PartedBuffers
 from lightning_ckpt_hooks.exact_resume.parts.averaging import Averaging
 from lightning_ckpt_hooks.exact_resume.parts.buckets import Buckets
 from lightning_ckpt_hooks.exact_resume.parts.generators import Generators
@@ -24,6 +25,7 @@ from lightning_ckpt_hooks.exact_resume.parts.running_metrics import RunningMetri
 from lightning_ckpt_hooks.exact_resume.parts.spikes import SpikeWindows
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import UnsavedBuffers
 from lightning_ckpt_hooks.exact_resume.point import ResumePoint
+from lightning_ckpt_hooks.exact_resume.sanity_check import run_and_undo
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
@@ -41,7 +43,7 @@ class Resumer:
         self._metrics = RunningMetrics(run, self._restart)
         self._parts: list[ResumePart] = []
         """In the order in which they are restored."""
-        self._generators, self._inexact = Generators(run), InexactWarning(run)
+        self._generators, self._inexact, self._parted = Generators(run), InexactWarning(run), PartedBuffers(run)
         self._saved: SavedState | None = None
         """The state to resume from, until training has gone on from it."""
         self._has_taken_over = False
@@ -67,13 +69,14 @@ class Resumer:
             self._averaging,
             PlainAttributes(run),
             Pruning(run),
-            ModuleState(run),
+            ModuleState(run, self._parted),
             OwnParameters(run),
         )
         of_training = self._buckets, self._metrics, SpikeWindows(run), PendingGradients(run)
         self._parts = [*in_model, self._validation, self._data, *of_training, self._generators]
         phase = self._saved.shared["phase"] if self._saved else None
         if phase:
+            run.on(Event.EVALUATE, self._evaluate)
             run.on(Event.SET_UP_TRAIN_DATA, self._take_over_after, Order.EXIT)
         if phase in (*_BEFORE_BATCH_DONE, "epoch_ending"):
             self._point.expect_rest()
@@ -95,6 +98,7 @@ class Resumer:
         """The state is whole on rank 0 only."""
         if self._saved:
             return self._saved.shared
+        self._parted.compare()
         mark, trainer = self._point.bookmark(), self._trainer
         own = mark.rank_state
         if own is not None:
@@ -146,6 +150,9 @@ class Resumer:
                 else "holds no ExactResume state (random state and place in the data)"
             )
             self._inexact.start_as_stock(f"{self._run.state.source} {why}")
+
+    def _evaluate(self, evaluate: Callable[[], Any]) -> Any:
+        return run_and_undo(self._trainer, evaluate) if self._trainer.sanity_checking else evaluate()
 
     def _end_finished_job(self) -> None:
         """For a finished job: put its last epoch in `callback_metrics`, and log it if a kill prevented that."""

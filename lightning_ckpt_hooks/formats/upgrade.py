@@ -71,6 +71,7 @@ def _rank(own: dict[str, Any]) -> dict[str, Any]:
         **dict.fromkeys(("subsets", "limit")),
         **{name: [] for name in ("averaged_buffers", "spike_windows", "validation_passes")},
         **{name: {} for name in ("unsaved_buffers", "buffer_numbers", "buffer_views", "own_parameters")},
+        **{name: {} for name in ("first_views", "unset_buffers")},
         "attributes": {"prints": {}, "sums": {}},
         "module_random": "{}",
         **own,

@@ -146,6 +146,28 @@ class ChangesOddBuffers(Base):
         return self.count * (self.graph.to_dense().sum() + self.tagged.sum().item())
 
 
+class KeepsItsOwnMemory(Base):
+    """`live` has another length on each rank, and only one of them has a `state` or has grown its `table`."""
+
+    def __init__(self):
+        super().__init__()
+        memory, self.length = torch.zeros(32), 1
+        buffers = {"memory": memory, "live": memory[:1], "state": None, "first": torch.ones(()), "table": torch.ones(1)}
+        for name, each in buffers.items():
+            self.register_buffer(name, each, persistent=False)
+        self._ddp_params_and_buffers_to_ignore = list(buffers)
+
+    def training_step(self, batch, batch_idx):
+        self.memory += batch
+        found = sum(each.sum() for each in (self.live, self.state, self.first, self.table) if each is not None)
+        self.live = self.memory[: len(self.live) + 1 + self.global_rank]
+        self.state = None if (batch_idx + self.global_rank) % 2 else batch + 1
+        if self.global_rank:
+            self.first, self.length = None, torch.tensor(1) + self.length
+            self.table = torch.ones(int(self.length))
+        return self.count * found
+
+
 class Expert(nn.Parameter):
     pass
 
@@ -219,7 +241,7 @@ def resumes(kind):
     ("kind", "size"),
     [
         *((each, 1) for each in (Tracks, Contrasts, HasViews, PartsWithItsViews, CollectsOutputs, OwnsGenerator)),
-        *((each, 2) for each in (Contrasts, KeepsTokens, HasViews, HasExperts, MovesItsViews)),
+        *((each, 2) for each in (Contrasts, KeepsTokens, HasViews, HasExperts, MovesItsViews, KeepsItsOwnMemory)),
         *((each, 1) for each in (MovesItsViews, ChangesOddBuffers)),
     ],
 )

@@ -17,12 +17,6 @@ from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 class Averaging(ResumePart):
     def __init__(self, run: Run) -> None:
         self._trainer, self._progress = run.trainer, run.progress
-        # The sanity check swaps the weights through the average, which rounds them if that has fewer bits.
-        module = run.trainer.lightning_module
-        rounds = run.state.source and run.trainer.precision == "64-true" and averaged_modules(run.trainer)
-        weights = (*module.parameters(), *module.buffers()) if rounds else ()
-        unsaved = set(map(id, unsaved_buffers_of(module).values()))
-        self._unrounded = [(each, each.detach().clone()) for each in weights if id(each) not in unsaved]
 
     def _buffers(self) -> list[dict[str, torch.Tensor]]:
         """Each rank averages its own buffers, and the checkpoint has the persistent ones of rank 0."""
@@ -37,12 +31,10 @@ class Averaging(ResumePart):
         if self._trainer.world_size * size_of(each for own in buffers for each in own.values()) > MAX_BYTES:
             reasons.append("the ranks' own averaged buffers were too large to keep")
             buffers = []
-        return {"averaged_buffers": copied_to(buffers, "cpu")}
+        with torch._C.DisableTorchFunctionSubclass():  # `weights_only=True` would refuse a subclass.
+            return {"averaged_buffers": copied_to(buffers, "cpu")}
 
     def restore(self, saved: SavedState) -> None:
-        while self._unrounded:
-            weight, loaded = self._unrounded.pop()
-            weight.data.copy_(loaded)
         for buffers, stored in zip(self._buffers(), saved.own["averaged_buffers"], strict=False):
             for name in buffers.keys() & stored.keys():
                 if buffers[name].shape == stored[name].shape:

@@ -11,6 +11,7 @@ from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
 from lightning_ckpt_hooks.exact_resume.buffers import set_buffer, size_of
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
+from lightning_ckpt_hooks.exact_resume.parted_buffers import PartedBuffers
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.copies import copied_to
 from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
@@ -24,8 +25,9 @@ _RATES = "p", "momentum", "drop_prob"
 class ModuleState(ResumePart):
     """Flags that hooks have switched since training began, and buffers that differ between ranks."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, parted: PartedBuffers) -> None:
         self._trainer, self._module, self._progress = run.trainer, run.trainer.lightning_module, run.progress
+        self._parted = parted
         self._weights: list[tuple[str, Any, bool]] = []
         self._modules: list[tuple[str, Any, bool]] = []
         self._rates: list[tuple[str, Any, str, Any]] = []
@@ -89,7 +91,10 @@ class ModuleState(ResumePart):
             return {name: each.detach() for name, each in buffers.items()}
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
-        return {"module": copied_to(captured["module"], "cpu")}
+        state, reasons = captured["module"], list(captured["reasons"])
+        if not state["syncs_buffers"] and (parted := self._parted.own()):
+            state = {**state, "buffers": self._within_limit(parted, reasons) | state["buffers"]}
+        return {"module": copied_to(state, "cpu"), "reasons": list(dict.fromkeys(reasons))}
 
     def restore(self, saved: SavedState) -> None:
         self._start()

@@ -1,6 +1,6 @@
 """Buffers with `persistent=False` that training changes, such as a memory bank. No state dict holds them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -60,14 +60,16 @@ class UnsavedBuffers(ResumePart):
         numbers, settings = {}, {}
         for path, module in owners:
             now, first = own_fields(module), (self._first_fields or {}).get(path, {})
-            new = {name: each for name, each in now.items() if each is not first.get(name)}
+            new = {n: _as_int(each, first.get(n)) for n, each in now.items() if each is not first.get(n)}
             # Do not save a cache's length if part of that cache is a plain tensor, which is not saved.
             if module is self._module or not any(isinstance(each, torch.Tensor | tuple) for each in new.values()):
                 numbers[path] = {name: each for name, each in new.items() if type(each) is int}
             if any(key.rpartition(".")[0] == path and key not in self._made for key in changed):
                 settings[path] = {n: each for n, each in now.items() if type(each) in (int, float) and n not in new}
         numbers = {path: each for path, each in numbers.items() if each}
-        stored = {"buffer_numbers": numbers, "buffer_settings": settings, "buffer_views": moved}
+        stored: dict[str, Any] = {"buffer_numbers": numbers, "buffer_settings": settings, "buffer_views": moved}
+        stored["first_views"] = {key: view for key, view in views.items() if view and key not in moved}
+        stored["unset_buffers"] = {key: key in self._made for key, each in buffers.items() if each is None}
         return {"unsaved_buffers": changed if is_kept else None, **stored}
 
     def restore(self, saved: SavedState) -> None:
@@ -89,14 +91,33 @@ class UnsavedBuffers(ResumePart):
             wanted[key] = path, name, buffer
         skipped = buffers.keys() - wanted.keys()
         views = {k: each for k, each in saved.own["buffer_views"].items() if k not in skipped and _has_room(modules, k)}
-        make_views(views, self._module, device)
-        for path, name, buffer in wanted.values():
-            if buffer is None:
+        make_views(self._unmade(saved.own["first_views"], wanted) | views, self._module, device)
+        own, unset = by_uncompiled_name(saved.own["module"]["buffers"].items()), saved.own["unset_buffers"]
+        for key, (path, name, buffer) in wanted.items():
+            if key.lstrip(".") in own and name in modules[path]._buffers:
+                continue  # `ModuleState` has this rank's value. Rank 0's may not fit a view.
+            if buffer is None or key in unset:
                 modules[path].register_buffer(name, None, persistent=False)
             else:
                 set_buffer(modules[path], name, buffer, device)
-        for path in {path for path, _, _ in wanted.values()}:
+        for key in (key for key, had_value in unset.items() if had_value and _has_room(modules, key)):
+            path, _, name = key.rpartition(".")
+            modules[path].register_buffer(name, None, persistent=False)
+        for path in {key.rpartition(".")[0] for key in (*wanted, *own)} & modules.keys():
             vars(modules[path]).update(saved.own["buffer_numbers"].get(path, {}))
+
+    def _unmade(self, views: dict[str, View], changed: Container[str]) -> dict[str, View]:
+        """The views of changed memory that the sanity check made. A resume in mid-epoch has none."""
+        unset = {key for key, each in _buffers_of(_owners(self._module)).items() if each is None}
+        return {
+            key: each for key, each in views.items() if key in unset and (key in changed or each["base"] in changed)
+        }
+
+
+def _as_int(value: Any, first: Any) -> Any:
+    """A length that began as an int may have become a tensor, as in the dynamic RoPE of transformers."""
+    is_length = type(first) is int and has_digest(value) and not value.dim() and value.dtype == torch.int64
+    return int(value) if is_length else value
 
 
 def _has_room(modules: dict[str, nn.Module], key: str) -> bool:
