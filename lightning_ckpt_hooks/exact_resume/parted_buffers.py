@@ -5,7 +5,6 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ckpt_hooks.bridge.strategies import is_strategy
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint, Mark
 
@@ -18,17 +17,12 @@ class PartedBuffers:
         self._of_rank_zero: dict[str, Mark] = {}
 
     def compare(self) -> None:
-        """A collective, at each save."""
-        if is_strategy(self._trainer, "DDPStrategy"):
-            ddp = self._trainer.model
-            skips = (
-                isinstance(ddp, DistributedDataParallel)
-                and ddp.broadcast_buffers
-                and not ddp.require_forward_param_sync
-            )
-            self._of_rank_zero = self._ranks.broadcast(
-                _marks(self._buffers()) if skips and self._ranks.is_global_zero else {}
-            )
+        """A collective at each save of a run that could need it, since a signal may find the ranks at other points."""
+        ddp: Any = self._trainer.model
+        sends = isinstance(ddp, DistributedDataParallel) and ddp.broadcast_buffers and ddp.modules_buffers
+        if sends and self._trainer.enable_validation:
+            is_needed = self._ranks.is_global_zero and not ddp.require_forward_param_sync
+            self._of_rank_zero = self._ranks.broadcast(_marks(self._buffers()) if is_needed else {})
 
     def own(self) -> dict[str, Any]:
         """This rank's buffers that differ from those of rank 0."""

@@ -34,7 +34,7 @@ def run_and_undo(trainer: Trainer, check: Callable[[], Any]) -> Any:
         elif isinstance(value, nn.Parameter):
             value.data.copy_(copy.data)
         else:
-            module.register_buffer(name, value)
+            setattr(module, name, value)  # A traced module refuses `register_buffer`.
             set_buffer(module, name, copy, value.device)
     return result
 

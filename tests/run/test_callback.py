@@ -96,15 +96,17 @@ def test_callbacks_that_need_no_group_make_none():
     assert on_ranks(work) == [4, 4]
 
 
-def test_the_collectives_of_a_quiet_step_and_of_a_save():
+@pytest.mark.parametrize("val", [None, 1])
+def test_the_collectives_of_a_quiet_step_and_of_a_save(val):
     def work(rank):
         marks = []
         with counted_collectives() as calls:
             mark = at("on_train_batch_start", lambda _: marks.append(len(calls)))
-            fit(mark, hooks.IntervalCheckpoint("ckpts", every_n_train_steps=3), train=9, max_steps=5)
+            fit(mark, hooks.IntervalCheckpoint("ckpts", every_n_train_steps=3), train=9, val=val, max_steps=5)
         return calls[marks[1] : marks[2]], calls[marks[2] : marks[3]]
 
-    save = ["broadcast_object_list", "all_reduce", "gather_object", "all_reduce"]
+    of_buffers = ["broadcast_object_list"] if val else []  # A validation may have parted the ranks' buffers.
+    save = ["broadcast_object_list", "all_reduce", *of_buffers, "gather_object", "all_reduce"]
     assert on_ranks(work) == [(["all_reduce"], save)] * 2
 
 
