@@ -144,6 +144,8 @@ def run(kind, size, folder, ckpt_path=None):
 def test_it_goes_on_exactly(kind, size):
     if kind is AveragesWithASubclass and not hasattr(L.callbacks, "WeightAveraging"):
         pytest.skip("This Lightning lacks it.")
+    if kind is SumsInTorchScript and not hasattr(torch.jit, "script"):
+        pytest.skip("torch 2.16 has dropped it.")
 
     def work(rank):
         straight = run(kind, size, "straight")
