@@ -11,6 +11,7 @@ from typing import IO
 
 from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.filesystems.base import COPY_BYTES, Fill
+from lightning_ckpt_hooks.filesystems.uncached import UncachedWriter, copy_blocks
 
 UNSUPPORTED = errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
 CANNOT_RENAME = *UNSUPPORTED, errno.EPERM, errno.EXDEV
@@ -29,7 +30,9 @@ def creating(path: str) -> Iterator[IO[bytes]]:
     """A new file, which is synced at the end of the block."""
     # Unbuffered, because a DataLoader worker that forks now would inherit the buffer.
     with open(path, "xb", buffering=0) as stream:
-        yield FullWriter(stream)  # type: ignore[misc]
+        uncached = UncachedWriter(stream)
+        yield FullWriter(uncached)  # type: ignore[misc]
+        uncached.finish()
         sync(stream.fileno())
 
 
@@ -43,9 +46,10 @@ def give_access(path: str, like: os.stat_result | None) -> None:
 
 
 def copy_stream(source: IO[bytes], target: IO[bytes]) -> None:
-    """Between two files on Linux the kernel copies, and makes a reflink where the file system has them."""
+    """Into a new file. Between two files on Linux the kernel or the server copies, or makes a reflink."""
     done = 0
     with suppress(OSError, AttributeError):  # A true fault shows again below.
+        done = copy_blocks(source.fileno(), target.fileno())
         while size := os.copy_file_range(source.fileno(), target.fileno(), _RANGE_BYTES, done):
             done += size
             pulse.beat()
@@ -56,11 +60,8 @@ def copy_stream(source: IO[bytes], target: IO[bytes]) -> None:
 class FullWriter:
     """Wraps a raw file, whose `write` may be partial, and writes all of the data."""
 
-    _FLUSH_BYTES = 8 << 20
-
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes] | UncachedWriter) -> None:
         self._stream = stream
-        self._written = self._flushed = 0
 
     def fileno(self) -> int:
         return self._stream.fileno()
@@ -70,13 +71,6 @@ class FullWriter:
         size = len(rest)
         while rest:
             rest = rest[self._stream.write(rest) :]
-        self._written += size
-        if self._written - self._flushed >= self._FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-            # Start writeback now, so that the final `fsync` is short, and free
-            # the cache pages that are already on disk.
-            with suppress(OSError):
-                os.posix_fadvise(self._stream.fileno(), 0, self._written, os.POSIX_FADV_DONTNEED)
-            self._flushed = self._written
         return size
 
 

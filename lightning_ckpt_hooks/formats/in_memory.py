@@ -11,7 +11,7 @@ from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.formats.examine import check, require_intact
 from lightning_ckpt_hooks.formats.integrity import reading
 from lightning_ckpt_hooks.formats.metadata import FileMetadata
-from lightning_ckpt_hooks.staging.memory import map_memory
+from lightning_ckpt_hooks.memory import map_memory
 
 _READ_BYTES = 8 << 20
 _TENSOR_BYTES = 128 << 10

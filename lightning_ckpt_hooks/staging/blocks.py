@@ -8,7 +8,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from lightning_ckpt_hooks.staging.memory import map_memory
+from lightning_ckpt_hooks.memory import map_memory
 
 _ALIGNMENT = 64
 _TOUCH_BYTES = 16 << 20
