@@ -15,11 +15,11 @@ from fsspec import AbstractFileSystem
 from lightning_ckpt_hooks.filesystems.base import (
     COPY_BYTES,
     PARTIAL,
-    TEMPORARY,
     Fill,
     SizedFill,
     Stat,
     Store,
+    leftovers,
     partial_marker,
     temporary_name,
 )
@@ -135,14 +135,13 @@ class FsspecStore:
             self._fs.rmdir(self._key(name))
         return None
 
-    def clear_leftovers(self) -> None:
-        for name in self._everything():
+    def clear_leftovers(self, *, only_of_saves: bool = False) -> None:
+        for name in leftovers(self._everything(), only_of_saves):
             with suppress(OSError):
                 if name.endswith(PARTIAL):
                     self.inner(name[1 : -len(PARTIAL)]).clear_leftovers()
                     self.remove_folder(name[1 : -len(PARTIAL)])
-                if name.endswith((TEMPORARY, PARTIAL)):
-                    self.remove_folder(name)
+                self.remove_folder(name)
 
     @contextmanager
     def _staged(self, name: str) -> Iterator[str]:

@@ -11,10 +11,10 @@ from typing import IO
 
 from lightning_ckpt_hooks.filesystems.base import (
     PARTIAL,
-    TEMPORARY,
     Fill,
     Stat,
     Store,
+    leftovers,
     may_be_saved,
     partial_marker,
     temporary_name,
@@ -159,13 +159,12 @@ class LocalStore:
         else:
             self.remove(name)
 
-    def clear_leftovers(self) -> None:
-        for name in os.listdir(self.url):
+    def clear_leftovers(self, *, only_of_saves: bool = False) -> None:
+        for name in leftovers(os.listdir(self.url), only_of_saves):
             with suppress(OSError):
                 if name.endswith(PARTIAL):
                     self.remove_folder(name[1 : -len(PARTIAL)])
-                if name.endswith((TEMPORARY, PARTIAL)):
-                    self.remove_folder(name)
+                self.remove_folder(name)
 
     def _put(self, name: str, make: Callable[[str], None]) -> None:
         """`make` creates a file at the path that it is given."""

@@ -94,7 +94,8 @@ class Pair:
     def push(self, transfer: Transfer, is_overtaken: Callable[[], bool]) -> Exception | None:
         """Bring the mirror up to date. Returns what keeps a file from being copied, where waiting would not help."""
         self._look()
-        self._must_look, obstacle = True, None  # After an error, a write may have succeeded all the same.
+        # After an error, a write may have succeeded all the same, or its temporary file may be left.
+        may_have_leftovers, self._must_look, obstacle = self._must_look, True, None
         self._prune()
         for entry in takewhile(lambda _: not is_overtaken(), self.uploads()):
             put = partial(transfer.upload, self.home.store, entry, self.mirror)
@@ -105,6 +106,8 @@ class Pair:
             except Damaged as error:
                 obstacle = obstacle or RuntimeError(f"{entry.name} cannot be copied: {error}")
             self._prune()
+        if may_have_leftovers:
+            self.mirror.store.clear_leftovers(only_of_saves=True)
         self._must_look = False
         return obstacle
 

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import signal
@@ -19,6 +20,10 @@ from lightning_ckpt_hooks import (
 )
 from lightning_ckpt_hooks.cli import main
 from lightning_ckpt_hooks.filesystems import retry
+from lightning_ckpt_hooks.filesystems.base import TEMPORARY, temporary_name
+from lightning_ckpt_hooks.filesystems.local import LocalStore
+from lightning_ckpt_hooks.filesystems.locate import store_at
+from lightning_ckpt_hooks.filesystems.subfolders import new_temporary_name
 from lightning_ckpt_hooks.mirror.transfer import Transfer
 from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, flip_bit, names, our_warnings, trainer
 from tests.ranks import HANG_SECONDS, launch, on_ranks, wait_for
@@ -211,6 +216,50 @@ def test_a_file_that_is_deleted_in_the_mirror_is_copied_again():
 
     job("far", [5, 1, 3], at("on_train_batch_start", delete, 9))
     assert names("far") == names()
+
+
+@pytest.mark.parametrize("url", ["far", "memory://leftovers/far"])
+def test_the_temporary_file_of_an_upload_that_an_outage_has_cut_goes_once_the_mirror_is_back(url, monkeypatch):
+    def failing(call):
+        def method(store, name, *args):
+            if "far" in store.url and "results" not in name and store.stat(first) and not is_back:
+                raise OSError(errno.EIO, "The mirror is down")
+            return call(store, name, *args)
+
+        return method
+
+    def mend(trainer):
+        wait_for(lambda: names() == ["epoch=1-step=8.ckpt", "last.ckpt"])
+        mirror.write(of_a_tracker, lambda stream: stream.write(b"under way"))
+        is_back.append(True)
+        wait_for(lambda: not mirror.stat(first))
+
+    mirror, is_back = store_at(url), []
+    first, of_a_tracker = temporary_name("epoch=0-step=4.ckpt"), temporary_name("results.json")
+    for name in "rename", "remove":
+        monkeypatch.setattr(type(mirror), name, failing(getattr(type(mirror), name)))
+    cut = at("on_train_batch_start", lambda trainer: wait_for(lambda: mirror.stat(first)), 5)
+    fit(
+        IntervalCheckpoint("ckpts", keep_last=1),
+        CheckpointMirror(url),
+        cut,
+        at("on_train_batch_start", mend, 9),
+        max_epochs=3,
+    )
+    assert listing(url) == names()
+    assert [name for name in mirror.files() if name.endswith(TEMPORARY)] == [of_a_tracker]
+
+
+def test_what_a_killed_launch_has_left_goes_although_the_mirror_was_down_as_it_was_opened(monkeypatch):
+    def down_once(store, name):
+        monkeypatch.setattr(LocalStore, "remove_folder", remove)
+        raise OSError(errno.EIO, "The mirror is down")
+
+    os.makedirs(f"far/{new_temporary_name()}/shards")
+    remove = LocalStore.remove_folder
+    monkeypatch.setattr(LocalStore, "remove_folder", down_once)
+    job("far", [1])
+    assert [name for name in os.listdir("far") if name.endswith(TEMPORARY)] == []
 
 
 def test_a_name_that_is_taken_in_the_mirror_is_left_to_its_owner():
