@@ -5,11 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from lightning_ckpt_hooks.torch_state.digests import is_dense
+from lightning_ckpt_hooks.torch_state.digests import has_plain_memory, is_dense
 
 
 def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def can_be_kept(value: Tensor | None) -> bool:
+    return value is not None and (has_plain_memory(value) or is_sparse(value))
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:

@@ -11,9 +11,8 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
-from lightning_ckpt_hooks.exact_resume.buffers import set_buffer
+from lightning_ckpt_hooks.exact_resume.buffers import can_be_kept, set_buffer
 from lightning_ckpt_hooks.staging.stager import Stager
-from lightning_ckpt_hooks.torch_state.digests import has_plain_memory
 from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 _EXTRA_STATE = "_extra_state"
@@ -43,7 +42,7 @@ def _at_risk(trainer: Trainer) -> Iterator[tuple[nn.Module, str, Any]]:
     averages = averaged_modules(trainer)
     for module in (each for root in (trainer.lightning_module, *averages) for each in root.modules()):
         for name, value in (*module._buffers.items(), *(module._parameters.items() if averages else ())):
-            if has_plain_memory(value) and name not in module._non_persistent_buffers_set:
+            if can_be_kept(value) and name not in module._non_persistent_buffers_set:
                 yield module, name, value
         kind = type(module)
         if (

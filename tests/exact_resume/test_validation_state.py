@@ -63,6 +63,16 @@ class CarriesItsState(Base):
         return out
 
 
+class SumsSparsely(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(2).to_sparse())
+
+    def forward(self, batch):
+        self.total = (self.total + batch[0].to_sparse() / 4).coalesce()
+        return self.net(batch) + self.total.to_dense()
+
+
 class CountsInExtraState(Base):
     calls = 0
 
@@ -136,7 +146,7 @@ def run(kind, size, folder, ckpt_path=None):
 @pytest.mark.parametrize(
     ("kind", "size"),
     [
-        *((each, 1) for each in (Quantizes, CarriesItsState, CountsInExtraState, MakesViewsAtFirstCall)),
+        *((each, 1) for each in (Quantizes, CarriesItsState, SumsSparsely, CountsInExtraState, MakesViewsAtFirstCall)),
         *((SumsInTorchScript, size) for size in (1, 2)),
         *((each, 2) for each in (Quantizes, CarriesItsState, SlicesATable, AveragesWithASubclass)),
     ],

@@ -10,12 +10,12 @@ from torch import nn
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.exact_resume.buffer_views import View, make_views, views_of
-from lightning_ckpt_hooks.exact_resume.buffers import is_sparse, set_buffer, size_of
+from lightning_ckpt_hooks.exact_resume.buffers import can_be_kept, set_buffer, size_of
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attributes import own_fields
-from lightning_ckpt_hooks.torch_state.digests import has_digest, has_plain_memory
+from lightning_ckpt_hooks.torch_state.digests import has_digest
 from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint, Mark
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, modules_where
 
@@ -139,6 +139,5 @@ def _buffers_of(owners: Iterable[tuple[str, nn.Module]]) -> dict[str, Any]:
         f"{path}.{name}": buffer
         for path, module in owners
         for name, buffer in module._buffers.items()
-        if name in module._non_persistent_buffers_set
-        and (buffer is None or has_plain_memory(buffer) or is_sparse(buffer))
+        if name in module._non_persistent_buffers_set and (buffer is None or can_be_kept(buffer))
     }
