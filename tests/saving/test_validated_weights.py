@@ -6,7 +6,7 @@ import torch
 
 from lightning_ckpt_hooks import BestCheckpoint, IntervalCheckpoint, SubmoduleSaver, latest_checkpoint, list_checkpoints
 from lightning_ckpt_hooks.staging.copies import Copies
-from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, load, our_warnings, trainer
+from tests.kit import LIGHTNING, Crash, Model, at, batches, count_in, crash_after, fit, load, our_warnings, trainer
 from tests.ranks import on_ranks
 from tests.saving.test_delegation import OwnFormat
 
@@ -85,12 +85,36 @@ def test_weights_that_are_swapped_in_before_the_validation_and_out_after_it():
     assert files() == SWAPPED
 
 
-def test_a_swap_that_is_seen_too_late_is_named_once_and_kept_from_then_on():
-    swaps = [at("on_train_batch_end", shift(100), step) for step in (4, 8)]
+@pytest.mark.parametrize("hook", ["on_validation_batch_end", "on_validation_epoch_end"])
+def test_weights_that_a_hook_changes_before_the_score_is_known_are_kept_in_each_launch(hook):
     with our_warnings() as messages:
-        fit(*swaps, at("on_validation_epoch_end", shift(-100)), *savers(), model=Scored(), val=2, max_epochs=2)
-    assert ["the best file of step 4 lacks them" in each for each in messages] == [True]
-    assert files()[2:] == SWAPPED[2:]
+        for epochs in 1, 3:
+            fit(at(hook, shift(100)), *savers(), model=Scored(), val=1, max_epochs=epochs, ckpt_path="last")
+    best, interval = files()[::2], files()[1::2]
+    assert (best, messages) == ([(score, score, False) for score in (4, 108, 212)], [])
+    assert interval == [(None, count, True) for count in (104, 208, 312)]
+    assert load("ckpts/part-best.pt")["0.bias"][0] == 12
+
+
+def test_a_first_validation_that_does_not_win_shows_such_a_hook_too():
+    class Dips(Scored):
+        def validation_step(self, batch, batch_idx):
+            self.log("score", [1.0, 0.0, 2.0][self.current_epoch], batch_size=1)
+
+    with our_warnings() as messages:
+        for epochs in 1, 3:
+            best = BestCheckpoint("ckpts", monitor="score", mode="max")
+            hook = at("on_validation_epoch_end", shift(100))
+            fit(hook, best, savers()[2], model=Dips(), val=1, max_epochs=epochs, ckpt_path="last")
+    assert (count_in(best.best_model_path), messages) == (212, [])
+
+
+def test_a_change_that_is_seen_too_late_is_named_once_and_kept_from_then_on():
+    hooks = [at("on_validation_epoch_end", shift(100), step) for step in (8, 12)]
+    with our_warnings() as messages:
+        fit(*hooks, *savers(), model=Scored(), val=2, max_epochs=3)
+    assert ["the best file of step 8 lacks those that earned it" in each for each in messages] == [True]
+    assert files()[4:] == [(112, 112, False), (None, 212, True)]
 
 
 def test_a_plugin_that_cannot_have_them_is_named():
@@ -209,6 +233,22 @@ def test_extra_state_is_the_best_files_as_it_was_scored(case):
         fit(hook, *savers(), model=model, val=1, max_epochs=2)
     saved = [load(each)["state_dict"]["counter._extra_state"]["value"] for each in list_checkpoints("ckpts")]
     assert (saved, messages) == ([0, 1, 1, 2], [])
+
+
+@pytest.mark.skipif(LIGHTNING < (2, 6), reason="it has no WeightAveraging")
+@pytest.mark.parametrize("change", [0, 100])
+def test_an_average_is_saved_with_the_extra_state_that_it_was_validated_with(change):
+    model = Scored()
+    model.part.append(Counter(None))
+    extra = model.part[1].extra = {"step": 0}
+    hooks = (
+        at("on_train_batch_end", lambda trainer: extra.update(step=trainer.global_step)),
+        at("on_train_epoch_end", lambda _: extra.update(step=extra["step"] + change)),
+    )
+    fit(L.callbacks.WeightAveraging(), *hooks, *savers(), model=model, val=1, max_epochs=1)
+    saved = [load(each)["state_dict"] for each in list_checkpoints("ckpts")]
+    assert [(each["count"], each["part.1._extra_state"]["step"]) for each in saved] == [(2.5, 4), (2.5, 4 + change)]
+    assert load("ckpts/part-best.pt")["1._extra_state"] == {"step": 4}
 
 
 def test_a_buffer_that_a_hook_removes_after_the_score_is_in_the_best_file():

@@ -1,14 +1,15 @@
 """Keep the weights that earn a score, wherever a hook could change them before the save.
 
 A validation's score is known only after hooks may have swapped its weights out again. So weights that were
-swapped in are kept before the first batch, and all others only once they have won.
+swapped in are kept before the first batch, and all others only once they have won. A hook may also change
+them after the last batch, so a launch's first validation keeps them in any case, and shows whether the others must.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.callbacks import has_code_for
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules, has_code_for
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.strategies import delegates_writing, is_sharded
 from lightning_ckpt_hooks.messages import warn
@@ -16,6 +17,7 @@ from lightning_ckpt_hooks.policy.scores import EarnedBy
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.dumper import Dumper
+from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.pending import PendingSave
 from lightning_ckpt_hooks.saving.planner import Planner
 from lightning_ckpt_hooks.saving.requests import SavePoint
@@ -25,6 +27,7 @@ from lightning_ckpt_hooks.saving.validated.swaps import Swaps
 from lightning_ckpt_hooks.torch_state.copies import copied_to
 
 _BEFORE_SCORE = "on_validation_batch_end on_validation_epoch_end"
+_SWAP = "A hook has swapped other weights in for a validation"
 _AFTER_SCORE = "on_validation_end on_validation_model_train train"
 
 
@@ -35,13 +38,15 @@ class WeightKeeper:
         self._run, self._trainer, self._swaps = run, run.trainer, run.use(Swaps)
         self._is_sharded, self._is_delegated = is_sharded(run.trainer), delegates_writing(run.trainer)
         self._kept: KeptWeights | None = None
-        self._is_first_step = self._always_keep = self._warned = False
+        self._in_case: KeptWeights | None = None
+        """The weights that the first validation has begun with, until its end."""
+        self._is_first_step = self._is_in_doubt = self._always_keep = self._warned = False
         if run.is_global_zero:
             run.on(Event.RESTORED, self._look_for_hooks)
         run.on_close(self.take)
 
     def take(self) -> KeptWeights | None:
-        kept, self._kept = self._kept, None
+        kept, self._kept, self._in_case = self._kept, None, None
         return kept
 
     def unserved(self) -> dict[str, Any]:
@@ -49,7 +54,7 @@ class WeightKeeper:
         kept = self._kept
         if not (kept and self._has_winner("validation", "step")):
             return {}
-        if not kept.swapped and kept.are_all_in(now := validated_weights(self._trainer)) and kept.equal(now):
+        if not kept.swapped and kept.are_just(validated_weights(self._trainer)):
             return {}
         return {"weights": copied_to(kept.snapshot, "cpu"), "swapped": kept.swapped}
 
@@ -61,6 +66,8 @@ class WeightKeeper:
         run, trainer = self._run, self._trainer
         self._code_before_score = not self._is_sharded and has_code_for(trainer, _BEFORE_SCORE, but="WeightAveraging")
         self._code_after_score = has_code_for(trainer, _AFTER_SCORE)
+        has_buffers = not self._is_delegated and any(each.options.background for each in run.use(Folders).savers)
+        self._is_in_doubt = self._code_before_score and has_buffers and not averaged_modules(trainer)
         run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
         run.on(Event.EVAL_STEP, self._before_step)
         if not self._is_sharded:
@@ -70,20 +77,26 @@ class WeightKeeper:
                 run.on(Event.BATCH_DONE, self._before_epoch_hooks)
 
     def _start_validation(self) -> None:
-        self._is_first_step = True
+        self._is_first_step, self._in_case = True, None
         if self._code_before_score:
             self._swaps.watch()
 
     def _before_step(self) -> None:
         first, self._is_first_step = self._is_first_step, False
-        if not (first and (self._swaps.seen or self._always_keep)):
-            return
+        if first and (self._swaps.seen or self._always_keep):
+            self._keep_swapped()
+        elif first and self._is_in_doubt and not self._kept:
+            self._keep(self._trainer.lightning_module.state_dict, swapped=False)
+            self._in_case, self._is_in_doubt = self.take(), False
+
+    def _keep_swapped(self) -> None:
         if self._is_sharded:
             self._warn(
-                ". The model is sharded, so the best files hold the weights that it has once the validation is over"
+                f"{_SWAP}. The model is sharded, so the best files hold the weights that it has once the validation is "
+                "over."
             )
         elif self._is_delegated:
-            self._warn(", and a strategy or plugin writes the files, so the best ones hold the training weights")
+            self._warn(f"{_SWAP}, and a strategy or plugin writes the files: the best ones hold the training weights.")
         self._keep(self._swapped_weights, swapped=True)
 
     def _swapped_weights(self) -> dict[str, Any]:
@@ -94,12 +107,24 @@ class WeightKeeper:
         return weights
 
     def _end_validation(self) -> None:
-        if not self._has_winner("validation"):
+        in_case, self._in_case, has_won = self._in_case, None, self._has_winner("validation")
+        may_have_changed = self._code_before_score and not (self._kept or self._swaps.seen)
+        has_changed = may_have_changed and (has_won or in_case is not None) and self._swaps.have_changed()
+        self._always_keep |= has_changed
+        if not has_won:
             self._kept = None
+        elif in_case and has_changed:
+            in_case.note_swap()
+            self._kept = in_case
+        elif in_case and in_case.are_just(validated_weights(self._trainer)):
+            self._kept = in_case
         elif self._kept is None:
-            if self._code_before_score and not self._swaps.seen and self._swaps.have_changed():
-                self._always_keep, step = True, self._trainer.global_step
-                self._warn(f", and they were gone by its end, so the best file of step {step} lacks them")
+            if has_changed:
+                step = self._trainer.global_step
+                self._warn(
+                    "A hook has changed the weights before a validation's score was known, so the best file of step "
+                    f"{step} lacks those that earned it. Later ones will have them."
+                )
             if self._code_after_score:
                 self._keep(partial(validated_weights, self._trainer), swapped=False)
 
@@ -118,7 +143,7 @@ class WeightKeeper:
             self._run.use(PendingSave).wait()  # That write reads from the same buffers.
             self._kept = self._run.use(Snapshots).keep(weights(), swapped=swapped)
 
-    def _warn(self, consequence: str) -> None:
+    def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warn(f"A hook has swapped other weights in for a validation{consequence}.")
+            warn(message)

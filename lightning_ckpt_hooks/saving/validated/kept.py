@@ -16,7 +16,16 @@ from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 def validated_weights(trainer: Trainer) -> dict[str, Any]:
     """The state dict that validation runs on: the average, where `WeightAveraging` keeps one."""
-    return [trainer.lightning_module, *averaged_modules(trainer)][-1].state_dict()
+    weights = trainer.lightning_module.state_dict()
+    if averages := averaged_modules(trainer):
+        return with_extra_state(averages[-1].state_dict(), of=weights)
+    return weights
+
+
+def with_extra_state(average: dict[str, Any], *, of: Mapping[str, Any]) -> dict[str, Any]:
+    """`WeightAveraging` never updates the extra state of its copy, and validates with the module's."""
+    average.update({key: of[key] for key in average if key.endswith("_extra_state") and key in of})
+    return average
 
 
 class KeptWeights:
@@ -25,8 +34,6 @@ class KeptWeights:
     def __init__(self, weights: dict[str, Any], stager: Stager, left_out: dict[str, str], *, swapped: bool) -> None:
         """`swapped` says that they are in the module for a validation only. What files will leave out is not copied."""
         self.swapped = swapped
-        self.scores: tuple[EarnedBy, ...] = ("validation",) if swapped else ("validation", "step")
-        """The kinds of score that these weights have earned."""
         self.snapshot = copy.copy(weights)
         staged, copies = stager.lay_out({k: v for k, v in weights.items() if k not in left_out}, part="first")
         entries = set(map(id, weights.values()))
@@ -38,6 +45,18 @@ class KeptWeights:
         copies.wait()
         self.snapshot.update(staged)
         self.digests: Known = {place_of(weights[key]): digest for key, digest in left_out.items()}
+
+    @property
+    def scores(self) -> tuple[EarnedBy, ...]:
+        """The kinds of score that these weights have earned."""
+        return ("validation",) if self.swapped else ("validation", "step")
+
+    def note_swap(self) -> None:
+        """They have turned out to be in the module for a validation only."""
+        self.swapped = True
+
+    def are_just(self, weights: Mapping[str, Any]) -> bool:
+        return self.are_all_in(weights) and self.equal(weights)
 
     def are_all_in(self, weights: Mapping[str, Any]) -> bool:
         """By their keys. A hook may have removed some from the module."""
