@@ -16,6 +16,11 @@ def can_be_kept(value: Tensor | None) -> bool:
     return value is not None and (has_plain_memory(value) or is_sparse(value))
 
 
+def made_buffers(root: nn.Module) -> dict[str, Tensor]:
+    """All but the lazy ones that have no values yet."""
+    return {name: each for name, each in root.named_buffers() if not nn.parameter.is_lazy(each)}
+
+
 def size_of(tensors: Iterable[Tensor]) -> int:
     """In bytes, roughly for sparse ones."""
     return sum(

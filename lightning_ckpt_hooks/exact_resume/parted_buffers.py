@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ckpt_hooks.exact_resume.buffers import made_buffers
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint, Mark
+from lightning_ckpt_hooks.torch_state.fingerprint import Mark, marks_of
 
 
 class PartedBuffers:
@@ -22,17 +22,13 @@ class PartedBuffers:
         sends = isinstance(ddp, DistributedDataParallel) and ddp.broadcast_buffers and ddp.modules_buffers
         if sends and self._trainer.enable_validation:
             is_needed = self._ranks.is_global_zero and not ddp.require_forward_param_sync
-            self._of_rank_zero = self._ranks.broadcast(_marks(self._buffers()) if is_needed else {})
+            self._of_rank_zero = self._ranks.broadcast(
+                marks_of(made_buffers(self._trainer.lightning_module)) if is_needed else {}
+            )
 
     def own(self) -> dict[str, Any]:
         """This rank's buffers that differ from those of rank 0."""
-        buffers = self._buffers() if self._of_rank_zero and not self._ranks.is_global_zero else {}
-        return {name: buffers[name] for name, mark in _marks(buffers).items() if mark != self._of_rank_zero.get(name)}
-
-    def _buffers(self) -> dict[str, Any]:
-        named = self._trainer.lightning_module.named_buffers()
-        return {name: each for name, each in named if not nn.parameter.is_lazy(each)}
-
-
-def _marks(buffers: dict[str, Any]) -> dict[str, Mark]:
-    return Fingerprint(buffers.values()).by_name(list(buffers))
+        if self._ranks.is_global_zero or not self._of_rank_zero:
+            return {}
+        buffers = made_buffers(self._trainer.lightning_module)
+        return {name: buffers[name] for name, mark in marks_of(buffers).items() if mark != self._of_rank_zero.get(name)}

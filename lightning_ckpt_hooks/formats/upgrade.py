@@ -70,8 +70,8 @@ def _rank(own: dict[str, Any]) -> dict[str, Any]:
     return {
         **dict.fromkeys(("subsets", "limit")),
         **{name: [] for name in ("averaged_buffers", "spike_windows", "validation_passes")},
-        **{name: {} for name in ("unsaved_buffers", "buffer_numbers", "buffer_views", "own_parameters")},
-        **{name: {} for name in ("first_views", "unset_buffers")},
+        **{name: {} for name in ("unsaved_buffers", "unset_buffers", "buffer_numbers", "own_parameters")},
+        **{name: {} for name in ("buffer_views", "unmoved_views")},
         "attributes": {"prints": {}, "sums": {}},
         "module_random": "{}",
         **own,

@@ -5,6 +5,12 @@ from typing import Any
 import torch
 
 
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Detached, and without its subclass, which `weights_only=True` would refuse."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach()
+
+
 def copied_to(value: Any, device: torch.device | str) -> Any:
     """A copy, with its tensors on `device`."""
     if isinstance(value, torch.Tensor):

@@ -9,7 +9,7 @@ import ctypes
 import os
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
@@ -76,6 +76,10 @@ class Fingerprint:
 
     def matches(self, other: "Fingerprint") -> bool:
         return self._marks == other._marks
+
+
+def marks_of(weights: Mapping[str, Any]) -> dict[str, Mark]:
+    return Fingerprint(weights.values()).by_name(list(weights))
 
 
 def _taken_apart(weight: Any) -> tuple[Mark, list[tuple[Tensor, int]]]:

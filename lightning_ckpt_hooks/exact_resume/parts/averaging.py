@@ -10,7 +10,7 @@ from lightning_ckpt_hooks.exact_resume.buffers import set_buffer, size_of
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import unsaved_buffers_of
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.copies import copied_to
+from lightning_ckpt_hooks.torch_state.copies import copied_to, plain
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name
 
 
@@ -31,8 +31,7 @@ class Averaging(ResumePart):
         if self._trainer.world_size * size_of(each for own in buffers for each in own.values()) > MAX_BYTES:
             reasons.append("the ranks' own averaged buffers were too large to keep")
             buffers = []
-        with torch._C.DisableTorchFunctionSubclass():  # `weights_only=True` would refuse a subclass.
-            return {"averaged_buffers": copied_to(buffers, "cpu")}
+        return {"averaged_buffers": copied_to([{name: plain(own[name]) for name in own} for own in buffers], "cpu")}
 
     def restore(self, saved: SavedState) -> None:
         for buffers, stored in zip(self._buffers(), saved.own["averaged_buffers"], strict=False):

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
 
 from lightning_ckpt_hooks.bridge.events import Event, Order
 from lightning_ckpt_hooks.bridge.restart import Phase
 from lightning_ckpt_hooks.bridge.strategies import is_sharded
-from lightning_ckpt_hooks.exact_resume.buffers import set_buffer, size_of
+from lightning_ckpt_hooks.exact_resume.buffers import made_buffers, set_buffer, size_of
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.exact_resume.parted_buffers import PartedBuffers
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.copies import copied_to
+from lightning_ckpt_hooks.torch_state.copies import copied_to, plain
 from lightning_ckpt_hooks.torch_state.digests import digests, has_digest
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
@@ -67,7 +65,7 @@ class ModuleState(ResumePart):
             apart = not self._module.automatic_optimization or self._progress.accumulating
             apart, ignored = apart or not ddp.broadcast_buffers, set(map(uncompiled, ddp.parameters_to_ignore))
             if self._trainer.global_rank and (apart or ignored):
-                buffers = {name: each for name, each in self._module.named_buffers() if not is_lazy(each)}
+                buffers = made_buffers(self._module)
                 own = {name: each for name, each in buffers.items() if apart or uncompiled(name) in ignored}
                 state["buffers"] = self._within_limit(own, reasons)
         elif self._trainer.world_size > 1 and is_sharded(self._trainer):
@@ -87,8 +85,7 @@ class ModuleState(ResumePart):
         if self._trainer.world_size * size_of(buffers.values()) > MAX_BYTES:
             reasons.append("the ranks' own buffers were too large to keep")
             return {}
-        with torch._C.DisableTorchFunctionSubclass():  # `weights_only=True` would refuse a subclass.
-            return {name: each.detach() for name, each in buffers.items()}
+        return {name: plain(each) for name, each in buffers.items()}
 
     def to_stored(self, captured: dict[str, Any]) -> dict[str, Any]:
         state, reasons = captured["module"], list(captured["reasons"])

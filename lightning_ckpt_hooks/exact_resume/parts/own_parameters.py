@@ -13,7 +13,7 @@ from lightning_ckpt_hooks.exact_resume.packing import is_plain
 from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedState
 from lightning_ckpt_hooks.formats.serialize import tensors_in
 from lightning_ckpt_hooks.run.run import Run
-from lightning_ckpt_hooks.torch_state.copies import copied_to
+from lightning_ckpt_hooks.torch_state.copies import copied_to, plain
 from lightning_ckpt_hooks.torch_state.digests import has_plain_memory
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, uncompiled
 
@@ -45,8 +45,7 @@ class OwnParameters(ResumePart):
         for name, weight in ignored.items():
             states = [dict(each.state.get(weight, {})) for each in self._trainer.optimizers]
             if weight.requires_grad or any(states) or weight.nbytes <= _LARGE_BYTES:
-                with torch._C.DisableTorchFunctionSubclass():  # `weights_only=True` would refuse a subclass.
-                    own[name] = [[each.detach() for each in _versions(name, weight, averages)], states]
+                own[name] = [list(map(plain, _versions(name, weight, averages))), states]
         if own and (self._trainer.world_size * size_of(tensors_in(own)) > MAX_BYTES or not is_plain(own)):
             reasons.append("the parameters that DDP ignores were too large to keep, or their state is not plain data")
             own = {}

@@ -15,8 +15,9 @@ from lightning_ckpt_hooks.exact_resume.part import MAX_BYTES, ResumePart, SavedS
 from lightning_ckpt_hooks.messages import listed
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.torch_state.attributes import own_fields
+from lightning_ckpt_hooks.torch_state.copies import plain
 from lightning_ckpt_hooks.torch_state.digests import has_digest
-from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint, Mark
+from lightning_ckpt_hooks.torch_state.fingerprint import Mark, marks_of
 from lightning_ckpt_hooks.torch_state.submodules import by_uncompiled_name, modules_where
 
 
@@ -42,7 +43,7 @@ class UnsavedBuffers(ResumePart):
             self._first_fields = {path: own_fields(each) for path, each in owners}
 
     def _marks(self, buffers: dict[str, Any]) -> dict[str, Mark]:
-        return Fingerprint(buffers.values()).by_name(list(buffers)) if self._run.is_global_zero else {}
+        return marks_of(buffers) if self._run.is_global_zero else {}
 
     def capture(self, phase: Phase, reasons: list[str]) -> dict[str, Any]:
         return {}
@@ -54,8 +55,7 @@ class UnsavedBuffers(ResumePart):
         views = views_of(buffers, self._module)
         moved = {key: view for key, view in views.items() if view != self._first_views.get(key, {})}
         keys = [key for key, now in self._marks(buffers).items() if now != self._first.get(key) or key in moved]
-        with torch._C.DisableTorchFunctionSubclass():  # `weights_only=True` would refuse a subclass.
-            changed = {key: None if buffers[key] is None else buffers[key].detach() for key in keys}
+        changed = {key: None if buffers[key] is None else plain(buffers[key]) for key in keys}
         is_kept = size_of(each for each in changed.values() if each is not None) <= MAX_BYTES
         numbers, settings = {}, {}
         for path, module in owners:
@@ -68,41 +68,30 @@ class UnsavedBuffers(ResumePart):
                 settings[path] = {n: each for n, each in now.items() if type(each) in (int, float) and n not in new}
         numbers = {path: each for path, each in numbers.items() if each}
         stored: dict[str, Any] = {"buffer_numbers": numbers, "buffer_settings": settings, "buffer_views": moved}
-        stored["first_views"] = {key: view for key, view in views.items() if view and key not in moved}
+        stored["unmoved_views"] = {key: view for key, view in views.items() if view and key not in moved}
         stored["unset_buffers"] = {key: key in self._made for key, each in buffers.items() if each is None}
         return {"unsaved_buffers": changed if is_kept else None, **stored}
 
     def restore(self, saved: SavedState) -> None:
         self._start()
-        stored, modules = saved.shared["ranks"][0], by_uncompiled_name(self._module.named_modules())
-        if (buffers := stored["unsaved_buffers"]) is None:
+        modules = by_uncompiled_name(self._module.named_modules())
+        if (buffers := saved.shared["ranks"][0]["unsaved_buffers"]) is None:
             saved.inexact("the buffers with `persistent=False` were too large to keep. Make them persistent")
             return
-        device, wanted = self._run.trainer.strategy.root_device, {}
-        for key, buffer in buffers.items():
-            path, _, name = key.rpartition(".")
-            if not _has_room(modules, key):
-                continue
-            # A buffer created during training may be a cache of settings that the user has since changed.
-            settings = stored["buffer_settings"].get(path, {}).items()
-            if other := [name for name, then in settings if vars(modules[path]).get(name) != then]:
-                saved.inexact(f"the buffer {key.lstrip('.')!r} is made anew, since {listed(other)} has changed")
-                continue
-            wanted[key] = path, name, buffer
+        device, wanted = self._run.trainer.strategy.root_device, _still_valid(saved, modules)
         skipped = buffers.keys() - wanted.keys()
         views = {k: each for k, each in saved.own["buffer_views"].items() if k not in skipped and _has_room(modules, k)}
-        make_views(self._unmade(saved.own["first_views"], wanted) | views, self._module, device)
+        make_views(self._unmade(saved.own["unmoved_views"], wanted) | views, self._module, device)
         own, unset = by_uncompiled_name(saved.own["module"]["buffers"].items()), saved.own["unset_buffers"]
-        for key, (path, name, buffer) in wanted.items():
-            if key.lstrip(".") in own and name in modules[path]._buffers:
+        cleared = [key for key, had_value in unset.items() if (had_value or key in wanted) and _has_room(modules, key)]
+        for key, buffer in (wanted | dict.fromkeys(cleared)).items():
+            path, _, name = key.rpartition(".")
+            if key.lstrip(".") in own and name in modules[path]._buffers and not unset.get(key):
                 continue  # `ModuleState` has this rank's value. Rank 0's may not fit a view.
-            if buffer is None or key in unset:
+            if buffer is None:
                 modules[path].register_buffer(name, None, persistent=False)
             else:
                 set_buffer(modules[path], name, buffer, device)
-        for key in (key for key, had_value in unset.items() if had_value and _has_room(modules, key)):
-            path, _, name = key.rpartition(".")
-            modules[path].register_buffer(name, None, persistent=False)
         for path in {key.rpartition(".")[0] for key in (*wanted, *own)} & modules.keys():
             vars(modules[path]).update(saved.own["buffer_numbers"].get(path, {}))
 
@@ -112,6 +101,19 @@ class UnsavedBuffers(ResumePart):
         return {
             key: each for key, each in views.items() if key in unset and (key in changed or each["base"] in changed)
         }
+
+
+def _still_valid(saved: SavedState, modules: dict[str, nn.Module]) -> dict[str, Any]:
+    """Rank 0's buffers. One created during training may be a cache of settings that the user has since changed."""
+    stored, valid = saved.shared["ranks"][0], {}
+    for key in (key for key in stored["unsaved_buffers"] if _has_room(modules, key)):
+        path = key.rpartition(".")[0]
+        settings = stored["buffer_settings"].get(path, {}).items()
+        if other := [name for name, then in settings if vars(modules[path]).get(name) != then]:
+            saved.inexact(f"the buffer {key.lstrip('.')!r} is made anew, since {listed(other)} has changed")
+        else:
+            valid[key] = stored["unsaved_buffers"][key]
+    return valid
 
 
 def _as_int(value: Any, first: Any) -> Any:
