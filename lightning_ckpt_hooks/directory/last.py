@@ -9,7 +9,7 @@ from lightning_ckpt_hooks.directory.copier import Copier
 from lightning_ckpt_hooks.directory.folder import Folder
 from lightning_ckpt_hooks.directory.lineage import covers, is_ahead, progress
 from lightning_ckpt_hooks.directory.scanning import entry_for
-from lightning_ckpt_hooks.filesystems import subfolders
+from lightning_ckpt_hooks.filesystems import leftovers, subfolders
 from lightning_ckpt_hooks.filesystems.held_open import HeldOpen
 from lightning_ckpt_hooks.formats.examine import stored_description
 from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
@@ -35,7 +35,7 @@ class LastName:
             self._copier.start(
                 self._store.path(LAST),
                 partial(self._put, entry, hidden),
-                partial(subfolders.discard, self._store, hidden),
+                partial(leftovers.discard, self._store, hidden),
             )
         else:
             if self._copier:

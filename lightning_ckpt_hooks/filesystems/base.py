@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
 
@@ -90,8 +90,8 @@ class Store(Protocol):
     def remove_folder(self, name: str) -> None:
         """Remove a folder and its contents, file by file."""
 
-    def clear_leftovers(self, *, only_of_saves: bool = False) -> None:
-        """Remove what killed or failed writes have left. `only_of_saves` spares small files, such as the lease."""
+    def clear_leftovers(self) -> None:
+        """Remove what the writes of a killed run left."""
 
 
 def may_be_saved(name: str) -> bool:
@@ -111,11 +111,3 @@ def temporary_name(name: str) -> str:
 def partial_marker(name: str) -> str:
     """The name of the empty marker file that exists while `name` is incomplete."""
     return f".{name}{PARTIAL}"
-
-
-def leftovers(names: Iterable[str], only_of_saves: bool) -> list[str]:
-    """The temporary files and markers among these. That of a sharded folder has a random name."""
-    found = {name: name[1:].rpartition(".ckpt-hooks")[0] for name in names if name.endswith((TEMPORARY, PARTIAL))}
-    return [
-        name for name, of in found.items() if not only_of_saves or may_be_saved(of) or re.fullmatch("[0-9a-f]{32}", of)
-    ]

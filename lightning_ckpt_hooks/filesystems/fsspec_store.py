@@ -15,14 +15,15 @@ from fsspec import AbstractFileSystem
 from lightning_ckpt_hooks.filesystems.base import (
     COPY_BYTES,
     PARTIAL,
+    TEMPORARY,
     Fill,
     SizedFill,
     Stat,
     Store,
-    leftovers,
     partial_marker,
     temporary_name,
 )
+from lightning_ckpt_hooks.filesystems.leftovers import discard
 
 
 class FsspecStore:
@@ -135,13 +136,13 @@ class FsspecStore:
             self._fs.rmdir(self._key(name))
         return None
 
-    def clear_leftovers(self, *, only_of_saves: bool = False) -> None:
-        for name in leftovers(self._everything(), only_of_saves):
-            with suppress(OSError):
-                if name.endswith(PARTIAL):
+    def clear_leftovers(self) -> None:
+        for name in self._everything():
+            if name.endswith(PARTIAL):
+                with suppress(OSError):
                     self.inner(name[1 : -len(PARTIAL)]).clear_leftovers()
-                    self.remove_folder(name[1 : -len(PARTIAL)])
-                self.remove_folder(name)
+            if name.endswith((TEMPORARY, PARTIAL)):
+                discard(self, name)
 
     @contextmanager
     def _staged(self, name: str) -> Iterator[str]:
@@ -150,8 +151,7 @@ class FsspecStore:
             yield self._key(temporary_name(name))
             self.rename(temporary_name(name), name)
         except BaseException:
-            with suppress(Exception):
-                self.remove(temporary_name(name))
+            discard(self, temporary_name(name))
             raise
 
 

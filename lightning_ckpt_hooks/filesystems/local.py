@@ -11,10 +11,10 @@ from typing import IO
 
 from lightning_ckpt_hooks.filesystems.base import (
     PARTIAL,
+    TEMPORARY,
     Fill,
     Stat,
     Store,
-    leftovers,
     may_be_saved,
     partial_marker,
     temporary_name,
@@ -30,6 +30,7 @@ from lightning_ckpt_hooks.filesystems.durable import (
     write_new,
 )
 from lightning_ckpt_hooks.filesystems.held_open import when_closed
+from lightning_ckpt_hooks.filesystems.leftovers import discard
 
 
 class LocalStore:
@@ -159,12 +160,10 @@ class LocalStore:
         else:
             self.remove(name)
 
-    def clear_leftovers(self, *, only_of_saves: bool = False) -> None:
-        for name in leftovers(os.listdir(self.url), only_of_saves):
-            with suppress(OSError):
-                if name.endswith(PARTIAL):
-                    self.remove_folder(name[1 : -len(PARTIAL)])
-                self.remove_folder(name)
+    def clear_leftovers(self) -> None:
+        for name in os.listdir(self.url):
+            if name.endswith((TEMPORARY, PARTIAL)):
+                discard(self, name)
 
     def _put(self, name: str, make: Callable[[str], None]) -> None:
         """`make` creates a file at the path that it is given."""
@@ -189,8 +188,7 @@ class LocalStore:
                     raise
                 self.replaces_atomically = False
         finally:
-            with suppress(OSError):
-                self.remove(temporary)
+            discard(self, temporary)
 
     def _can_rename(self, name: str) -> bool:
         try:
@@ -209,9 +207,7 @@ class LocalStore:
             self.remove(name)
             make(self.path(name))
         except BaseException:
-            with suppress(OSError):
-                self.remove(name)
-                self.remove(marker)
+            discard(self, marker)
             raise
         self.remove(marker)
         sync_folder(self.url)

@@ -64,8 +64,8 @@ class S3Store(BucketStore):
             raise
         return True
 
-    def clear_leftovers(self, *, only_of_saves: bool = False) -> None:
-        super().clear_leftovers(only_of_saves=only_of_saves)
+    def clear_leftovers(self) -> None:
+        super().clear_leftovers()
         with suppress(OSError):  # These calls need permissions that saving does not.
             self._abort_uploads()
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from lightning_ckpt_hooks.filesystems.base import ASIDE, TEMPORARY, Store, partial_marker, stem_and_suffix
 from lightning_ckpt_hooks.filesystems.durable import CANNOT_RENAME, give_access, sync_folder
+from lightning_ckpt_hooks.filesystems.leftovers import discard
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 
 FillFolder = Callable[[Store], object]
@@ -79,11 +80,6 @@ def pin(store: Store, name: str) -> str | None:
         discard(store, hidden)
         return None
     return hidden
-
-
-def discard(store: Store, temporary: str) -> None:
-    with suppress(OSError):  # The next run removes it otherwise.
-        store.remove_folder(temporary)
 
 
 def rename(store: Store, name: str, new_name: str) -> None:
@@ -164,9 +160,7 @@ def _put_in_place(store: Store, name: str, fill: FillFolder) -> None:
         store.inner(name).create()
         fill(store.inner(name))
     except BaseException:
-        with suppress(Exception):
-            store.remove_folder(name)
-            store.remove(partial_marker(name))
+        discard(store, partial_marker(name))
         raise
     store.remove(partial_marker(name))
     if isinstance(store, LocalStore):

@@ -12,7 +12,7 @@ from lightning_ckpt_hooks.directory.last import LastName
 from lightning_ckpt_hooks.directory.lineage import age, is_ahead, progress
 from lightning_ckpt_hooks.directory.retention import Keep, dispensable, surplus
 from lightning_ckpt_hooks.directory.series import Kind, Series, sorted_into_series
-from lightning_ckpt_hooks.filesystems import subfolders
+from lightning_ckpt_hooks.filesystems import leftovers
 from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.formats.footer import Damaged
 from lightning_ckpt_hooks.formats.metadata import LAST, FileMetadata
@@ -94,8 +94,7 @@ class Pair:
     def push(self, transfer: Transfer, is_overtaken: Callable[[], bool]) -> Exception | None:
         """Bring the mirror up to date. Returns what keeps a file from being copied, where waiting would not help."""
         self._look()
-        # After an error, a write may have succeeded all the same, or its temporary file may be left.
-        may_have_leftovers, self._must_look, obstacle = self._must_look, True, None
+        self._must_look, obstacle = True, None  # After an error, a write may have succeeded all the same.
         self._prune()
         for entry in takewhile(lambda _: not is_overtaken(), self.uploads()):
             put = partial(transfer.upload, self.home.store, entry, self.mirror)
@@ -106,8 +105,7 @@ class Pair:
             except Damaged as error:
                 obstacle = obstacle or RuntimeError(f"{entry.name} cannot be copied: {error}")
             self._prune()
-        if may_have_leftovers:
-            self.mirror.store.clear_leftovers(only_of_saves=True)
+        leftovers.discard_again(self.mirror.store)
         self._must_look = False
         return obstacle
 
@@ -201,7 +199,7 @@ class Pair:
             except Exception as error:
                 warn(f"Could not take {self.mirror.path(entry)} into {home.store.url}: {error}")
             finally:
-                subfolders.discard(home.store, hidden)
+                leftovers.discard(home.store, hidden)
                 self._arrivals.popleft()
 
     def _is_reserved(self, new: FileMetadata) -> bool:

@@ -10,7 +10,7 @@ from typing import IO, Any
 from lightning_ckpt_hooks import pulse
 from lightning_ckpt_hooks.directory import names
 from lightning_ckpt_hooks.directory.folder import Folder
-from lightning_ckpt_hooks.filesystems import subfolders
+from lightning_ckpt_hooks.filesystems import leftovers, subfolders
 from lightning_ckpt_hooks.filesystems.base import COPY_BYTES, SizedFill, Store
 from lightning_ckpt_hooks.formats import shards
 from lightning_ckpt_hooks.formats.examine import check, read_description, stored_description, verify
@@ -36,7 +36,7 @@ class Transfer:
                 if shards.is_folder(home, entry.name):
                     source = subfolders.pin(home, entry.name) or entry.name
                     if source != entry.name:
-                        stack.callback(subfolders.discard, home, source)
+                        stack.callback(leftovers.discard, home, source)
                     _require(entry, lambda: stored_description(home, source))
                     if not _copy_twin(mirror, entry, name):
                         verify(home, replace(entry, name=source))
@@ -64,7 +64,7 @@ class Transfer:
             verify(home, replace(entry, name=hidden))
             _require(entry, lambda: stored_description(home, hidden))
         except BaseException:
-            subfolders.discard(home, hidden)
+            leftovers.discard(home, hidden)
             raise
         return hidden
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
 from lightning_ckpt_hooks.bridge.events import Event
 from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.messages import warn
@@ -12,7 +11,6 @@ from lightning_ckpt_hooks.saving.dumper import Dumper
 from lightning_ckpt_hooks.saving.folders import Folders
 from lightning_ckpt_hooks.saving.pending import PendingSave
 from lightning_ckpt_hooks.saving.validated.keeper import WeightKeeper
-from lightning_ckpt_hooks.saving.validated.kept import with_extra_state
 from lightning_ckpt_hooks.saving.validated.swaps import Swaps
 
 
@@ -41,8 +39,6 @@ class CheckpointMetadata:
         run, own, keeper = self._run, checkpoint[KEY], self._run.find(WeightKeeper)
         if savers := {saver.key: due for saver in self._folders.savers if (due := saver.unserved())}:
             own["unserved"] = {"savers": savers, **(keeper.unserved() if keeper else {})}
-        if run.use(Dumper).is_dumping and "current_model_state" in checkpoint and averaged_modules(self._trainer):
-            with_extra_state(checkpoint["state_dict"], of=checkpoint["current_model_state"])
         swapped = self._swaps.are_still_in_place()
         if swapped and not self._trainer.validating and not run.progress.finished:
             self._warn("Swap back in `on_validation_end`")

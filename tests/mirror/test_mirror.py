@@ -222,7 +222,7 @@ def test_a_file_that_is_deleted_in_the_mirror_is_copied_again():
 def test_the_temporary_file_of_an_upload_that_an_outage_has_cut_goes_once_the_mirror_is_back(url, monkeypatch):
     def failing(call):
         def method(store, name, *args):
-            if "far" in store.url and "results" not in name and store.stat(first) and not is_back:
+            if "far" in store.url and "weights" not in name and store.stat(first) and not is_back:
                 raise OSError(errno.EIO, "The mirror is down")
             return call(store, name, *args)
 
@@ -230,12 +230,12 @@ def test_the_temporary_file_of_an_upload_that_an_outage_has_cut_goes_once_the_mi
 
     def mend(trainer):
         wait_for(lambda: names() == ["epoch=1-step=8.ckpt", "last.ckpt"])
-        mirror.write(of_a_tracker, lambda stream: stream.write(b"under way"))
+        mirror.write(of_an_export, lambda stream: stream.write(b"under way"))
         is_back.append(True)
         wait_for(lambda: not mirror.stat(first))
 
     mirror, is_back = store_at(url), []
-    first, of_a_tracker = temporary_name("epoch=0-step=4.ckpt"), temporary_name("results.json")
+    first, of_an_export = temporary_name("epoch=0-step=4.ckpt"), temporary_name("weights.pt")
     for name in "rename", "remove":
         monkeypatch.setattr(type(mirror), name, failing(getattr(type(mirror), name)))
     cut = at("on_train_batch_start", lambda trainer: wait_for(lambda: mirror.stat(first)), 5)
@@ -247,7 +247,7 @@ def test_the_temporary_file_of_an_upload_that_an_outage_has_cut_goes_once_the_mi
         max_epochs=3,
     )
     assert listing(url) == names()
-    assert [name for name in mirror.files() if name.endswith(TEMPORARY)] == [of_a_tracker]
+    assert [name for name in mirror.files() if name.endswith(TEMPORARY)] == [of_an_export]
 
 
 def test_what_a_killed_launch_has_left_goes_although_the_mirror_was_down_as_it_was_opened(monkeypatch):
@@ -260,6 +260,16 @@ def test_what_a_killed_launch_has_left_goes_although_the_mirror_was_down_as_it_w
     monkeypatch.setattr(LocalStore, "remove_folder", down_once)
     job("far", [1])
     assert [name for name in os.listdir("far") if name.endswith(TEMPORARY)] == []
+
+
+def test_an_upload_of_the_users_into_the_mirror_outlasts_the_run(s3):
+    def begin(trainer):
+        uploads.append(fs.call_s3("create_multipart_upload", Bucket=bucket, Key=f"{prefix}/mine.pt")["UploadId"])
+
+    (fs, root), uploads = fsspec.core.url_to_fs(s3), []
+    bucket, _, prefix = root.partition("/")
+    job(s3, [1], at("on_train_batch_start", begin, 1))
+    assert [each["UploadId"] for each in fs.call_s3("list_multipart_uploads", Bucket=bucket)["Uploads"]] == uploads
 
 
 def test_a_name_that_is_taken_in_the_mirror_is_left_to_its_owner():
