@@ -26,6 +26,7 @@ from lightning_ckpt_hooks.exact_resume.parts.spikes import SpikeWindows
 from lightning_ckpt_hooks.exact_resume.parts.unsaved_buffers import UnsavedBuffers
 from lightning_ckpt_hooks.exact_resume.point import ResumePoint
 from lightning_ckpt_hooks.exact_resume.sanity_check import run_and_undo
+from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.metrics.global_metrics import GlobalMetrics
 from lightning_ckpt_hooks.run.position import Position
 from lightning_ckpt_hooks.run.run import Run
@@ -138,6 +139,9 @@ class Resumer:
             rank, size = self._run.ranks.rank, len(shared["ranks"])
             own = shared["ranks"][rank % size]
             self._saved = SavedState(shared, own, rank >= size, list(own["reasons"]))
+            # A file from within a validation is resumed there, where the hook swaps its weights out again.
+            if self._run.state.loading[KEY].get("swapped") and shared["phase"] != "validation_ending":
+                self._saved.inexact("the file holds the weights that were scored, and training went on from others")
             self._data.prepare_resume(self._saved)
             self._validation.prepare_resume(self._saved)
             loops = copy.deepcopy(shared["loops"])

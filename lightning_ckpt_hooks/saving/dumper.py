@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from lightning_ckpt_hooks.bridge.callbacks import averaged_modules
 from lightning_ckpt_hooks.bridge.strategies import dump_checkpoint, require_dump, shards_with_torch
 from lightning_ckpt_hooks.exact_resume.point import ResumePoint
+from lightning_ckpt_hooks.formats.metadata import KEY
 from lightning_ckpt_hooks.loading.loading import Loading
 from lightning_ckpt_hooks.messages import warn
 from lightning_ckpt_hooks.run.run import Run
 from lightning_ckpt_hooks.saving.plan import SavePlan
 from lightning_ckpt_hooks.saving.requests import SavePoint
 from lightning_ckpt_hooks.saving.sharded.exports import Gathered, gather_exports
-from lightning_ckpt_hooks.saving.validated.kept import KeptWeights, validated_weights
+from lightning_ckpt_hooks.saving.validated.kept import KeptWeights, validated_weights, with_extra_state
 from lightning_ckpt_hooks.torch_state.fingerprint import Fingerprint
 
 
@@ -76,6 +78,8 @@ class Dumper:
         finally:
             self._weights_to_dump, self.is_dumping = None, False
         checkpoint["epoch"] = point.epoch
+        if averaged_modules(self._trainer) and checkpoint.keys() >= {"state_dict", "current_model_state"}:
+            with_extra_state(checkpoint["state_dict"], of=checkpoint["current_model_state"])
         if "loops" in checkpoint:
             checkpoint["loops"]["fit_loop"] = self._point.loops()
         return checkpoint
@@ -97,6 +101,7 @@ class Dumper:
         """A second dump, so that what `on_save_checkpoint` does to the weights holds for these too."""
         checkpoint = self._checkpoint(point, copy.copy(kept.snapshot) if kept else None)
         if kept:
+            checkpoint[KEY] = {**checkpoint.get(KEY, {}), "swapped": True}
             checkpoint["state_dict"] = kept.in_place_of_live(checkpoint["state_dict"], self._trainer)
             if Fingerprint(checkpoint["state_dict"].values()).matches(Fingerprint(ordinary["state_dict"].values())):
                 warn(

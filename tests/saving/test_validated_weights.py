@@ -91,7 +91,8 @@ def test_weights_that_a_hook_changes_before_the_score_is_known_are_kept_in_each_
         for epochs in 1, 3:
             fit(at(hook, shift(100)), *savers(), model=Scored(), val=1, max_epochs=epochs, ckpt_path="last")
     best, interval = files()[::2], files()[1::2]
-    assert (best, messages) == ([(score, score, False) for score in (4, 108, 212)], [])
+    assert best == [(score, score, False) for score in (4, 108, 212)]
+    assert ["the weights of the validation's first batch. " in each for each in messages] == [True] * 2
     assert interval == [(None, count, True) for count in (104, 208, 312)]
     assert load("ckpts/part-best.pt")["0.bias"][0] == 12
 
@@ -101,19 +102,29 @@ def test_a_first_validation_that_does_not_win_shows_such_a_hook_too():
         def validation_step(self, batch, batch_idx):
             self.log("score", [1.0, 0.0, 2.0][self.current_epoch], batch_size=1)
 
+    for epochs in 1, 3:
+        best = BestCheckpoint("ckpts", monitor="score", mode="max")
+        hook = at("on_validation_epoch_end", shift(100))
+        fit(hook, best, savers()[2], model=Dips(), val=1, max_epochs=epochs, ckpt_path="last")
+    assert count_in(best.best_model_path) == 212
+
+
+@pytest.mark.parametrize(("place", "warns"), [(0, True), (1, False)])
+def test_a_resume_from_a_file_that_has_other_weights_than_training_had_says_so(place, warns):
+    def run(**options):
+        fit(at("on_train_epoch_end", shift(100)), *savers(), model=Scored(), val=1, **options)
+
+    run(max_epochs=1)
     with our_warnings() as messages:
-        for epochs in 1, 3:
-            best = BestCheckpoint("ckpts", monitor="score", mode="max")
-            hook = at("on_validation_epoch_end", shift(100))
-            fit(hook, best, savers()[2], model=Dips(), val=1, max_epochs=epochs, ckpt_path="last")
-    assert (count_in(best.best_model_path), messages) == (212, [])
+        run(max_epochs=2, ckpt_path=list_checkpoints("ckpts")[place].path)
+    assert ["the file holds the weights that were scored" in each for each in messages] == [True] * warns
 
 
 def test_a_change_that_is_seen_too_late_is_named_once_and_kept_from_then_on():
     hooks = [at("on_validation_epoch_end", shift(100), step) for step in (8, 12)]
     with our_warnings() as messages:
         fit(*hooks, *savers(), model=Scored(), val=2, max_epochs=3)
-    assert ["the best file of step 8 lacks those that earned it" in each for each in messages] == [True]
+    assert ["apart from that of step 8" in each for each in messages] == [True]
     assert files()[4:] == [(112, 112, False), (None, 212, True)]
 
 
@@ -237,7 +248,8 @@ def test_extra_state_is_the_best_files_as_it_was_scored(case):
 
 @pytest.mark.skipif(LIGHTNING < (2, 6), reason="it has no WeightAveraging")
 @pytest.mark.parametrize("change", [0, 100])
-def test_an_average_is_saved_with_the_extra_state_that_it_was_validated_with(change):
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_average_is_saved_with_the_extra_state_that_it_was_validated_with(change, order):
     model = Scored()
     model.part.append(Counter(None))
     extra = model.part[1].extra = {"step": 0}
@@ -245,7 +257,9 @@ def test_an_average_is_saved_with_the_extra_state_that_it_was_validated_with(cha
         at("on_train_batch_end", lambda trainer: extra.update(step=trainer.global_step)),
         at("on_train_epoch_end", lambda _: extra.update(step=extra["step"] + change)),
     )
-    fit(L.callbacks.WeightAveraging(), *hooks, *savers(), model=model, val=1, max_epochs=1)
+    with our_warnings() as messages:
+        fit(*[L.callbacks.WeightAveraging(), *savers()][::order], *hooks, model=model, val=1, max_epochs=1)
+    assert messages == []
     saved = [load(each)["state_dict"] for each in list_checkpoints("ckpts")]
     assert [(each["count"], each["part.1._extra_state"]["step"]) for each in saved] == [(2.5, 4), (2.5, 4 + change)]
     assert load("ckpts/part-best.pt")["1._extra_state"] == {"step": 4}

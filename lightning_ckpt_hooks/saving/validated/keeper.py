@@ -64,10 +64,11 @@ class WeightKeeper:
 
     def _look_for_hooks(self) -> None:
         run, trainer = self._run, self._trainer
-        self._code_before_score = not self._is_sharded and has_code_for(trainer, _BEFORE_SCORE, but="WeightAveraging")
+        may_copy = not (self._is_sharded or averaged_modules(trainer))  # An average is at hand in any case.
+        self._code_before_score = may_copy and has_code_for(trainer, _BEFORE_SCORE)
         self._code_after_score = has_code_for(trainer, _AFTER_SCORE)
         has_buffers = not self._is_delegated and any(each.options.background for each in run.use(Folders).savers)
-        self._is_in_doubt = self._code_before_score and has_buffers and not averaged_modules(trainer)
+        self._is_in_doubt = self._code_before_score and has_buffers
         run.on(Event.BEFORE_VALIDATION, self._start_validation, Order.EXIT)
         run.on(Event.EVAL_STEP, self._before_step)
         if not self._is_sharded:
@@ -110,7 +111,9 @@ class WeightKeeper:
         in_case, self._in_case, has_won = self._in_case, None, self._has_winner("validation")
         may_have_changed = self._code_before_score and not (self._kept or self._swaps.seen)
         has_changed = may_have_changed and (has_won or in_case is not None) and self._swaps.have_changed()
-        self._always_keep |= has_changed
+        if has_changed:
+            self._always_keep = True
+            self._warn_of_change(is_lost=has_won and not in_case)
         if not has_won:
             self._kept = None
         elif in_case and has_changed:
@@ -118,15 +121,17 @@ class WeightKeeper:
             self._kept = in_case
         elif in_case and in_case.are_just(validated_weights(self._trainer)):
             self._kept = in_case
-        elif self._kept is None:
-            if has_changed:
-                step = self._trainer.global_step
-                self._warn(
-                    "A hook has changed the weights before a validation's score was known, so the best file of step "
-                    f"{step} lacks those that earned it. Later ones will have them."
-                )
-            if self._code_after_score:
-                self._keep(partial(validated_weights, self._trainer), swapped=False)
+        elif self._kept is None and self._code_after_score:
+            self._keep(partial(validated_weights, self._trainer), swapped=False)
+
+    def _warn_of_change(self, *, is_lost: bool) -> None:
+        """Nothing shows whether the score came from the weights before the change, or is computed from it."""
+        but = f", apart from that of step {self._trainer.global_step}" if is_lost else ""
+        self._warn(
+            "A hook has changed parameters in a validation, before its score was known. From now on the best files "
+            f"hold the weights of the validation's first batch{but}. If the score depends on the change, as on a "
+            "fitted temperature, keep that value in a buffer. If not, make the change in `on_validation_end`."
+        )
 
     def _before_epoch_hooks(self) -> None:
         """Keep a winner's weights now, since its save comes after the epoch-end hooks, which may change them."""
