@@ -14,7 +14,7 @@ from lightning_ckpt_hooks.directory.manifest import Manifest, Recorded
 from lightning_ckpt_hooks.directory.retention import Keep, surplus
 from lightning_ckpt_hooks.directory.scanning import entry_for, survey
 from lightning_ckpt_hooks.directory.series import Kind, Series, SeriesIndex, counts, rank
-from lightning_ckpt_hooks.filesystems import leftovers, subfolders
+from lightning_ckpt_hooks.filesystems import subfolders
 from lightning_ckpt_hooks.filesystems.base import Store
 from lightning_ckpt_hooks.filesystems.errors import with_context
 from lightning_ckpt_hooks.filesystems.local import LocalStore
@@ -146,7 +146,6 @@ class Folder:
         try:
             if self._manifest:
                 self._prune_held_open()
-                leftovers.discard_again(self.store)
                 self._manifest.close(finished=finished)
         finally:
             if self._lock:

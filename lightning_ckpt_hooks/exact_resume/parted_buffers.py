@@ -22,9 +22,8 @@ class PartedBuffers:
         sends = isinstance(ddp, DistributedDataParallel) and ddp.broadcast_buffers and ddp.modules_buffers
         if sends and self._trainer.enable_validation:
             is_needed = self._ranks.is_global_zero and not ddp.require_forward_param_sync
-            self._of_rank_zero = self._ranks.broadcast(
-                marks_of(made_buffers(self._trainer.lightning_module)) if is_needed else {}
-            )
+            buffers = made_buffers(self._trainer.lightning_module) if is_needed else {}
+            self._of_rank_zero = self._ranks.broadcast(marks_of(buffers))
 
     def own(self) -> dict[str, Any]:
         """This rank's buffers that differ from those of rank 0."""

@@ -140,7 +140,7 @@ class Resumer:
             own = shared["ranks"][rank % size]
             self._saved = SavedState(shared, own, rank >= size, list(own["reasons"]))
             # A file from within a validation is resumed there, where the hook swaps its weights out again.
-            if self._run.state.loading[KEY].get("swapped") and shared["phase"] != "validation_ending":
+            if self._run.state.loading.get(KEY, {}).get("swapped") and shared["phase"] != "validation_ending":
                 self._saved.inexact("the file holds the weights that were scored, and training went on from others")
             self._data.prepare_resume(self._saved)
             self._validation.prepare_resume(self._saved)

@@ -18,6 +18,6 @@ def discard(store: Store, hidden: str) -> None:
 
 
 def discard_again(store: Store) -> None:
-    """Call this while no save is writing through this store. What others are writing there is never touched."""
+    """Call this with the folder's lock, while no save is writing to it."""
     for hidden in _left.pop(store, ()):
         discard(store, hidden)
