@@ -25,7 +25,20 @@ from lightning_ckpt_hooks.filesystems.local import LocalStore
 from lightning_ckpt_hooks.filesystems.locate import store_at
 from lightning_ckpt_hooks.filesystems.subfolders import new_temporary_name
 from lightning_ckpt_hooks.mirror.transfer import Transfer
-from tests.kit import Crash, Model, at, batches, count_in, crash_after, fit, flip_bit, names, our_warnings, trainer
+from tests.kit import (
+    OWN_FILES,
+    Crash,
+    Model,
+    at,
+    batches,
+    count_in,
+    crash_after,
+    fit,
+    flip_bit,
+    names,
+    our_warnings,
+    trainer,
+)
 from tests.ranks import HANG_SECONDS, launch, on_ranks, wait_for
 
 
@@ -50,7 +63,10 @@ def count_at(url):
 
 def test_an_outage_in_mid_run_and_a_new_machine(s3, relay):
     def cut(trainer):
-        wait_for(lambda: len(list_checkpoints(s3)) == 2)
+        fs, root = fsspec.core.url_to_fs(s3)
+        wait_for(lambda: len(listing(s3)) == 4)
+        # A cut between a file and its line in the manifest would give a warning of its own.
+        wait_for(lambda: all(f'"{name}"'.encode() in fs.cat_file(f"{root}/{OWN_FILES[0]}") for name in listing(s3)))
         relay.down()
 
     def mend(trainer):
