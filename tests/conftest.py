@@ -73,11 +73,12 @@ def frozen_heap():
 def own_directory(tmp_path, monkeypatch):
     """Each test runs in an empty folder, and leaves the environment and the signal handlers as they were."""
     monkeypatch.chdir(tmp_path)
-    environment, handler = dict(os.environ), signal.getsignal(signal.SIGINT)
+    environment, handlers = dict(os.environ), {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
     yield
     os.environ.clear()
     os.environ.update(environment)
-    signal.signal(signal.SIGINT, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="session")
